@@ -1,0 +1,251 @@
+"""The settings of PPO and their checks. Imports no torch, so the command line can read it."""
+
+import copy
+import math
+import re
+import sys
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, Literal, get_args
+
+from ppotune.errors import InputError
+from ppotune.rules import (
+    COUNT,
+    DICT,
+    FRACTION,
+    LIMIT,
+    POSITIVE,
+    SEED,
+    SWITCH,
+    WEIGHT,
+    enforce_all,
+    one_of,
+)
+
+KLPenalty = Literal["kl", "abs", "mse", "full"]
+_LARGEST_DEFAULT_MINI_BATCH = 128
+_SECRET = re.compile(r"((hub|hf|auth|use_auth|access|api)_)?token|.*(key|password|secret)")
+
+
+class FastPath(StrEnum):
+    """The optimisations. Each gives the plain path's result up to rounding."""
+
+    BATCHING = "batching"
+    PACKING = "packing"
+    RESPONSE_HEAD = "response_head"
+    FROZEN_TRUNK = "frozen_trunk"
+    FUSED_ACTIVATIONS = "fused_activations"
+    DECODE_LOOP = "decode_loop"
+    PACKED_PREFILL = "packed_prefill"
+    SAMPLE_REUSE = "sample_reuse"
+    FUSED_OPTIMIZER = "fused_optimizer"
+
+
+_RULES = {
+    COUNT: "batch_size gradient_accumulation_steps ppo_epochs compare_steps",
+    COUNT.or_none(): "mini_batch_size forward_batch_size token_budget",
+    POSITIVE: "steps horizon target",
+    POSITIVE.or_none(): "temperature",
+    FRACTION: "gamma lam",
+    LIMIT: "cliprange cliprange_value ratio_threshold target_kl",
+    LIMIT.or_none(): "max_grad_norm score_clip",
+    WEIGHT: "learning_rate vf_coef init_kl_coef",
+    SWITCH: "whiten_rewards adap_kl_ctrl early_stopping use_score_scaling use_score_norm "
+    "gradient_checkpointing optimize_device_cache fast_paths",
+    SEED: "seed",
+    one_of(get_args(KLPenalty)): "kl_penalty",
+    DICT: "tracker_kwargs project_kwargs accelerator_kwargs push_to_hub_if_best_kwargs",
+    one_of(list(FastPath)).each(): "disabled_fast_paths",
+}
+
+
+def without_secrets(settings: Any) -> Any:
+    """Settings with every access token, key and password left out, at any depth."""
+    if isinstance(settings, dict):
+        public = (key for key in settings if not _SECRET.fullmatch(str(key)))
+        return {key: without_secrets(settings[key]) for key in public}
+    return settings
+
+
+def _script_name() -> str:
+    return Path(sys.argv[0]).stem if sys.argv else ""
+
+
+@dataclass(kw_only=True)
+class PPOConfig:
+    """The settings of a `PPOTrainer`."""
+
+    batch_size: int = 128
+    """Rows in one PPO step."""
+    mini_batch_size: int | None = None
+    """Rows in one optimizer update, before accumulation. Unset: the largest size up to 128 that
+    fits the batch evenly."""
+    gradient_accumulation_steps: int = 1
+    """Minibatches in one optimizer update."""
+    ppo_epochs: int = 4
+    """Passes over each batch."""
+    forward_batch_size: int | None = None
+    """The old name of mini_batch_size."""
+    steps: int = 20000
+    """Rows to train on in all."""
+
+    learning_rate: float = 1.41e-5
+    """The rate of the default optimizer, Adam."""
+    gamma: float = 1.0
+    """The discount for each token."""
+    lam: float = 0.95
+    """The lambda of generalised advantage estimation."""
+    cliprange: float = 0.2
+    """How far a token's probability ratio may move from 1 and still earn."""
+    cliprange_value: float = 0.2
+    """How far a value may move from its old estimate and still earn."""
+    vf_coef: float = 0.1
+    """The weight of the value loss."""
+    max_grad_norm: float | None = None
+    """Clip the gradient of every update to this norm."""
+    ratio_threshold: float = 10.0
+    """Skip an update whose mean probability ratio is above this."""
+    whiten_rewards: bool = False
+    """Scale the per-token rewards to unit variance, keeping their mean."""
+    temperature: float | None = None
+    """The temperature to sample at where a call names none, and to score responses at that were
+    sampled elsewhere."""
+
+    adap_kl_ctrl: bool = True
+    """Steer the KL coefficient so that KL approaches target."""
+    init_kl_coef: float = 0.2
+    """The KL coefficient at the start."""
+    kl_penalty: KLPenalty = "kl"
+    """The penalty for each token: the log-ratio to the reference, its size, half its square, or
+    the exact KL over the vocabulary."""
+    target: float = 6.0
+    """The KL of a response that the adaptive controller aims at."""
+    horizon: float = 10000.0
+    """Rows over which the adaptive controller moves the coefficient by about a fifth."""
+    early_stopping: bool = False
+    """End a step's epochs once KL from the old policy is above 1.5 times target_kl."""
+    target_kl: float = 1.0
+    """The KL of a token that early stopping allows."""
+
+    use_score_scaling: bool = False
+    """Divide scores by their running standard deviation."""
+    use_score_norm: bool = False
+    """With use_score_scaling, subtract the running mean too."""
+    score_clip: float | None = None
+    """Clamp scores to plus or minus this, after scaling."""
+
+    token_budget: int | None = None
+    """Tokens in one forward pass: it sets peak memory and leaves the update as it is. Unset: 768
+    on a CPU, 4096 elsewhere."""
+    gradient_checkpointing: bool = False
+    """Recompute each block in the backward pass instead of keeping its activations."""
+    optimize_device_cache: bool = False
+    """Hand cached device memory back after each step."""
+    optimize_cuda_cache: bool | None = None
+    """The old name of optimize_device_cache."""
+    fast_paths: bool = True
+    """Use every optimisation that passes its probe on this model."""
+    disabled_fast_paths: list[str] = field(default_factory=list)
+    """Names of single optimisations to leave off."""
+
+    log_with: str | None = None
+    """An accelerate tracker, such as tensorboard or wandb."""
+    tracker_project_name: str = "ppotune"
+    """The project that the tracker files the run under."""
+    tracker_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Options for starting each tracker, by tracker name."""
+    project_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Options of accelerate's ProjectConfiguration, such as logging_dir."""
+    accelerator_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Options of accelerate's Accelerator."""
+    exp_name: str = field(default_factory=_script_name)
+    """The experiment's name, logged with the settings."""
+    task_name: str | None = None
+    """The task's name, logged with the settings."""
+
+    push_to_hub_if_best_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Push to the Hub with these options whenever the mean score is the best so far."""
+    compare_steps: int = 1
+    """Steps between those comparisons."""
+
+    seed: int = 0
+    """Seeds Python, NumPy and torch when the trainer is built."""
+    model_name: str | None = "gpt2"
+    """For a script's own use."""
+    query_dataset: str | None = "imdb"
+    """For a script's own use."""
+    reward_model: str | None = "sentiment-analysis:lvwerra/distilbert-imdb"
+    """For a script's own use."""
+    dataset_num_proc: int | None = None
+    """For a script's own use."""
+    remove_unused_columns: bool = True
+    """For a script's own use. The trainer's loader keeps every column."""
+
+    # The trainer fills these in.
+    world_size: int = field(default=1, init=False)
+    is_peft_model: bool | None = field(default=None, init=False)
+    is_encoder_decoder: bool | None = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        enforce_all(_RULES, self)
+        if self.forward_batch_size is not None:
+            if self.mini_batch_size not in (None, self.forward_batch_size):
+                raise InputError(
+                    "forward_batch_size is the old name of mini_batch_size, and the two differ. "
+                    "Give mini_batch_size alone."
+                )
+            self.mini_batch_size = self.forward_batch_size
+        if self.optimize_cuda_cache:
+            self.optimize_device_cache = True
+        if self.mini_batch_size is None:
+            self.mini_batch_size = self._default_mini_batch_size()
+        if self.batch_size % self.backward_batch_size:
+            raise InputError(
+                f"batch_size ({self.batch_size}) must be a multiple of mini_batch_size "
+                f"({self.mini_batch_size}) times gradient_accumulation_steps "
+                f"({self.gradient_accumulation_steps}). Change one of the three."
+            )
+        self.check()
+
+    def check(self) -> None:
+        """Raise if a setting is out of range. Scripts set fields late, so the trainer calls it."""
+        enforce_all(_RULES, self)
+        self.check_horizon(self.global_batch_size)
+        if self.use_score_norm and not self.use_score_scaling:
+            raise InputError("use_score_norm works only with use_score_scaling. Set that too.")
+
+    def check_horizon(self, rows: int) -> None:
+        """Raise if one step on this many rows could take the KL coefficient to zero or below."""
+        if self.adap_kl_ctrl and self.horizon <= 0.2 * rows:
+            raise InputError(
+                f"horizon ({self.horizon:g}) is so short that a step on {rows} rows could make "
+                f"the KL coefficient negative. Set it above {0.2 * rows:g}."
+            )
+
+    def _default_mini_batch_size(self) -> int:
+        rows = max(1, self.batch_size // self.gradient_accumulation_steps)
+        return max(size for size in range(1, _LARGEST_DEFAULT_MINI_BATCH + 1) if rows % size == 0)
+
+    @property
+    def backward_batch_size(self) -> int:
+        """Rows in one optimizer update."""
+        size = self.mini_batch_size or self._default_mini_batch_size()
+        return size * self.gradient_accumulation_steps
+
+    @property
+    def total_ppo_epochs(self) -> int:
+        """PPO steps that it takes to see `steps` rows."""
+        return math.ceil(self.steps / self.batch_size)
+
+    @property
+    def global_batch_size(self) -> int:
+        return self.batch_size * self.world_size
+
+    @property
+    def global_backward_batch_size(self) -> int:
+        return self.backward_batch_size * self.world_size
+
+    def to_dict(self) -> dict[str, Any]:
+        """The settings, such that `PPOConfig(**config.to_dict())` has the same ones."""
+        return {f.name: copy.copy(getattr(self, f.name)) for f in fields(self) if f.init}
