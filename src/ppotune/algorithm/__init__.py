@@ -1,0 +1,1 @@
+"""The maths of PPO, as pure functions of tensors."""

@@ -1,0 +1,43 @@
+"""The KL penalty and the controllers of its coefficient."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+SAMPLED_PENALTIES: dict[str, Callable[[Tensor], Tensor]] = {
+    "kl": lambda log_ratio: log_ratio,
+    "abs": torch.abs,
+    "mse": lambda log_ratio: log_ratio.square() / 2,
+}
+"""Penalties that need only the sampled token's log-prob, less the reference's."""
+
+
+def exact_kl(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    """KL(policy || reference) between distributions over the last axis."""
+    probabilities = logprobs.exp()
+    return torch.where(probabilities > 0, probabilities * (logprobs - ref_logprobs), 0).sum(-1)
+
+
+class FixedKLController:
+    """Holds the coefficient at `value`."""
+
+    def __init__(self, kl_coef: float) -> None:
+        self.value = kl_coef
+
+    def update(self, current: float, n_steps: int) -> None:
+        """Take the mean KL of a step on `n_steps` rows, and leave the coefficient as it is."""
+
+
+class AdaptiveKLController:
+    """Steers the coefficient so that KL approaches a target (Ziegler et al., 2019)."""
+
+    def __init__(self, init_kl_coef: float, target: float, horizon: float) -> None:
+        self.value = init_kl_coef
+        self.target = target
+        self.horizon = horizon
+
+    def update(self, current: float, n_steps: int) -> None:
+        """Take the mean KL of a step on `n_steps` rows."""
+        error = min(max(float(current) / self.target - 1, -0.2), 0.2)
+        self.value *= 1 + error * n_steps / self.horizon
