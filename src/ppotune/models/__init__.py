@@ -1,0 +1,1 @@
+"""Value-head wrappers, their loading and saving, and the reference model."""

@@ -1,0 +1,122 @@
+"""Finds the parts of any transformers model, with no table of architectures."""
+
+import inspect
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import nn
+
+from ppotune.errors import InputError
+
+LanguageModel = Any
+"""A transformers model with an output head, or a PEFT model around one."""
+
+
+def without_peft(model: LanguageModel) -> LanguageModel:
+    return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def text_config(model: LanguageModel) -> Any:
+    config = without_peft(model).config
+    return config if config.is_encoder_decoder else config.get_text_config()
+
+
+def input_device(model: LanguageModel) -> torch.device:
+    device: torch.device = model.get_input_embeddings().weight.device
+    # Weights that a device_map has offloaded wait on "meta", and hooks move the inputs.
+    return torch.device("cpu") if device.type == "meta" else device
+
+
+def vocabulary_size(model: LanguageModel) -> int:
+    return int(model.get_input_embeddings().weight.shape[0])
+
+
+def hidden_size(model: LanguageModel) -> int:
+    """The width of the last hidden state, which some models project before the output head."""
+    head = model.get_output_embeddings()
+    return int(getattr(head, "in_features", None) or text_config(model).hidden_size)
+
+
+def context_length(model: LanguageModel) -> int | None:
+    """The most tokens that the model reads at once, if it has a limit."""
+    length = getattr(text_config(model), "max_position_embeddings", None)
+    return length if isinstance(length, int) and length > 0 else None
+
+
+def attention_reach(model: LanguageModel) -> int | None:
+    """The most tokens among which every layer lets each see all earlier ones."""
+    names = ("sliding_window", "attention_chunk_size", "window_size")
+    limits = [getattr(text_config(model), name, None) for name in names] + [context_length(model)]
+    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
+
+
+def decoder_start(model: LanguageModel) -> int | None:
+    """The token that an encoder-decoder model's output begins with. A causal model has none."""
+    config = text_config(model)
+    if not config.is_encoder_decoder:
+        return None
+    for name in ("decoder_start_token_id", "bos_token_id"):
+        for source in (model.generation_config, config):
+            if (token := getattr(source, name, None)) is not None:
+                return int(token)
+    raise InputError("This encoder-decoder model needs decoder_start_token_id in its config.")
+
+
+def forward_arguments(model: LanguageModel) -> frozenset[str]:
+    return frozenset(inspect.signature(type(without_peft(model)).forward).parameters)
+
+
+def block_stacks(model: LanguageModel) -> list[nn.ModuleList]:
+    """The lists of blocks in the order that they run: any encoder's, then the decoder's."""
+    base = without_peft(model)
+    parts = [base.get_encoder()] if base.config.is_encoder_decoder else []
+    return [_largest_list(part) for part in [*parts, base.get_decoder()]]
+
+
+def _largest_list(part: nn.Module) -> nn.ModuleList:
+    lists = [module for module in part.modules() if isinstance(module, nn.ModuleList)]
+    return max(
+        lists, key=lambda blocks: sum(1 for _ in blocks.parameters()), default=nn.ModuleList()
+    )
+
+
+@contextmanager
+def evaluating(*models: nn.Module) -> Iterator[None]:
+    """Turn dropout off, and give every module its own mode back afterwards."""
+    training = [module for model in models for module in model.modules() if module.training]
+    for module in training:
+        module.training = False
+    try:
+        yield
+    finally:
+        for module in training:
+            module.training = True
+
+
+def run_briefly(model: LanguageModel) -> Any:
+    """Run the model on two tokens, so that hooks can see what it does."""
+    tokens = torch.ones(1, 2, dtype=torch.long, device=input_device(model))
+    inputs = {"input_ids": tokens, "attention_mask": tokens}
+    if text_config(model).is_encoder_decoder:
+        inputs["decoder_input_ids"] = tokens
+    with torch.no_grad(), evaluating(model):
+        return model(**inputs, use_cache=False)
+
+
+def parameters_below(model: LanguageModel, blocks: nn.ModuleList, depth: int) -> set[nn.Parameter]:
+    """The parameters of the first `depth` blocks and of all that feeds them.
+
+    The order of running decides, since the order of registration misleads: OPT registers its final
+    norm ahead of its blocks.
+    """
+    ran: list[nn.Module] = []
+    with ExitStack() as hooks:
+        for module in model.modules():
+            hooks.enter_context(module.register_forward_pre_hook(lambda m, _: ran.append(m)))
+        run_briefly(model)
+    feeding = ran[: ran.index(blocks[0])]
+    below = {p for module in feeding for p in module.parameters(recurse=False)}
+    return below | set(blocks[:depth].parameters())
