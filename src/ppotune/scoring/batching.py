@@ -1,0 +1,87 @@
+"""Splits rows into forward passes under a token budget."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ppotune.config import FastPath
+from ppotune.models.anatomy import LanguageModel, attention_reach, decoder_start, input_device
+from ppotune.rollout import Row, Tokens
+from ppotune.scoring.layout import (
+    Layout,
+    common_prefix_length,
+    context,
+    packed_layout,
+    padded_layout,
+)
+
+
+@dataclass(frozen=True)
+class Group:
+    """The rows of one forward pass, and their places in the batch."""
+
+    indices: list[int]
+    rows: list[Row]
+    packed: bool
+
+    def layout(self, model: LanguageModel) -> Layout:
+        device = input_device(model)
+        if self.packed:
+            return packed_layout(self.rows, device, model.dtype)
+        return padded_layout(self.rows, device, decoder_start(model))
+
+    def cells(self, device: torch.device) -> tuple[Tensor, Tensor]:
+        """The index of these rows' response tokens in a (batch rows, longest response) tensor."""
+        lengths = [len(row.response) for row in self.rows]
+        rows = torch.tensor(self.indices).repeat_interleave(torch.tensor(lengths))
+        return rows.to(device), torch.cat([torch.arange(n) for n in lengths]).to(device)
+
+    def targets(self, device: torch.device) -> Tensor:
+        return torch.tensor([token for row in self.rows for token in row.response], device=device)
+
+    def temperatures(self, device: torch.device) -> Tensor:
+        each = [row.temperature for row in self.rows for _ in row.response]
+        return torch.tensor(each, dtype=torch.float32, device=device)
+
+
+def split(
+    rows: dict[int, Row], model: LanguageModel, paths: frozenset[FastPath], budget: int
+) -> list[Group]:
+    """Group rows, given by their place in the batch. A row over the budget goes alone."""
+    contexts = {index: context(row) for index, row in rows.items()}
+    # Windows are counted in slots, not in positions, so a pack must fit inside one.
+    pack_size = min(budget, attention_reach(model) or budget) if FastPath.PACKING in paths else 0
+    short = {index: tokens for index, tokens in contexts.items() if len(tokens) <= pack_size}
+    long = {index: len(tokens) for index, tokens in contexts.items() if index not in short}
+
+    def group(indices: Sequence[int], packed: bool) -> Group:
+        return Group(list(indices), [rows[index] for index in indices], packed)
+
+    packs = [group(indices, len(indices) > 1) for indices in _packs(short, pack_size)]
+    grids = _grids(long, budget if FastPath.BATCHING in paths else 0)
+    return packs + [group(indices, False) for indices in grids]
+
+
+def _packs(contexts: dict[int, Tokens], size: int) -> list[list[int]]:
+    packs: list[list[int]] = []
+    previous: Tokens = ()
+    used = size
+    for index, tokens in sorted(contexts.items(), key=lambda item: item[1]):
+        used += len(tokens) - common_prefix_length(previous, tokens)
+        if used > size:
+            packs.append([])
+            used = len(tokens)
+        packs[-1].append(index)
+        previous = tokens
+    return packs
+
+
+def _grids(lengths: dict[int, int], size: int) -> list[list[int]]:
+    grids: list[list[int]] = []
+    for index in sorted(lengths, key=lambda index: -lengths[index]):
+        if not grids or lengths[grids[-1][0]] * (len(grids[-1]) + 1) > size:
+            grids.append([])
+        grids[-1].append(index)
+    return grids

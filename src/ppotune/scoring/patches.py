@@ -1,0 +1,56 @@
+"""Changes to a model's modules that last only while the engine runs it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+from ppotune.models.anatomy import LanguageModel, block_stacks
+
+# Each spells out the tanh approximation of GELU in several operations.
+_UNFUSED_GELUS = ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu")
+
+
+@contextmanager
+def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    # accelerate's device hooks live in the same instance attribute.
+    own = vars(module).get("forward")
+    vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        if own is None:
+            del vars(module)["forward"]
+        else:
+            vars(module)["forward"] = own
+
+
+@contextmanager
+def fused_activations(model: LanguageModel) -> Iterator[None]:
+    gelu = partial(nn.functional.gelu, approximate="tanh")
+    with ExitStack() as patches:
+        for module in model.modules():
+            if type(module).__name__ in _UNFUSED_GELUS:
+                patches.enter_context(replaced_forward(module, gelu))
+        yield
+
+
+@contextmanager
+def checkpointed_blocks(model: LanguageModel) -> Iterator[None]:
+    """transformers' own checkpointing needs training mode, which would turn dropout on."""
+
+    def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if not torch.is_grad_enabled():
+            return forward(*args, **kwargs)
+        bound = partial(forward, **kwargs)
+        return checkpoint(bound, *args, use_reentrant=False, preserve_rng_state=False)
+
+    with ExitStack() as patches:
+        for blocks in block_stacks(model):
+            for block in blocks:
+                patches.enter_context(replaced_forward(block, partial(run, block.forward)))
+        yield

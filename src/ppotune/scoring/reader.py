@@ -1,0 +1,100 @@
+"""Runs a model's own forward, with the fast paths that are on."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import Tensor, nn
+
+from ppotune.config import FastPath
+from ppotune.models.anatomy import LanguageModel, evaluating, without_peft
+from ppotune.models.wrappers import last_hidden_state
+from ppotune.rollout import Row
+from ppotune.scoring.batching import Group, split
+from ppotune.scoring.head import ChunkedHead, Head, PlainHead
+from ppotune.scoring.layout import Layout
+from ppotune.scoring.patches import fused_activations
+from ppotune.scoring.trunk import Trunk, keep_hidden_states
+
+
+@dataclass(frozen=True)
+class Readout:
+    """A forward pass, seen at its layout's predictors: each tensor has one entry for each."""
+
+    states: Tensor
+    """Last hidden states, for the value head."""
+    features: Tensor
+    """What `head` turns into logits."""
+    head: Head
+    output: Any
+    """The model's own output, for its cache."""
+
+    def logits(self, tokens: slice = slice(None)) -> Tensor:
+        return self.head.logits(self.features[tokens])
+
+
+@dataclass(frozen=True)
+class Reader:
+    """A model, and the fast paths that it may take."""
+
+    model: LanguageModel
+    paths: frozenset[FastPath] = frozenset()
+    trunk: Trunk | None = None
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """Encloses every use, and any backward pass, which may run blocks again."""
+        fuse = FastPath.FUSED_ACTIVATIONS in self.paths
+        with evaluating(self.model), fused_activations(self.model) if fuse else nullcontext():
+            yield
+
+    def split(self, rows: dict[int, Row], budget: int) -> list[Group]:
+        return split(rows, self.model, self.paths, budget)
+
+    def read(self, layout: Layout, rows: Sequence[Row] = ()) -> Readout:
+        """One forward pass. If all the layout's `rows` know their trunk states, it starts there."""
+        inputs = {"use_cache": False, "return_dict": True} | layout.inputs
+        with self._replaying_trunk(layout, rows):
+            if FastPath.RESPONSE_HEAD in self.paths:
+                return self._read_before_head(layout, inputs)
+            output = self.model(**inputs, output_hidden_states=True)
+        states = _at_predictors(last_hidden_state(output), layout)
+        return Readout(states, _at_predictors(output.logits, layout), PlainHead(), output)
+
+    def read_keeping_trunk(self, layout: Layout) -> tuple[Readout, list[Tensor]]:
+        """One forward pass, and the trunk's output for each stack, if there is a trunk."""
+        with self.trunk.recording() if self.trunk else nullcontext([]) as outputs:
+            return self.read(layout), outputs
+
+    def _replaying_trunk(self, layout: Layout, rows: Sequence[Row]) -> Any:
+        known = [row.trunk for row in rows if row.trunk is not None]
+        if self.trunk is None or not known or len(known) < len(rows):
+            return nullcontext()
+        by_stack = zip(layout.placements, zip(*known, strict=True), strict=True)
+        return self.trunk.replaying([placement.spread(states) for placement, states in by_stack])
+
+    def _read_before_head(self, layout: Layout, inputs: dict[str, Any]) -> Readout:
+        head = ChunkedHead.of(self.model)
+        states: list[Tensor] = []
+        features: list[Tensor] = []
+
+        def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
+            features.append(args[0])
+            return args[0][:, :0].detach()
+
+        decoder = without_peft(self.model).get_decoder()
+        with ExitStack() as hooks:
+            hooks.enter_context(decoder.register_forward_hook(partial(keep_hidden_states, states)))
+            hooks.enter_context(head.layer.register_forward_pre_hook(intercept))
+            output = self.model(**inputs)
+        return Readout(
+            _at_predictors(states[0], layout), _at_predictors(features[0], layout), head, output
+        )
+
+
+def _at_predictors(grid: Tensor, layout: Layout) -> Tensor:
+    _, width = layout.placements[-1].shape
+    # Prompt tuning puts virtual tokens in front.
+    return grid[:, -width:].flatten(0, 1).index_select(0, layout.predictors.to(grid.device))
