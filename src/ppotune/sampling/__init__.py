@@ -1,0 +1,1 @@
+"""Draws responses: our own decode loop, and transformers for what that lacks."""

@@ -1,0 +1,128 @@
+"""The decode loop. Finished rows leave it, and it keeps what `step` would compute again."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from itertools import count
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ppotune.models.anatomy import input_device
+from ppotune.rollout import Tokens
+from ppotune.sampling.cache import PreallocatedLayer
+from ppotune.sampling.prefill import cache_argument, prefill, step_inputs
+from ppotune.scoring.layout import Layout, Placement, pad_rows
+from ppotune.scoring.reader import Reader
+
+Choose = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
+"""From logits, row numbers and the step, to tokens, their log-probs, and which are the last."""
+
+
+@dataclass(frozen=True)
+class Decoded:
+    """One response, with an entry for each of its tokens."""
+
+    tokens: Tokens
+    logprobs: Tensor
+    states: Tensor
+    """The last hidden states that predicted the tokens."""
+    trunk: Tensor | None
+    """Trunk states of the prompt and of all tokens but the last."""
+
+
+@dataclass(frozen=True)
+class _Step:
+    """What one step gave for the rows that were still in the loop."""
+
+    rows: Tensor
+    counts: Tensor
+    """False for a row that had finished, but had not left yet."""
+    tokens: Tensor
+    logprobs: Tensor
+    states: Tensor
+    trunk: Tensor | None
+
+
+@torch.no_grad()
+def decode(
+    reader: Reader, prompts: Sequence[Tokens], choose: Choose, max_new_tokens: int, budget: int
+) -> list[Decoded]:
+    """Continue each prompt until `choose` ends it, which it must within `max_new_tokens`."""
+    device = input_device(reader.model)
+    read = prefill(reader, prompts, max_new_tokens, budget)
+    _, mask, _ = pad_rows(prompts, device, side="left")
+    cache, states, logits, trunk = read.cache, read.states, read.logits, None
+    rows = torch.arange(len(prompts), device=device)
+    running = torch.ones_like(rows, dtype=torch.bool)
+    steps = []
+    for step in count():
+        tokens, logprobs, is_last = choose(logits.to(device), rows, step)
+        steps.append(_Step(rows, running, tokens, logprobs, states, trunk))
+        running = running & ~is_last
+        if step + 1 == max_new_tokens:
+            break
+        if (step + 1) % _steps_between_syncs(device) == 0:
+            order = _survivors(running.tolist())
+            if not order:
+                break
+            if len(order) < len(rows):
+                _keep_rows(cache, order, device)
+                rows, running, tokens, mask = (x[order] for x in (rows, running, tokens, mask))
+        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+        states, logits, trunk = _advance(reader, cache, tokens, mask)
+    return list(_by_row(steps, read.trunks))
+
+
+def _steps_between_syncs(device: torch.device) -> int:
+    """Seeing which rows have finished makes the host wait for an accelerator."""
+    return 1 if device.type == "cpu" else 8
+
+
+def _advance(
+    reader: Reader, cache: Any, tokens: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    inputs = step_inputs(reader.model, tokens[:, None], mask)
+    inputs[cache_argument(reader.model)] = cache
+    every_row = torch.arange(len(tokens), device=tokens.device)
+    layout = Layout(inputs, every_row, (Placement((len(tokens), 1), []),))
+    readout, trunk = reader.read_keeping_trunk(layout)
+    return readout.states, readout.logits(), trunk[0][:, 0] if trunk else None
+
+
+def _survivors(running: list[bool]) -> list[int]:
+    """The running rows, with the last ones moved into the gaps so that the rest stay in place."""
+    kept = sum(running)
+    movers = (row for row in range(kept, len(running)) if running[row])
+    return [row if running[row] else next(movers) for row in range(kept)]
+
+
+def _keep_rows(cache: Any, order: list[int], device: torch.device) -> None:
+    if isinstance(cache.layers[0], PreallocatedLayer):
+        for layer in cache.layers:
+            layer.keep(order)
+    else:
+        cache.reorder_cache(torch.tensor(order, device=device))
+
+
+def _by_row(steps: list[_Step], prompt_trunks: list[Tensor]) -> Iterator[Decoded]:
+    rows = torch.cat([step.rows for step in steps])
+    counted = torch.cat([step.counts for step in steps]).nonzero().squeeze(1)
+    order = counted[rows[counted].argsort(stable=True)]
+    lengths = rows[counted].bincount().tolist()
+
+    def regrouped(parts: list[Tensor]) -> tuple[Tensor, ...]:
+        joined = torch.cat(parts)
+        return tuple(joined[order.to(joined.device)].split(lengths))
+
+    tokens = regrouped([step.tokens.cpu() for step in steps])
+    logprobs = regrouped([step.logprobs for step in steps])
+    states = regrouped([step.states for step in steps])
+    trunks: Sequence[Tensor | None] = [None] * len(lengths)
+    if prompt_trunks:
+        # The first step read the prompts, so their last states stand in its place.
+        last = torch.stack([trunk[-1] for trunk in prompt_trunks])
+        tails = regrouped([last if step.trunk is None else step.trunk for step in steps])
+        trunks = [torch.cat([t[:-1], tail]) for t, tail in zip(prompt_trunks, tails, strict=True)]
+    for ids, *recorded in zip(tokens, logprobs, states, trunks, strict=True):
+        yield Decoded(tuple(ids.tolist()), *recorded)  # type: ignore[arg-type]

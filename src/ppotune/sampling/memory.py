@@ -1,0 +1,88 @@
+"""Remembers what was sampled, so that `step` need not compute it again."""
+
+from collections import deque
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import nn
+
+from ppotune.rollout import Recording, Row, Tokens
+
+
+def fingerprint(model: nn.Module) -> list[Any]:
+    """Changes when the weights do.
+
+    It reads every weight, since an edit through `.data` moves no version counter.
+    """
+    weights = [p for p in model.parameters() if not p.is_meta and p.numel()]
+    sums = []
+    for weight in weights:
+        flat = weight.detach().reshape(-1)
+        bits = flat.view(torch.int32 if flat.element_size() >= 4 else torch.uint8)
+        # An even number of sign flips cancels in a wrapping sum, so one weight stands beside it.
+        sums.append(
+            torch.stack([bits.sum(dtype=torch.int32), bits[-1].int()]).to(weights[0].device)
+        )
+    # PEFT turns requires_grad off in the adapters that it disables.
+    return [torch.stack(sums).tolist(), [p.requires_grad for p in weights]]
+
+
+class SampleMemory:
+    """The latest responses, with their temperatures and whatever the decode loop recorded."""
+
+    def __init__(self, model: nn.Module, capacity: int) -> None:
+        self._model = model
+        self._rows: deque[Row] = deque(maxlen=capacity)
+        self._weights: list[Any] | None = None
+        self._trained_since = False
+
+    def remember(self, rows: list[Row]) -> None:
+        if self._trained_since:
+            self._rows.clear()
+            self._trained_since = False
+        if any(row.recording for row in rows):
+            self._forget_if_stale()
+        self._rows.extend(rows)
+
+    def recall(self, pairs: list[tuple[Tokens, Tokens]], temperature: float | None) -> list[Row]:
+        """A row for each prompt and response, with all that is known about it.
+
+        A response that was cut short is found too. One that was edited or sampled elsewhere gets
+        the latest temperature for its prompt, else `temperature`, else the latest of all, else 1.
+        """
+        if any(row.recording for row in self._rows):
+            self._forget_if_stale()
+        by_prompt: dict[Tokens, list[Row]] = {}
+        for row in reversed(self._rows):
+            by_prompt.setdefault(row.prompt, []).append(row)
+        default = temperature or (self._rows[-1].temperature if self._rows else 1.0)
+        return [_match(*pair, by_prompt.get(pair[0], []), default) for pair in pairs]
+
+    def note_training(self) -> None:
+        """Drop the recordings. Temperatures hold until new responses are sampled."""
+        self._forget_recordings()
+        self._trained_since = True
+
+    def _forget_if_stale(self) -> None:
+        weights = fingerprint(self._model)
+        if weights != self._weights:
+            self._forget_recordings()
+            self._weights = weights
+
+    def _forget_recordings(self) -> None:
+        bare = (replace(row, recording=None, trunk=None) for row in self._rows)
+        self._rows = deque(bare, maxlen=self._rows.maxlen)
+
+
+def _match(prompt: Tokens, response: Tokens, candidates: list[Row], default: float) -> Row:
+    length = len(response)
+    known = next((row for row in candidates if row.response[:length] == response), None)
+    if known is None:
+        like = candidates[0] if candidates else Row(prompt, response, default)
+        return Row(prompt, response, like.temperature, like.biases)
+    if known.recording is None:
+        return replace(known, response=response)
+    recording = Recording(known.recording.logprobs[:length], known.recording.values[:length])
+    trunk = known.trunk and (known.trunk[0][: len(prompt) + length - 1],)
+    return replace(known, response=response, recording=recording, trunk=trunk)

@@ -1,0 +1,88 @@
+"""Draws responses by whichever route can honour the options."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import torch
+
+from ppotune.config import FastPath
+from ppotune.errors import InputError
+from ppotune.models.anatomy import decoder_start, evaluating, input_device
+from ppotune.models.value_head import ValueHead
+from ppotune.rollout import Recording, Row
+from ppotune.sampling.choice import Chooser
+from ppotune.sampling.fallback import generate_with_transformers
+from ppotune.sampling.loop import decode
+from ppotune.sampling.options import Job, SamplingOptions
+from ppotune.scoring.reader import Reader
+
+
+@torch.no_grad()
+def sample(
+    reader: Reader,
+    value_head: ValueHead | None,
+    jobs: Sequence[Job],
+    options: SamplingOptions,
+    batch_size: int,
+    budget: int,
+) -> list[Row]:
+    """`options.copies` rows for each job, in order. With a value head they may carry recordings."""
+    uses_loop = FastPath.DECODE_LOOP in reader.paths and not options.foreign
+    # Neighbours in this order have similar lengths, and equal prompts meet.
+    order = sorted(range(len(jobs)), key=lambda i: (len(jobs[i].prompt), jobs[i].prompt))
+    rows: dict[int, list[Row]] = {}
+    with reader.active():
+        for start in range(0, len(jobs), batch_size):
+            indices = order[start : start + batch_size]
+            batch = [jobs[index] for index in indices]
+            if uses_loop:
+                drawn = _from_loop(reader, value_head, batch, options, budget)
+            else:
+                drawn = _from_transformers(reader, batch, options)
+            for place, index in enumerate(indices):
+                rows[index] = drawn[place * options.copies : (place + 1) * options.copies]
+    return [row for index in range(len(jobs)) for row in rows[index]]
+
+
+def _from_transformers(reader: Reader, jobs: list[Job], options: SamplingOptions) -> list[Row]:
+    # These probes have shown that padding, on the side that this model needs, changes nothing.
+    is_causal = decoder_start(reader.model) is None
+    may_pad = (FastPath.DECODE_LOOP if is_causal else FastPath.BATCHING) in reader.paths
+    responses = generate_with_transformers(reader.model, jobs, options, may_pad=may_pad)
+    return [
+        Row(jobs[place // options.copies].prompt, response, options.temperature, options.biases)
+        for place, response in enumerate(responses)
+    ]
+
+
+def _from_loop(
+    reader: Reader,
+    value_head: ValueHead | None,
+    jobs: list[Job],
+    options: SamplingOptions,
+    budget: int,
+) -> list[Row]:
+    jobs = [job for job in jobs for _ in range(options.copies)]
+    prompts = [job.prompt for job in jobs]
+    chooser = Chooser(options, jobs, input_device(reader.model))
+    decoded = decode(reader, prompts, chooser, max(job.max_new_tokens for job in jobs), budget)
+    if torch.cat([each.logprobs for each in decoded]).isnan().any():
+        raise InputError(
+            "The model gives NaN logits, so nothing can be sampled. Check its weights, and if it "
+            "is in float16, load it in bfloat16 or float32."
+        )
+    rows = [
+        Row(prompt, each.tokens, options.temperature, options.biases)
+        for prompt, each in zip(prompts, decoded, strict=True)
+    ]
+    if value_head is None or FastPath.SAMPLE_REUSE not in reader.paths:
+        return rows
+    with evaluating(value_head):
+        return [
+            replace(
+                row,
+                recording=Recording(each.logprobs, value_head(each.states).squeeze(-1)),
+                trunk=None if each.trunk is None else (each.trunk,),
+            )
+            for row, each in zip(rows, decoded, strict=True)
+        ]
