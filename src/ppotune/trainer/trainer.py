@@ -1,0 +1,232 @@
+"""`PPOTrainer`: a thin door onto the stages of a PPO step."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ppotune.algorithm.kl import AdaptiveKLController, FixedKLController
+from ppotune.config import FastPath, PPOConfig
+from ppotune.core import set_seed
+from ppotune.errors import InputError, Notices
+from ppotune.models.saving import replacing_model, write_model
+from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
+from ppotune.rollout import Rollout
+from ppotune.sampling.memory import SampleMemory
+from ppotune.trainer import assembly
+from ppotune.trainer.bias import warn_of_biased_sampling
+from ppotune.trainer.data import Collator, Loader
+from ppotune.trainer.estimator import Estimator
+from ppotune.trainer.generation import Generator
+from ppotune.trainer.inputs import InputChecker, Limits
+from ppotune.trainer.runtime import Runtime
+from ppotune.trainer.statistics import Statistics, Stopwatch, step_statistics
+from ppotune.trainer.tracking import Tracking, tracker_names
+from ppotune.trainer.updater import Updater
+
+_LEAST_REMEMBERED_ROWS = 64
+
+
+class PPOTrainer:
+    """PPO for a loop that the caller owns: `generate`, judge the responses, `step`.
+
+    Args:
+        model: The policy, with a value head.
+        ref_model: What KL is measured against. By default, the policy as it is now.
+        tokenizer: Gives the default stop token, and is saved with the model.
+        dataset: Rows for `dataloader`, which shuffles them and drops a last partial batch.
+        optimizer: By default Adam, at `config.learning_rate`.
+        data_collator: Makes a batch from a list of rows. By default each column becomes a list.
+        num_shared_layers: Freeze the embeddings and this many blocks. They then run once a step.
+        lr_scheduler: Advances once a step.
+    """
+
+    def __init__(
+        self,
+        config: PPOConfig,
+        model: PreTrainedModelWrapper,
+        ref_model: nn.Module | None = None,
+        tokenizer: Any = None,
+        dataset: Any = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        data_collator: Collator | None = None,
+        num_shared_layers: int | None = None,
+        lr_scheduler: Any = None,
+        training_data_collator: Collator | None = None,
+    ) -> None:
+        if not isinstance(config, PPOConfig):
+            raise InputError(f"config is a {type(config).__name__}. Give a PPOConfig.")
+        if training_data_collator is not None:
+            raise InputError("Rows are never padded for training. Drop training_data_collator.")
+        config.check()
+        assembly.check_models(model, ref_model)
+        assembly.check_optimizer(optimizer, lr_scheduler, model)
+        self._runtime = runtime = Runtime(config, tracker_names(config))
+        set_seed(config.seed)
+
+        self.config, self.model, self.tokenizer = config, model, tokenizer
+        self.accelerator, self.current_device = runtime.accelerator, runtime.device
+        self.is_distributed = False
+        self.is_peft_model = config.is_peft_model = model.is_peft_model
+        self.is_encoder_decoder = config.is_encoder_decoder = model.is_encoder_decoder
+        self.dataset = dataset
+        self.dataloader: Loader | None = None
+        if dataset is not None:
+            self.dataloader = Loader(
+                dataset, data_collator, config.batch_size, config.seed, runtime.device
+            )
+
+        runtime.place(model)
+        self.ref_model = assembly.prepared_reference(model, ref_model, num_shared_layers)
+        runtime.place(self.ref_model)
+        self.optimizer = runtime.prepare(optimizer or assembly.default_optimizer(config, model))
+        self.lr_scheduler = lr_scheduler
+        self.kl_ctl: AdaptiveKLController | FixedKLController = (
+            AdaptiveKLController(config.init_kl_coef, config.target, config.horizon)
+            if config.adap_kl_ctrl
+            else FixedKLController(config.init_kl_coef)
+        )
+        self._build_stages()
+
+    def _build_stages(self) -> None:
+        config, runtime = self.config, self._runtime
+        with runtime.autocast():
+            scorer = assembly.probed_scorer(config, self.model, self.ref_model, runtime.device)
+        limits = Limits.of(self.model.pretrained_model, language_model(self.ref_model))
+        shuffler = torch.Generator().manual_seed(config.seed)
+        self._scorer = scorer
+        self._notices = notices = Notices()
+        self._checker = checker = InputChecker(limits, self.tokenizer, notices)
+        self._memory = SampleMemory(self.model, max(2 * config.batch_size, _LEAST_REMEMBERED_ROWS))
+        self._generator = Generator(
+            config, scorer, self.tokenizer, checker, self._memory, runtime, notices
+        )
+        self._estimator = Estimator(config)
+        self._updater = Updater(config, self.model, scorer, runtime, shuffler)
+        self._tracking = Tracking(config, self.accelerator, notices)
+
+    @property
+    def fast_paths(self) -> list[str]:
+        """The names of the optimisations that are on for the policy."""
+        paths = set(self._scorer.policy.paths)
+        if self.optimizer.defaults.get("fused"):
+            paths.add(FastPath.FUSED_OPTIMIZER)
+        return [path.value for path in FastPath if path in paths]
+
+    def generate(
+        self,
+        query_tensor: Any,
+        length_sampler: Callable[[], int] | None = None,
+        batch_size: int | None = None,
+        return_prompt: bool = True,
+        generate_ref_response: bool = False,
+        **generation_kwargs: Any,
+    ) -> Any:
+        """Continue queries, with dropout off.
+
+        Args:
+            query_tensor: One row of ids, which gives a (1, length) tensor, or a list of rows,
+                which gives a list of 1-D tensors, each cut after its first stop token.
+            length_sampler: Draws `max_new_tokens` for each query.
+            batch_size: Queries to decode at once. By default 64.
+            return_prompt: Begin each output with its query. `step` wants responses without it.
+            generate_ref_response: Give a pair: the policy's outputs, then the reference's.
+            **generation_kwargs: Options of transformers' `generate`. With `do_sample=True`, the
+                whole distribution is sampled unless these narrow it.
+        """
+        return self._generator(
+            query_tensor,
+            length_sampler,
+            batch_size,
+            return_prompt,
+            generate_ref_response,
+            generation_kwargs,
+        )
+
+    def step(
+        self, queries: Any, responses: Any, scores: Any, response_masks: Any = None
+    ) -> Statistics:
+        """Train on one batch, and give its statistics. A call that is refused changes nothing.
+
+        Args:
+            queries: Rows of token ids, without padding.
+            responses: A row of token ids for each query, from `generate` or from anywhere else.
+            scores: A number for each response, or one for each of its tokens.
+            response_masks: For each response token, 1 to train on it or 0 to leave it out.
+        """
+        timed, kl_coef = Stopwatch(), self.kl_ctl.value
+        rollout = self._checked_rollout(queries, responses, scores, response_masks)
+        with self._scorer.active():
+            with timed("forward_pass"), self._runtime.autocast():
+                assess = partial(self._scorer.assess, rollout, self.config.kl_penalty)
+                old = self._scorer.within_memory(assess)
+            warn_of_biased_sampling(old, self._notices)
+            with timed("compute_rewards"):
+                scaled = self._estimator.scores(rollout)
+                rewards = self._estimator.rewards(old, scaled, kl_coef)
+            with timed("compute_advantages"):
+                experience = self._estimator.experience(old, scaled, rewards)
+            self._memory.note_training()
+            rate = self.optimizer.param_groups[0]["lr"]
+            with timed("optimize_step"):
+                updates = self._updater.run(experience, self.optimizer, self._after_update)
+        with timed("calc_stats"):
+            stats = step_statistics(experience, updates, kl_coef, rate, self.config.vf_coef)
+        self._finish_step(stats, rollout)
+        return stats | timed.statistics()
+
+    def _checked_rollout(self, queries: Any, responses: Any, scores: Any, masks: Any) -> Rollout:
+        self.config.check()
+        assembly.require_fixed_reference(self.model, self.ref_model)
+        trunk = self._scorer.policy.trunk
+        if trunk is not None and not trunk.is_frozen():
+            raise InputError(
+                "Blocks that were frozen when the trainer was built now require gradients, and "
+                "would get none. Choose what trains first, then build the trainer."
+            )
+        recall = partial(self._memory.recall, temperature=self.config.temperature)
+        device = self.current_device
+        rollout = self._checker.rollout(queries, responses, scores, masks, recall, device)
+        self.config.check_horizon(len(rollout.rows))
+        return rollout
+
+    def _after_update(self) -> bool:
+        """Called after each optimizer update. False ends the step there."""
+        return True
+
+    def _finish_step(self, stats: Statistics, rollout: Rollout) -> None:
+        self.kl_ctl.update(stats["objective/kl"], len(rollout.rows))
+        self._advance_schedule(rollout.scores.sum(1).mean().item())
+        if self.config.optimize_device_cache or self.config.optimize_cuda_cache:
+            self._runtime.release_memory()
+
+    def _advance_schedule(self, mean_score: float) -> None:
+        scheduler = self.lr_scheduler
+        if isinstance(scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            scheduler.step(mean_score if scheduler.mode == "max" else -mean_score)
+        elif scheduler is not None:
+            scheduler.step()
+
+    def log_stats(
+        self,
+        stats: Statistics,
+        batch: Mapping[str, Any],
+        rewards: Any,
+        columns_to_log: Sequence[str] = ("query", "response"),
+    ) -> None:
+        """Send the statistics, the rewards' and a table of `batch`'s texts to `config.log_with`."""
+        self._tracking.log(stats, batch, rewards, columns_to_log)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        """Save the policy, its value head and the tokenizer. A failure keeps the previous save."""
+        with replacing_model(save_directory) as folder:
+            self._write(folder)
+
+    def _write(self, folder: Path) -> None:
+        write_model(folder, self.model.pretrained_model, self.model.v_head)
+        if self.tokenizer is not None:
+            self.tokenizer.save_pretrained(folder)
