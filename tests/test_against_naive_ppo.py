@@ -1,0 +1,125 @@
+"""Every fast path gives the gradients of the naive PPO."""
+
+import pytest
+import tiny
+from naive_ppo import NaivePPO
+
+from ppotune.config import FastPath
+from ppotune.scoring import head
+
+RATE = 0.05
+MODES = {
+    "all weights": {},
+    "shared layers": {"num_shared_layers": 1},
+    "lora": {"lora": True},
+}
+NEEDS = {
+    FastPath.PACKED_PREFILL: [FastPath.DECODE_LOOP, FastPath.PACKING],
+    FastPath.SAMPLE_REUSE: [FastPath.DECODE_LOOP, FastPath.FROZEN_TRUNK],
+}
+pytestmark = pytest.mark.filterwarnings("ignore:KL is negative")
+
+
+def compare(architecture, *, lora=False, steps=2, masked=False, temperature=0.8, **settings):
+    """Sample, cut one response and replace another, then step beside the naive PPO."""
+    model = tiny.policy(architecture, peft_config=tiny.lora() if lora else None)
+    ppo = tiny.trainer(model, sgd=RATE, **{"batch_size": 6, "ppo_epochs": 2} | settings)
+    tiny.jitter(model)
+    naive = NaivePPO(ppo.config, model, ppo.ref_model, RATE)
+    start = tiny.weights(model)
+    for seed in range(steps):
+        queries, foreign, scores = tiny.batch((5,) * 6, seed)
+        queries[5] = queries[3]
+        responses = ppo.generate(
+            queries,
+            return_prompt=False,
+            do_sample=True,
+            temperature=temperature,
+            max_new_tokens=12,
+            eos_token_id=list(range(7)),
+        )
+        responses[0], responses[1] = responses[0][:2], foreign[1]
+        masks = [[t % 3 != 1 for t in range(len(r))] for r in responses] if masked else None
+        kl = naive.step(queries, responses, scores, masks, temperature)
+        stats = ppo.step(queries, responses, scores, masks)
+        assert stats["objective/kl"] == pytest.approx(kl, rel=2e-3, abs=2e-4)
+        assert ppo.kl_ctl.value == pytest.approx(naive.beta)
+    ours, theirs = tiny.weights(model) - start, tiny.weights(naive.model) - start
+    assert tiny.relative_error(ours, theirs) < 5e-4
+    return ppo
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("architecture", tiny.MAIN_ARCHITECTURES)
+def test_all_paths_together(architecture, mode):
+    ppo = compare(architecture, **MODES[mode])
+    off = {"fused_optimizer"} | ({"frozen_trunk"} if mode != "shared layers" else set())
+    off |= {"packing", "packed_prefill"} if architecture == "bloom" else set()
+    assert set(FastPath) - set(ppo.fast_paths) == off
+
+
+@pytest.mark.parametrize("path", [p for p in FastPath if p != FastPath.FUSED_OPTIMIZER])
+@pytest.mark.parametrize("architecture", tiny.MAIN_ARCHITECTURES)
+def test_each_path_alone(architecture, path):
+    disabled = list(set(FastPath) - {path, *NEEDS.get(path, [])})
+    ppo = compare(architecture, steps=1, num_shared_layers=1, disabled_fast_paths=disabled)
+    cannot_pack = architecture == "bloom" and "pack" in path
+    assert (path in ppo.fast_paths) != cannot_pack
+
+
+@pytest.mark.parametrize("architecture", tiny.MAIN_ARCHITECTURES)
+def test_the_plain_path(architecture):
+    assert compare(architecture, fast_paths=False).fast_paths == []
+
+
+@pytest.mark.parametrize("mode", ["all weights", "shared layers"])
+@pytest.mark.parametrize("architecture", sorted({*tiny.ARCHITECTURES} - {*tiny.MAIN_ARCHITECTURES}))
+def test_other_architectures(architecture, mode):
+    assert "response_head" in compare(architecture, steps=1, **MODES[mode]).fast_paths
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"kl_penalty": "abs"},
+        {"kl_penalty": "mse"},
+        {"kl_penalty": "full"},
+        {"kl_penalty": "full", "num_shared_layers": 1, "token_budget": 20},
+        {"kl_penalty": "full", "lora": True},
+        {"adap_kl_ctrl": False},
+        {"target": 0.01, "horizon": 10},
+        {"use_score_scaling": True},
+        {"use_score_scaling": True, "use_score_norm": True, "score_clip": 0.5},
+        {"whiten_rewards": True},
+        {"gamma": 0.9, "lam": 0.7},
+        {"cliprange": 0.02, "cliprange_value": 0.01, "vf_coef": 1.0},
+        {"max_grad_norm": 0.3},
+        {"masked": True},
+        {"masked": True, "whiten_rewards": True, "gamma": 0.9},
+        {"token_budget": 1},
+        {"token_budget": 24, "num_shared_layers": 1},
+        {"gradient_checkpointing": True},
+        {"gradient_checkpointing": True, "num_shared_layers": 1},
+        {"gradient_checkpointing": True, "lora": True},
+        {"mini_batch_size": 2, "gradient_accumulation_steps": 3},
+    ],
+    ids=str,
+)
+def test_settings(settings):
+    compare("gpt2", **settings)
+
+
+@pytest.mark.parametrize("architecture", [*tiny.MAIN_ARCHITECTURES, "phi", "cohere"])
+def test_a_head_in_many_chunks(architecture, monkeypatch):
+    monkeypatch.setattr(head, "_LOGITS_IN_A_CHUNK", 5 * tiny.VOCABULARY)
+    compare(architecture, steps=1, kl_penalty="full")
+
+
+def test_fused_adam_gives_the_plain_update():
+    fused, plain = (
+        tiny.trainer(tiny.policy("llama"), disabled_fast_paths=off)
+        for off in ([], ["fused_optimizer"])
+    )
+    assert set(fused.fast_paths) - set(plain.fast_paths) == {"fused_optimizer"}
+    updates = [tiny.update_of(ppo, *tiny.batch()) for ppo in (fused, plain)]
+    assert tiny.relative_error(*updates) < 1e-4

@@ -1,0 +1,127 @@
+"""Tiny random models, a tokenizer and batches for the tests."""
+
+import random
+
+import torch
+import transformers as hf
+from peft import LoraConfig
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from ppotune import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
+
+VOCABULARY = 64
+EOS = 0
+
+_COMMON = {"vocab_size": VOCABULARY, "bos_token_id": EOS, "eos_token_id": EOS, "pad_token_id": None}
+_SIZES = {"hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings": 128}
+_LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
+# Weights are drawn wide, so that attention and position have effects large enough to test.
+_WIDE = {"initializer_range": 0.2}
+ARCHITECTURES = {
+    "gpt2": _SIZES | _WIDE,
+    "llama": _LLAMA | _WIDE,
+    "bloom": {"hidden_size": 32, "num_attention_heads": 4} | _WIDE,
+    "gemma2": _LLAMA
+    | _WIDE
+    | {"head_dim": 8, "sliding_window": 16, "final_logit_softcapping": 3.0},
+    "opt": _SIZES | {"ffn_dim": 48, "word_embed_proj_dim": 16, "init_std": 0.2},
+    "gpt_neox": _SIZES | _WIDE | {"intermediate_size": 48},
+    "gpt_neo": _SIZES | _WIDE | {"window_size": 6},
+    "mistral": _LLAMA | _WIDE | {"sliding_window": 6},
+    "qwen3": _LLAMA | _WIDE | {"head_dim": 8},
+    "phi": _LLAMA | _WIDE,
+    "cohere": _LLAMA | _WIDE | {"logit_scale": 0.5},
+    "granite": _LLAMA | _WIDE | {"logits_scaling": 2.0},
+    "mixtral": _LLAMA | _WIDE | {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "mamba": {"hidden_size": 32, "state_size": 4},
+    "lfm2": _LLAMA | _WIDE | {"full_attn_idxs": [1], "block_multiple_of": 8},
+}
+MAIN_ARCHITECTURES = ["gpt2", "llama", "bloom", "gemma2"]
+
+
+def language_model(architecture="gpt2", layers=2, seed=0, **overrides):
+    torch.manual_seed(seed)
+    options = _COMMON | ARCHITECTURES[architecture] | {"num_hidden_layers": layers} | overrides
+    if architecture == "gpt_neo":
+        options["attention_types"] = [[["global", "local"], layers // 2]]
+    return hf.AutoModelForCausalLM.from_config(
+        hf.AutoConfig.for_model(architecture, **options)
+    ).eval()
+
+
+def lora(**options):
+    defaults = {"r": 4, "target_modules": "all-linear", "task_type": "CAUSAL_LM"}
+    return LoraConfig(**defaults | options)
+
+
+def policy(architecture="gpt2", layers=2, seed=0, peft_config=None, **overrides):
+    """Its value head is random, so that values take part in every comparison."""
+    return AutoModelForCausalLMWithValueHead.from_pretrained(
+        language_model(architecture, layers, seed, **overrides),
+        peft_config=peft_config,
+        v_head_init_strategy="normal",
+        v_head_initializer_range=0.05,
+    )
+
+
+def tokenizer(**options):
+    """Words `w1` to `w63` with those ids, an EOS token and no pad token."""
+    vocabulary = {"<eos>": EOS} | {f"w{i}": i for i in range(1, VOCABULARY)}
+    core = Tokenizer(models.WordLevel(vocabulary, unk_token="w1"))
+    core.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", **options)
+
+
+def trainer(model=None, ref_model=None, *, sgd=None, num_shared_layers=None, **settings):
+    """With `sgd`, the optimizer is SGD at that rate, so that updates are gradients."""
+    model = policy() if model is None else model
+    config = PPOConfig(**{"batch_size": 4, "ppo_epochs": 1, "learning_rate": 1e-3} | settings)
+    optimizer = None if sgd is None else torch.optim.SGD(model.parameters(), lr=sgd)
+    return PPOTrainer(
+        config,
+        model,
+        ref_model,
+        tokenizer(),
+        optimizer=optimizer,
+        num_shared_layers=num_shared_layers,
+    )
+
+
+def batch(response_lengths=(2, 12, 4, 8), seed=0):
+    """Queries of unequal lengths, some with a common prefix, responses and scores."""
+    rng = random.Random(seed)
+
+    def draw(count):
+        return [rng.randrange(1, VOCABULARY) for _ in range(count)]
+
+    prefix = draw(3)
+    queries = [
+        torch.tensor(prefix * (row % 2) + draw(rng.randint(1, 6)))
+        for row in range(len(response_lengths))
+    ]
+    responses = [torch.tensor(draw(length), dtype=torch.long) for length in response_lengths]
+    return queries, responses, [rng.gauss(0, 1) for _ in responses]
+
+
+def weights(model):
+    return torch.cat([p.detach().cpu().float().flatten() for p in model.parameters()])
+
+
+def update_of(ppo, *arguments):
+    """The change that one step makes to the weights."""
+    before = weights(ppo.model)
+    ppo.step(*arguments)
+    return weights(ppo.model) - before
+
+
+def relative_error(found, expected):
+    assert expected.norm() > 0
+    return ((found - expected).norm() / expected.norm()).item()
+
+
+def jitter(model, size=0.02, seed=1):
+    """Move the trainable weights, so that a policy differs from its reference."""
+    generator = torch.Generator().manual_seed(seed)
+    for p in model.parameters():
+        if p.requires_grad:
+            p.data += size * torch.randn(p.shape, generator=generator).to(p)
