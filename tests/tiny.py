@@ -125,3 +125,45 @@ def jitter(model, size=0.02, seed=1):
     for p in model.parameters():
         if p.requires_grad:
             p.data += size * torch.randn(p.shape, generator=generator).to(p)
+
+
+def seq2seq_model(architecture="t5", seed=0):
+    torch.manual_seed(seed)
+    t5 = {"d_model": 32, "d_kv": 8, "d_ff": 48, "num_layers": 3, "num_heads": 4}
+    t5 |= {"decoder_start_token_id": 1, "pad_token_id": 1}
+    bart = {"d_model": 32, "max_position_embeddings": 64, "init_std": 0.2, "pad_token_id": 1}
+    bart |= {"decoder_start_token_id": EOS, "forced_eos_token_id": None}
+    for side in ("encoder", "decoder"):
+        bart |= {f"{side}_layers": 3, f"{side}_attention_heads": 4, f"{side}_ffn_dim": 48}
+    config = hf.AutoConfig.for_model(
+        architecture, **_COMMON | {"t5": t5, "bart": bart}[architecture]
+    )
+    return hf.AutoModelForSeq2SeqLM.from_config(config).eval()
+
+
+def classifier(labels=("NEGATIVE", "POSITIVE"), architecture="gpt2", **overrides):
+    torch.manual_seed(3)
+    options = _COMMON | ARCHITECTURES[architecture] | {"num_hidden_layers": 1} | overrides
+    config = hf.AutoConfig.for_model(architecture, id2label=dict(enumerate(labels)), **options)
+    return hf.AutoModelForSequenceClassification.from_config(config).eval()
+
+
+CHAT_TEMPLATE = (
+    "{% for m in messages %}{{ 'w2' if m.role == 'user' else 'w3' }} {{ m.content }} <eos> "
+    "{% endfor %}{% if add_generation_prompt %}w3 {% endif %}"
+)
+
+
+def saved(model, folder, **tokenizer_options):
+    """Save a model with a tokenizer, and give the folder's name."""
+    model.save_pretrained(folder)
+    tokenizer(**{"chat_template": CHAT_TEMPLATE} | tokenizer_options).save_pretrained(folder)
+    return str(folder)
+
+
+def outputs(model):
+    """Logits and values on a few tokens, to tell whether two wrappers are the same model."""
+    ids = torch.tensor([[1, 2, 3]], device=model.pretrained_model.device)
+    extra = {"decoder_input_ids": ids} if model.is_encoder_decoder else {}
+    logits, _, values = model.eval()(ids, **extra)
+    return torch.cat([logits.flatten(), values.flatten()]).detach().cpu()

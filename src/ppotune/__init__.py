@@ -4,29 +4,44 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ppotune.compat.trainer import PPOTrainer
     from ppotune.config import PPOConfig
     from ppotune.core import set_seed
     from ppotune.models.reference import create_reference_model
-    from ppotune.models.wrappers import AutoModelForCausalLMWithValueHead, PreTrainedModelWrapper
-    from ppotune.trainer.trainer import PPOTrainer
+    from ppotune.models.wrappers import (
+        SUPPORTED_ARCHITECTURES,
+        AutoModelForCausalLMWithValueHead,
+        AutoModelForSeq2SeqLMWithValueHead,
+        PreTrainedModelWrapper,
+    )
+    from ppotune.run.api import train
+    from ppotune.run.reward_model import RewardModel
 
 __all__ = [
+    "SUPPORTED_ARCHITECTURES",
     "AutoModelForCausalLMWithValueHead",
+    "AutoModelForSeq2SeqLMWithValueHead",
     "PPOConfig",
     "PPOTrainer",
     "PreTrainedModelWrapper",
+    "RewardModel",
     "create_reference_model",
     "set_seed",
+    "train",
 ]
 
 # Names are imported on first use, since torch takes seconds and `ppotune --help` must not.
 _HOMES = {
+    "SUPPORTED_ARCHITECTURES": "models.wrappers",
     "AutoModelForCausalLMWithValueHead": "models.wrappers",
+    "AutoModelForSeq2SeqLMWithValueHead": "models.wrappers",
     "PPOConfig": "config",
-    "PPOTrainer": "trainer.trainer",
+    "PPOTrainer": "compat.trainer",
     "PreTrainedModelWrapper": "models.wrappers",
+    "RewardModel": "run.reward_model",
     "create_reference_model": "models.reference",
     "set_seed": "core",
+    "train": "run.api",
 }
 
 

@@ -188,7 +188,7 @@ class PPOConfig:
     is_encoder_decoder: bool | None = field(default=None, init=False)
 
     def __post_init__(self) -> None:
-        enforce_all(_RULES, self)
+        self.check_each_field()
         if self.forward_batch_size is not None:
             if self.mini_batch_size not in (None, self.forward_batch_size):
                 raise InputError(
@@ -210,10 +210,14 @@ class PPOConfig:
 
     def check(self) -> None:
         """Raise if a setting is out of range. Scripts set fields late, so the trainer calls it."""
-        enforce_all(_RULES, self)
+        self.check_each_field()
         self.check_horizon(self.global_batch_size)
         if self.use_score_norm and not self.use_score_scaling:
             raise InputError("use_score_norm works only with use_score_scaling. Set that too.")
+
+    def check_each_field(self) -> None:
+        """The checks that hold for a field whatever the others are."""
+        enforce_all(_RULES, self)
 
     def check_horizon(self, rows: int) -> None:
         """Raise if one step on this many rows could take the KL coefficient to zero or below."""

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from peft import PeftModel
-from torch import nn
+from torch import Tensor, nn
 
 from ppotune.errors import InputError
 
@@ -67,6 +67,12 @@ def decoder_start(model: LanguageModel) -> int | None:
 
 def forward_arguments(model: LanguageModel) -> frozenset[str]:
     return frozenset(inspect.signature(type(without_peft(model)).forward).parameters)
+
+
+def last_hidden_state(output: Any) -> Tensor:
+    """What the value head reads, from an output made with `output_hidden_states`."""
+    states: Tensor = (output.get("decoder_hidden_states") or output.hidden_states)[-1]
+    return states
 
 
 def block_stacks(model: LanguageModel) -> list[nn.ModuleList]:

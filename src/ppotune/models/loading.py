@@ -4,20 +4,21 @@ import json
 import logging
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel
-from safetensors import safe_open
+from huggingface_hub import HfApi, get_token
+from peft import PeftConfig, PeftModel, prepare_model_for_kbit_training
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
-from transformers import BitsAndBytesConfig
+from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
 from transformers.utils.hub import cached_file
 
-from ppotune.errors import InputError, warn
+from ppotune.errors import InputError, optional_import, warn
 from ppotune.models.anatomy import LanguageModel
 from ppotune.models.saving import FORMAT_VERSION, MANIFEST_FILE, VALUE_HEAD_FILE
 
@@ -36,11 +37,32 @@ class Source:
     hub_options: dict[str, Any]
 
     @classmethod
-    def of(cls, name: str | os.PathLike[str], options: dict[str, Any]) -> "Source":
-        wanted = (*_ACCESS_OPTIONS, *_LOCATION_OPTIONS)
+    def of(
+        cls, name: str | os.PathLike[str], options: dict[str, Any], *, located: bool = True
+    ) -> "Source":
+        """Unless `located`, the revision and subfolder in `options` are another source's."""
+        options = current_options(options)
+        wanted = _ACCESS_OPTIONS + _LOCATION_OPTIONS * located
         hub_options = {key: options[key] for key in wanted if options.get(key) is not None}
         # An adapter stores its base model's name, which must hold from any working directory.
-        return cls(str(Path(name).resolve()) if Path(name).is_dir() else str(name), hub_options)
+        if Path(name).is_dir():
+            return cls(str(Path(name).resolve()), hub_options)
+        return cls(str(name), hub_options)._in_own_namespace()
+
+    def _in_own_namespace(self) -> "Source":
+        """A bare name that the Hub does not know means the user's own, as it does in a push."""
+        token = self.hub_options.get("token", get_token())
+        if "/" in self.name or not token or self.hub_options.get("local_files_only"):
+            return self
+        api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"), token=token)
+        # Offline, the cache may still hold the name as it is.
+        with suppress(Exception):
+            if not api.repo_exists(self.name):
+                return Source(f"{api.whoami()['name']}/{self.name}", self.hub_options)
+        return self
+
+    def is_adapter(self) -> bool:
+        return self.file("adapter_config.json") is not None
 
     def file(self, filename: str) -> Path | None:
         found = cached_file(
@@ -57,14 +79,52 @@ def load_model(
     auto_class: Any, name: str | os.PathLike[str], options: dict[str, Any], *, is_trainable: bool
 ) -> tuple[LanguageModel, Weights | None]:
     """The model, and its value head's weights if it was saved with any."""
-    options = _with_default_dtype(current_options(options))
+    options = {"trust_remote_code": False} | with_default_dtype(current_options(options))
     source = Source.of(name, options)
     head = _saved_head(source)
-    if source.file("adapter_config.json"):
+    if source.is_adapter():
         model = _load_adapter(auto_class, source, options, is_trainable)
         return model, head or _inline_head(source)
     model, has_inline_head = _load_full(auto_class, source.name, options)
     return model, head or (_inline_head(source) if has_inline_head else None)
+
+
+def model_config(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    """The config of a model, or of an adapter's base model."""
+    source = Source.of(name, options)
+    if source.is_adapter():
+        base = PeftConfig.from_pretrained(source.name, **source.hub_options).base_model_name_or_path
+        source = Source.of(str(base), options, located=False)
+    trusted = options.get("trust_remote_code", False)
+    return AutoConfig.from_pretrained(source.name, trust_remote_code=trusted, **source.hub_options)
+
+
+def own_tokenizer(model: LanguageModel) -> Any:
+    """The tokenizer that came with the model, if it is on this machine."""
+    with suppress(OSError, ValueError):
+        source = Source.of(model.name_or_path, {"local_files_only": True})
+        if model.name_or_path and (
+            source.file("tokenizer_config.json") or source.file("tokenizer.json")
+        ):
+            return AutoTokenizer.from_pretrained(
+                source.name, local_files_only=True, trust_remote_code=False
+            )
+    return None
+
+
+@contextmanager
+def explained_failures(what: str) -> Iterator[None]:
+    """Turn the many ways in which loading by name fails into one error."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (OSError, ValueError, SafetensorError) as failure:
+        reason = str(failure).strip().partition("\n")[0][:400]
+        raise InputError(
+            f"Cannot load {what}. Give a Hub name, such as distilbert/distilgpt2, or a model's "
+            f"folder. The cause: {reason}"
+        ) from failure
 
 
 def current_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -79,6 +139,8 @@ def current_options(options: dict[str, Any]) -> dict[str, Any]:
     names = [key for key in options if key.startswith(("load_in_", "bnb_4bit_", "llm_int8_"))]
     quantization = {key: options.pop(key) for key in names}
     bits = [key for key in ("load_in_8bit", "load_in_4bit") if quantization.get(key)]
+    if bits:
+        optional_import("bitsandbytes", "quantization", bits[0])
     if bits and options.get("quantization_config") is None:
         options["quantization_config"] = BitsAndBytesConfig(**quantization)
     elif bits and not getattr(options["quantization_config"], bits[0], False):
@@ -86,7 +148,7 @@ def current_options(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _with_default_dtype(options: dict[str, Any]) -> dict[str, Any]:
+def with_default_dtype(options: dict[str, Any]) -> dict[str, Any]:
     on_cpu = not torch.accelerator.is_available() or options.get("device_map") == "cpu"
     if on_cpu and options.get("dtype") is None:
         return options | {"dtype": torch.float32}
@@ -95,7 +157,7 @@ def _with_default_dtype(options: dict[str, Any]) -> dict[str, Any]:
 
 def _load_full(auto_class: Any, name: str, options: dict[str, Any]) -> tuple[LanguageModel, bool]:
     """The model, and whether a value head lies among its weights."""
-    with _held_load_reports() as reports:
+    with held_load_reports() as reports:
         model, info = auto_class.from_pretrained(name, output_loading_info=True, **options)
         strays = {*info["unexpected_keys"], *info["missing_keys"], *info["mismatched_keys"]}
         head = {key for key in info["unexpected_keys"] if _INLINE_HEAD in key}
@@ -105,7 +167,7 @@ def _load_full(auto_class: Any, name: str, options: dict[str, Any]) -> tuple[Lan
 
 
 @contextmanager
-def _held_load_reports() -> Iterator[list[logging.LogRecord]]:
+def held_load_reports() -> Iterator[list[logging.LogRecord]]:
     """Delay transformers' report of stray weights, so that the caller can drop a false alarm."""
     logger = logging.getLogger("transformers.modeling_utils")
     reports: list[logging.LogRecord] = []
@@ -137,9 +199,30 @@ def _load_adapter(
     if config.revision:
         base_options["revision"] = config.revision
     base, _ = _load_full(auto_class, config.base_model_name_or_path, base_options)
+    _fit_vocabulary(base, source)
     return PeftModel.from_pretrained(
-        base, source.name, is_trainable=is_trainable, **source.hub_options
-    )
+        ready_for_adapters(base), source.name, is_trainable=is_trainable, **source.hub_options
+    ).eval()
+
+
+def _fit_vocabulary(base: LanguageModel, adapter: Source) -> None:
+    """An adapter that was trained with added tokens brings embeddings of another size."""
+    embeddings = base.get_input_embeddings()
+    name = next(name for name, module in base.named_modules() if module is embeddings)
+    if path := adapter.file("adapter_model.safetensors"):
+        with safe_open(path, "pt") as file:
+            keys = file.keys()
+            endings = (f".{name}.weight", f".{name}.base_layer.weight")
+            sizes = [file.get_slice(key).get_shape()[0] for key in keys if key.endswith(endings)]
+        if sizes and sizes[0] != len(embeddings.weight):
+            base.resize_token_embeddings(sizes[0], mean_resizing=False)
+
+
+def ready_for_adapters(model: LanguageModel) -> LanguageModel:
+    """Around quantised layers, the rest computes in fp32, so that training is stable."""
+    if getattr(model, "is_quantized", False):
+        return prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    return model
 
 
 def _saved_head(source: Source) -> Weights | None:

@@ -29,7 +29,8 @@ def create_reference_model(
         freeze_lower_layers(language_model(model), num_shared_layers, pattern)
     elif pattern is not None:
         raise InputError("pattern names the layers to share. Give num_shared_layers with it.")
-    reference = copy.deepcopy(model, {id(part): part for part in _frozen_parts(model)})
+    shared = {id(part): part for part in _frozen_parts(model)}
+    reference = copy.deepcopy(model, shared)
     return reference.requires_grad_(False).eval()
 
 

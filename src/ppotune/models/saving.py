@@ -29,6 +29,13 @@ _WEIGHT_FILE = re.compile(
 )
 
 
+def is_model_file(name: str) -> bool:
+    """Whether a file of this name shows that its folder holds a model."""
+    return name in (MANIFEST_FILE, Path(VALUE_HEAD_FILE).parts[0]) or bool(
+        _WEIGHT_FILE.fullmatch(name)
+    )
+
+
 def write_model(folder: Path, model: LanguageModel, value_head: nn.Module, **options: Any) -> None:
     if isinstance(model, PeftModel):
         # "auto" asks the Hub whether the vocabulary has grown.

@@ -2,15 +2,26 @@
 
 import copy
 import os
+from dataclasses import replace
+from pathlib import Path
 from typing import Any, ClassVar, Self
 
-from peft import PeftConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
+from peft import PeftConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
-from transformers import AutoModelForCausalLM, PreTrainedModel
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
 
 from ppotune.errors import InputError, warn
-from ppotune.models.anatomy import LanguageModel, hidden_size, input_device, without_peft
-from ppotune.models.loading import load_model
+from ppotune.models import hub
+from ppotune.models.anatomy import (
+    LanguageModel,
+    hidden_size,
+    input_device,
+    last_hidden_state,
+    without_peft,
+)
+from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
+from ppotune.models.loading import Source, load_model, own_tokenizer, ready_for_adapters
+from ppotune.models.reward_adapter import ADAPTER_NAME, attach_reward_adapter, reward_scores
 from ppotune.models.saving import replacing_model, write_model
 from ppotune.models.value_head import ValueHead
 
@@ -45,6 +56,8 @@ class PreTrainedModelWrapper(nn.Module):
             v_head_init_strategy,
             v_head_initializer_range,
         ).to(input_device(pretrained_model))
+        self.score: nn.Linear | None = None
+        self.training_notes = TrainingNotes()
         self.training = pretrained_model.training
         self.v_head.train(self.training)
 
@@ -55,6 +68,7 @@ class PreTrainedModelWrapper(nn.Module):
         *,
         peft_config: PeftConfig | None = None,
         is_trainable: bool = True,
+        reward_adapter: str | os.PathLike[str] | None = None,
         **options: Any,
     ) -> Self:
         """Load from a Hub name or a folder, or wrap a model object.
@@ -62,6 +76,7 @@ class PreTrainedModelWrapper(nn.Module):
         Args:
             peft_config: Add this adapter, and train only it and the value head.
             is_trainable: Whether an adapter that is loaded from a folder goes on training.
+            reward_adapter: A classification adapter on the same base, for `compute_reward_score`.
             **options: The constructor's options, and those of transformers' `from_pretrained`.
                 Without a `dtype`, a CPU loads fp32.
         """
@@ -71,17 +86,20 @@ class PreTrainedModelWrapper(nn.Module):
         if isinstance(source, str | os.PathLike):
             auto_class = cls.transformers_parent_class
             model, head = load_model(auto_class, source, options, is_trainable=is_trainable)
-        elif options:
-            raise InputError(
-                f"{', '.join(options)} can only take effect while a model loads, and this one is "
-                "loaded already. Give its name instead, or leave them out."
-            )
         else:
+            if options:
+                warn(
+                    f"{', '.join(options)} had no effect: the model is loaded already. Give them "
+                    "where it is loaded, or give its name here."
+                )
             model, head = source, None
         cls._check_kind(model)
         wrapper = cls(_with_adapter(model, peft_config), **head_options)
         if head is not None:
             wrapper.v_head.restore(head)
+        if reward_adapter is not None:
+            adapter = Source.of(reward_adapter, options, located=False)
+            wrapper.score = attach_reward_adapter(wrapper.pretrained_model, adapter)
         return wrapper
 
     @classmethod
@@ -118,14 +136,82 @@ class PreTrainedModelWrapper(nn.Module):
 
     def generate(self, input_ids: Tensor | None = None, **options: Any) -> Any:
         """transformers' own `generate`. `PPOTrainer.generate` is the fast one."""
+        # A config that was spread into options brings its bookkeeping and its unset fields along.
+        if options.pop("transformers_version", None):
+            options = {k: v for k, v in options.items() if v is not None and k[0] != "_"}
+        if isinstance(options.get("top_k"), float):
+            options["top_k"] = int(options["top_k"])
         if input_ids is not None:
             options["input_ids"] = input_ids
         return self.pretrained_model.generate(**options)
 
+    def compute_reward_score(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any
+    ) -> Tensor:
+        """The reward adapter's scores at every token: (rows, tokens, labels)."""
+        if self.score is None:
+            raise InputError("This model has no reward adapter. Give one to from_pretrained.")
+        inputs |= {"input_ids": input_ids, "attention_mask": attention_mask}
+        return reward_scores(self.pretrained_model, self.score, **inputs)
+
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
-        """Write a folder that transformers or PEFT opens too. A failure keeps the previous one."""
+        """Write a folder that transformers or PEFT opens too. A failure keeps the previous one.
+
+        It holds the policy, the value head, the tokenizer and a model card. `options` go to the
+        inner model's `save_pretrained`.
+        """
+        if options.pop("push_to_hub", False):
+            raise InputError("save_pretrained does not upload. Call push_to_hub(repo_id) for that.")
+        keeps_card = is_someone_elses(Path(save_directory, CARD_FILE))
         with replacing_model(save_directory) as folder:
-            write_model(folder, self.pretrained_model, self.v_head, **options)
+            self._write(folder, os.fspath(save_directory), self.training_notes, options)
+            if keeps_card:
+                (folder / CARD_FILE).unlink()
+
+    def push_to_hub(
+        self,
+        repo_id: str,
+        *,
+        token: str | bool | None = None,
+        private: bool | None = None,
+        commit_message: str = "Upload a model tuned with ppotune",
+        branch: str | None = None,
+        create_pr: bool = False,
+        tokenizer: Any = None,
+        max_shard_size: int | str = "50GB",
+    ) -> str:
+        """Upload what `save_pretrained` writes, in one commit, and give that commit's address.
+
+        Args:
+            repo_id: "owner/name", or a name alone for your own namespace.
+            tokenizer: By default the trainer's, or else the one that the model came with.
+        """
+        notes = replace(self.training_notes, tokenizer=tokenizer or self.training_notes.tokenizer)
+        return hub.push(
+            lambda folder, name: self._write(
+                folder, name, notes, {"max_shard_size": max_shard_size}
+            ),
+            repo_id,
+            token=token,
+            private=private,
+            commit_message=commit_message,
+            revision=branch,
+            create_pr=create_pr,
+        )
+
+    def _write(
+        self, folder: Path, location: str, notes: TrainingNotes, options: dict[str, Any]
+    ) -> None:
+        model = self.pretrained_model
+        if self.score is not None:
+            options.setdefault(
+                "selected_adapters", [n for n in model.peft_config if n != ADAPTER_NAME]
+            )
+        write_model(folder, model, self.v_head, **options)
+        if (tokenizer := notes.tokenizer or own_tokenizer(model)) is not None:
+            tokenizer.save_pretrained(folder)
+        card = card_text(model, notes, Path(location).resolve().name, location)
+        (folder / CARD_FILE).write_text(card, encoding="utf-8")
 
 
 class AutoModelForCausalLMWithValueHead(PreTrainedModelWrapper):
@@ -135,15 +221,19 @@ class AutoModelForCausalLMWithValueHead(PreTrainedModelWrapper):
     is_encoder_decoder = False
 
 
+class AutoModelForSeq2SeqLMWithValueHead(PreTrainedModelWrapper):
+    """An encoder-decoder model with a value head on its decoder."""
+
+    transformers_parent_class = AutoModelForSeq2SeqLM
+    is_encoder_decoder = True
+
+
+SUPPORTED_ARCHITECTURES = (AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead)
+
+
 def language_model(model: nn.Module) -> LanguageModel:
     """The model inside a wrapper, or the model itself."""
     return model.pretrained_model if isinstance(model, PreTrainedModelWrapper) else model
-
-
-def last_hidden_state(output: Any) -> Tensor:
-    """What the value head reads, from an output made with `output_hidden_states`."""
-    states: Tensor = (output.get("decoder_hidden_states") or output.hidden_states)[-1]
-    return states
 
 
 def _with_adapter(model: LanguageModel, peft_config: PeftConfig | None) -> LanguageModel:
@@ -156,6 +246,5 @@ def _with_adapter(model: LanguageModel, peft_config: PeftConfig | None) -> Langu
     if isinstance(model, PeftModel):
         warn("The model has an adapter already. That one trains, and peft_config is not used.")
         return model
-    if getattr(model, "is_quantized", False):
-        model = prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
+    model = ready_for_adapters(model)
     return get_peft_model(model, copy.deepcopy(peft_config)).train(model.training)

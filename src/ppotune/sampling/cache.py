@@ -10,7 +10,7 @@ class PreallocatedLayer(DynamicLayer):
     """One layer's keys and values, as views of (rows, heads, capacity, size) buffers."""
 
     def __init__(self, keys: Tensor, values: Tensor, length: int) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._buffers = keys, values
         self.device, self.dtype, self.is_initialized = keys.device, keys.dtype, True
         self._expose(len(keys), length)

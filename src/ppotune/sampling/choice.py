@@ -36,7 +36,7 @@ class Chooser:
             scores = logprobs.clone()
             scores[:, self._stop_ids] = scores[:, self._stop_ids].masked_fill(too_early, -torch.inf)
         for warper in self._warpers:
-            scores = warper(rows, scores)  # type: ignore[arg-type]
+            scores = warper(rows, scores)
         tokens = _draw(scores) if self._options.do_sample else scores.argmax(-1)
         is_last = torch.isin(tokens, self._stop_ids) | (self._most[rows] <= step + 1)
         if stop_strings := self._options.stop_strings:

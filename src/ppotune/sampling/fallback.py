@@ -38,7 +38,9 @@ def _generate(model: LanguageModel, jobs: list[Job], options: SamplingOptions) -
     ids, mask, _ = pad_rows(prompts, input_device(model), "left" if is_causal else "right")
     shaping = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}
     lead = ids.shape[1] if is_causal else 1
-    settings = options.overruled | (shaping if options.do_sample else {}) | options.foreign
+    settings: dict[str, Any] = (
+        options.overruled | (shaping if options.do_sample else {}) | options.foreign
+    )
     settings |= {
         "do_sample": bool(options.do_sample),
         "num_return_sequences": options.copies,

@@ -53,6 +53,14 @@ class SampleMemory:
         """
         if any(row.recording for row in self._rows):
             self._forget_if_stale()
+        return self._matches(pairs, temperature)
+
+    def temperatures(
+        self, pairs: list[tuple[Tokens, Tokens]], default: float | None
+    ) -> list[float]:
+        return [row.temperature for row in self._matches(pairs, default)]
+
+    def _matches(self, pairs: list[tuple[Tokens, Tokens]], temperature: float | None) -> list[Row]:
         by_prompt: dict[Tokens, list[Row]] = {}
         for row in reversed(self._rows):
             by_prompt.setdefault(row.prompt, []).append(row)

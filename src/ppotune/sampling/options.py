@@ -172,7 +172,7 @@ def _merged(given: dict[str, Any]) -> dict[str, Any]:
     merged = (_settings_of(config) if config is not None else {}) | given
     # None unsets an option, except that no stop token is a choice.
     never_stop = "eos_token_id" in given and "transformers_version" not in given
-    unset = {"eos_token_id": []} if never_stop else {}
+    unset: dict[str, Any] = {"eos_token_id": []} if never_stop else {}
     return unset | {key: value for key, value in merged.items() if value is not None}
 
 

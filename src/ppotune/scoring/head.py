@@ -83,7 +83,7 @@ class ChunkedHead:
         weight = self.layer.weight.to(dtype)
         bias = None if self.layer.bias is None else self.layer.bias.to(dtype)
         with torch.autocast(kind, enabled=False):
-            scores: tuple[Tensor, Tensor] = _Score.apply(
+            scores: tuple[Tensor, Tensor] = _Score.apply(  # type: ignore[no-untyped-call]
                 features.to(dtype), weight, bias, targets, temperatures, self
             )
         return scores

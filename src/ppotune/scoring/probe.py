@@ -72,7 +72,7 @@ class Probe:
 
 @torch.no_grad()
 def observe(reader: Reader, rows: list[Row]) -> Observation:
-    seen = {}
+    seen: dict[int, tuple[Tensor, Tensor]] = {}
     with reader.active():
         for group in reader.split(dict(enumerate(rows)), budget=1024):
             readout = reader.read(group.layout(reader.model), group.rows)

@@ -9,8 +9,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ppotune.config import FastPath
-from ppotune.models.anatomy import LanguageModel, evaluating, without_peft
-from ppotune.models.wrappers import last_hidden_state
+from ppotune.models.anatomy import LanguageModel, evaluating, last_hidden_state, without_peft
 from ppotune.rollout import Row
 from ppotune.scoring.batching import Group, split
 from ppotune.scoring.head import ChunkedHead, Head, PlainHead
@@ -65,7 +64,9 @@ class Reader:
 
     def read_keeping_trunk(self, layout: Layout) -> tuple[Readout, list[Tensor]]:
         """One forward pass, and the trunk's output for each stack, if there is a trunk."""
-        with self.trunk.recording() if self.trunk else nullcontext([]) as outputs:
+        if self.trunk is None:
+            return self.read(layout), []
+        with self.trunk.recording() as outputs:
             return self.read(layout), outputs
 
     def _replaying_trunk(self, layout: Layout, rows: Sequence[Row]) -> Any:

@@ -55,9 +55,7 @@ class Scorer:
             # Out here the traceback has let go of the failed pass's tensors.
             gc.collect()
             self.token_budget //= 2
-            warn(
-                f"Memory ran out, so token_budget is now {self.token_budget}."
-            )
+            warn(f"Memory ran out, so token_budget is now {self.token_budget}.")
 
     def split(self, rollout: Rollout, indices: list[int]) -> list[Group]:
         return self.policy.split({i: rollout.rows[i] for i in indices}, self.token_budget)

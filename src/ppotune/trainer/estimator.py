@@ -6,7 +6,7 @@ from ppotune.algorithm.advantages import gae, normalised_advantages, token_rewar
 from ppotune.algorithm.masked import masked_whiten
 from ppotune.algorithm.scores import RunningMoments, scaled_scores
 from ppotune.config import PPOConfig
-from ppotune.rollout import Assessment, Experience, Rollout
+from ppotune.rollout import Assessment, Rollout
 
 
 class Estimator:
@@ -26,10 +26,6 @@ class Estimator:
 
     def rewards(self, old: Assessment, scores: Tensor, kl_coef: float) -> Tensor:
         return token_rewards(scores, old.penalties, old.rollout.mask, kl_coef)
-
-    def experience(self, old: Assessment, scores: Tensor, rewards: Tensor) -> Experience:
-        advantages, returns = self.advantages(old.values, rewards, old.rollout.mask)
-        return Experience(old, scores.sum(1), advantages, returns)
 
     def advantages(self, values: Tensor, rewards: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
         """Normalised advantages, and returns."""

@@ -188,7 +188,7 @@ def _as_list(rows: Any, name: str) -> list[Any]:
 def _array(value: Any, name: str, remedy: str) -> np.ndarray[Any, Any]:
     if isinstance(value, Tensor):
         value = value.detach().cpu()
-        return (value.double() if value.is_floating_point() else value).numpy()
+        value = (value.double() if value.is_floating_point() else value).numpy()
     if isinstance(value, list | tuple):
         value = [item.tolist() if isinstance(item, Tensor) else item for item in value]
     try:

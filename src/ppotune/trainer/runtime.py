@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from accelerate import Accelerator
 from accelerate.utils import ProjectConfiguration
-from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 
 from ppotune.config import PPOConfig
@@ -66,6 +65,3 @@ class Runtime:
         elif self.accelerator.scaler is not None:
             self.accelerator.scaler.update()
         return is_finite
-
-    def release_memory(self) -> None:
-        clear_device_cache(garbage_collection=True)

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ppotune.algorithm.masked import masked_mean, masked_sum, variance
 from ppotune.rollout import Assessment, Experience
-from ppotune.trainer.updater import Terms, Update
+from ppotune.trainer.terms import Terms
+from ppotune.trainer.updater import Update
 
 Statistics = dict[str, Any]
 """Floats and NumPy arrays, by name."""
@@ -40,13 +41,9 @@ def row_kl(old: Assessment) -> Tensor:
 
 
 def step_statistics(
-    experience: Experience,
-    updates: list[Update],
-    kl_coef: float,
-    learning_rate: float,
-    vf_coef: float,
+    experience: Experience, updates: list[Update], kl_coef: float, learning_rate: float
 ) -> Statistics:
-    tensors = _rollout_figures(experience, kl_coef) | _training_figures(updates, vf_coef)
+    tensors = _rollout_figures(experience, kl_coef) | _training_figures(updates)
     figures = {k: v.item() if v.ndim == 0 else v.cpu().numpy() for k, v in tensors.items()}
     return figures | {
         "objective/kl_coef": float(kl_coef),
@@ -75,33 +72,13 @@ def _rollout_figures(experience: Experience, kl_coef: float) -> dict[str, Tensor
     return figures
 
 
-def _training_figures(updates: list[Update], vf_coef: float) -> dict[str, Tensor]:
-    each = [_update_figures(update.terms) for update in updates]
+def _training_figures(updates: list[Update]) -> dict[str, Tensor]:
+    each = [update.figures for update in updates]
     means = {name: torch.stack([figures[name] for figures in each]).mean() for name in each[0]}
     spread = means["ppo/returns/var"]
     everything = Terms.joined([update.terms for update in updates])
     return means | {
-        "ppo/loss/total": means["ppo/loss/policy"] + vf_coef * means["ppo/loss/value"],
         "ppo/val/var_explained": torch.where(spread > 0, 1 - means["ppo/val/error"] / spread, 0),
         "ppo/policy/advantages": everything.advantages,
         "ppo/policy/ratio": everything.log_ratio.exp(),
-    }
-
-
-def _update_figures(terms: Terms) -> dict[str, Tensor]:
-    return {
-        "ppo/loss/policy": terms.policy_loss.mean(),
-        "ppo/loss/value": terms.value_loss.mean(),
-        "ppo/policy/entropy": terms.entropy.mean(),
-        "ppo/policy/approxkl": terms.approximate_kl(),
-        "ppo/policy/policykl": -terms.log_ratio.mean(),
-        "ppo/policy/clipfrac": terms.policy_clipped.float().mean(),
-        "ppo/policy/advantages_mean": terms.advantages.mean(),
-        "ppo/returns/mean": terms.returns.mean(),
-        "ppo/returns/var": variance(terms.returns),
-        "ppo/val/vpred": terms.values.mean(),
-        "ppo/val/error": (terms.values - terms.returns).square().mean(),
-        "ppo/val/clipfrac": terms.value_clipped.float().mean(),
-        "ppo/val/mean": terms.old_values.mean(),
-        "ppo/val/var": variance(terms.old_values),
     }

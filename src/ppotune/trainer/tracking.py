@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from ppotune.config import PPOConfig, without_secrets
+from ppotune.core import stats_to_np
 from ppotune.errors import InputError, Notices, optional_import
 from ppotune.trainer.inputs import checked_scores
 from ppotune.trainer.statistics import Statistics
@@ -52,7 +53,7 @@ class Tracking:
         self, stats: Statistics, batch: Mapping[str, Any], rewards: Any, columns: Sequence[str]
     ) -> None:
         scores = np.array([sum(row) for row in checked_scores(rewards, "rewards")])
-        figures = {name: _plain(value) for name, value in stats.items()} | {
+        figures = stats_to_np(stats) | {
             "env/reward_mean": float(scores.mean()),
             "env/reward_std": float(scores.std(ddof=1)) if len(scores) > 1 else 0.0,
             "env/reward_dist": scores,
@@ -63,11 +64,18 @@ class Tracking:
         scalars = {k: v for k, v in figures.items() if isinstance(v, int | float)}
         arrays = {k: v[np.isfinite(v)] for k, v in figures.items() if isinstance(v, np.ndarray)}
         arrays = {name: values for name, values in arrays.items() if values.size}
+        self._write(scalars, arrays, table)
+        self.entries += 1
+
+    def log_beside(self, scalars: dict[str, float]) -> None:
+        """Add figures to the timeline without moving it on."""
+        self._write(scalars, {}, {})
+
+    def _write(self, scalars: Statistics, arrays: Statistics, table: Statistics) -> None:
         for tracker in self._accelerator.trackers:
             _WRITERS.get(tracker.name, _write_scalars)(
                 tracker, self.entries, scalars, arrays, table
             )
-        self.entries += 1
 
     def _table(
         self, batch: Mapping[str, Any], scores: np.ndarray[Any, Any], columns: Sequence[str]
@@ -85,20 +93,12 @@ class Tracking:
         return table | {"reward": scores.tolist()}
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, Tensor):
-        value = value.detach().float().cpu().numpy()
-    if isinstance(value, np.generic) or (isinstance(value, np.ndarray) and value.ndim == 0):
-        return value.item()
-    return value
-
-
 def _cell(entry: Any) -> Any:
-    entry = _plain(entry)
+    entry = entry.tolist() if isinstance(entry, Tensor | np.ndarray | np.generic) else entry
     return entry if isinstance(entry, str | int | float) else str(entry)
 
 
-def _rows(table: dict[str, list[Any]]) -> list[list[Any]]:
+def _rows(table: dict[str, list[Any]]) -> list[Any]:
     return [list(row) for row in zip(*table.values(), strict=True)]
 
 

@@ -2,33 +2,47 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ppotune.algorithm.kl import AdaptiveKLController, FixedKLController
 from ppotune.config import FastPath, PPOConfig
-from ppotune.core import set_seed
+from ppotune.core import release_device_memory, set_seed
 from ppotune.errors import InputError, Notices
-from ppotune.models.saving import replacing_model, write_model
+from ppotune.models.card import CARD_FILE, TrainingNotes, card_text
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
-from ppotune.rollout import Rollout
+from ppotune.rollout import Assessment, Experience, Rollout
 from ppotune.sampling.memory import SampleMemory
 from ppotune.trainer import assembly
 from ppotune.trainer.bias import warn_of_biased_sampling
+from ppotune.trainer.checkpoint import Checkpoint
 from ppotune.trainer.data import Collator, Loader
 from ppotune.trainer.estimator import Estimator
 from ppotune.trainer.generation import Generator
 from ppotune.trainer.inputs import InputChecker, Limits
+from ppotune.trainer.publishing import BestPublisher
 from ppotune.trainer.runtime import Runtime
+from ppotune.trainer.state import capture, restore
 from ppotune.trainer.statistics import Statistics, Stopwatch, step_statistics
-from ppotune.trainer.tracking import Tracking, tracker_names
-from ppotune.trainer.updater import Updater
+from ppotune.trainer.tracking import Tracking, public_settings, tracker_names
+from ppotune.trainer.updater import Accumulate, Updater
 
 _LEAST_REMEMBERED_ROWS = 64
+
+
+@dataclass(frozen=True)
+class Stages:
+    """The parts of a step that a subclass may swap."""
+
+    assess: Callable[[Rollout], Assessment]
+    rewards: Callable[[Assessment, Tensor, float], tuple[Assessment, Tensor]]
+    advantages: Callable[[Assessment, Tensor], tuple[Assessment, Tensor, Tensor]]
+    accumulate: Accumulate
 
 
 class PPOTrainer:
@@ -56,12 +70,9 @@ class PPOTrainer:
         data_collator: Collator | None = None,
         num_shared_layers: int | None = None,
         lr_scheduler: Any = None,
-        training_data_collator: Collator | None = None,
     ) -> None:
         if not isinstance(config, PPOConfig):
             raise InputError(f"config is a {type(config).__name__}. Give a PPOConfig.")
-        if training_data_collator is not None:
-            raise InputError("Rows are never padded for training. Drop training_data_collator.")
         config.check()
         assembly.check_models(model, ref_model)
         assembly.check_optimizer(optimizer, lr_scheduler, model)
@@ -90,9 +101,9 @@ class PPOTrainer:
             if config.adap_kl_ctrl
             else FixedKLController(config.init_kl_coef)
         )
-        self._build_stages()
+        self._build_parts()
 
-    def _build_stages(self) -> None:
+    def _build_parts(self) -> None:
         config, runtime = self.config, self._runtime
         with runtime.autocast():
             scorer = assembly.probed_scorer(config, self.model, self.ref_model, runtime.device)
@@ -107,7 +118,22 @@ class PPOTrainer:
         )
         self._estimator = Estimator(config)
         self._updater = Updater(config, self.model, scorer, runtime, shuffler)
+        self._publisher = BestPublisher(config, self.model)
         self._tracking = Tracking(config, self.accelerator, notices)
+        self._steps = 0
+        self.model.training_notes = TrainingNotes(self.tokenizer, public_settings(config))
+
+    def _stages(self) -> Stages:
+        estimator = self._estimator
+        return Stages(
+            assess=partial(self._scorer.assess, kl_penalty=self.config.kl_penalty),
+            rewards=lambda old, scores, beta: (old, estimator.rewards(old, scores, beta)),
+            advantages=lambda old, rewards: (
+                old,
+                *estimator.advantages(old.values, rewards, old.rollout.mask),
+            ),
+            accumulate=self._updater.accumulate,
+        )
 
     @property
     def fast_paths(self) -> list[str]:
@@ -158,25 +184,29 @@ class PPOTrainer:
             scores: A number for each response, or one for each of its tokens.
             response_masks: For each response token, 1 to train on it or 0 to leave it out.
         """
-        timed, kl_coef = Stopwatch(), self.kl_ctl.value
+        timed, stages = Stopwatch(), self._stages()
         rollout = self._checked_rollout(queries, responses, scores, response_masks)
+        kl_coef, rate = self.kl_ctl.value, self.optimizer.param_groups[0]["lr"]
+        mean_score = rollout.scores.sum(1).mean().item()
         with self._scorer.active():
             with timed("forward_pass"), self._runtime.autocast():
-                assess = partial(self._scorer.assess, rollout, self.config.kl_penalty)
-                old = self._scorer.within_memory(assess)
+                old = self._scorer.within_memory(partial(stages.assess, rollout))
             warn_of_biased_sampling(old, self._notices)
+            self._publisher.consider(self._steps, mean_score)
             with timed("compute_rewards"):
-                scaled = self._estimator.scores(rollout)
-                rewards = self._estimator.rewards(old, scaled, kl_coef)
+                scaled = self._estimator.scores(old.rollout)
+                old, rewards = stages.rewards(old, scaled, kl_coef)
             with timed("compute_advantages"):
-                experience = self._estimator.experience(old, scaled, rewards)
+                old, advantages, returns = stages.advantages(old, rewards)
+            experience = Experience(old, scaled.sum(1), advantages, returns)
             self._memory.note_training()
-            rate = self.optimizer.param_groups[0]["lr"]
             with timed("optimize_step"):
-                updates = self._updater.run(experience, self.optimizer, self._after_update)
+                updates = self._updater.run(
+                    experience, stages.accumulate, self.optimizer, self._after_update
+                )
         with timed("calc_stats"):
-            stats = step_statistics(experience, updates, kl_coef, rate, self.config.vf_coef)
-        self._finish_step(stats, rollout)
+            stats = step_statistics(experience, updates, kl_coef, rate)
+        self._finish_step(stats["objective/kl"], mean_score, len(rollout.rows))
         return stats | timed.statistics()
 
     def _checked_rollout(self, queries: Any, responses: Any, scores: Any, masks: Any) -> Rollout:
@@ -198,11 +228,14 @@ class PPOTrainer:
         """Called after each optimizer update. False ends the step there."""
         return True
 
-    def _finish_step(self, stats: Statistics, rollout: Rollout) -> None:
-        self.kl_ctl.update(stats["objective/kl"], len(rollout.rows))
-        self._advance_schedule(rollout.scores.sum(1).mean().item())
+    def _finish_step(self, kl: float, mean_score: float, rows: int) -> None:
+        self.kl_ctl.update(kl, rows)
+        self._advance_schedule(mean_score)
+        self._steps += 1
+        results = {"PPO steps": self._steps, "Mean reward": mean_score, "KL from the reference": kl}
+        self.model.training_notes.results = {name: round(x, 4) for name, x in results.items()}
         if self.config.optimize_device_cache or self.config.optimize_cuda_cache:
-            self._runtime.release_memory()
+            release_device_memory()
 
     def _advance_schedule(self, mean_score: float) -> None:
         scheduler = self.lr_scheduler
@@ -221,12 +254,31 @@ class PPOTrainer:
         """Send the statistics, the rewards' and a table of `batch`'s texts to `config.log_with`."""
         self._tracking.log(stats, batch, rewards, columns_to_log)
 
-    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
-        """Save the policy, its value head and the tokenizer. A failure keeps the previous save."""
-        with replacing_model(save_directory) as folder:
-            self._write(folder)
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Save the policy, its value head, the tokenizer and a card, as the model's method does."""
+        self.model.save_pretrained(save_directory, **options)
 
-    def _write(self, folder: Path) -> None:
-        write_model(folder, self.model.pretrained_model, self.model.v_head)
-        if self.tokenizer is not None:
-            self.tokenizer.save_pretrained(folder)
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        """Upload what `save_pretrained` writes, as the model's method does."""
+        return self.model.push_to_hub(repo_id, **options)
+
+    def create_model_card(
+        self, path: str | os.PathLike[str], model_name: str | None = None
+    ) -> None:
+        """Write README.md into the folder `path`."""
+        model, title = self.model, model_name or Path(path).resolve().name
+        text = card_text(model.pretrained_model, model.training_notes, title, os.fspath(path))
+        Path(path).mkdir(parents=True, exist_ok=True)
+        Path(path, CARD_FILE).write_text(text, encoding="utf-8")
+
+    def save_checkpoint(self, directory: str | os.PathLike[str], extra: Any = None) -> None:
+        """Save all that training needs to go on exactly. Call it between steps.
+
+        Args:
+            extra: Your own loop's state, of plain values and tensors. Loading gives it back.
+        """
+        capture(self, extra).write(Path(directory))
+
+    def load_checkpoint(self, directory: str | os.PathLike[str]) -> Any:
+        """Restore a trainer that is built like the one that saved. Gives back `extra`."""
+        return restore(self, Checkpoint.read(Path(directory)))

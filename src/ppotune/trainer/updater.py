@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ppotune.algorithm.losses import policy_loss, value_loss
 from ppotune.config import PPOConfig
 from ppotune.errors import warn
 from ppotune.rollout import Experience
@@ -16,34 +16,23 @@ from ppotune.scoring.batching import Group
 from ppotune.scoring.patches import checkpointed_blocks
 from ppotune.scoring.scorer import Scorer
 from ppotune.trainer.runtime import Runtime
+from ppotune.trainer.terms import Terms
 
 
-class Terms(NamedTuple):
-    """What an update saw: one entry for each trained token."""
+class Gradient(NamedTuple):
+    """What was seen on the way to one update's gradient, which itself lies in the parameters."""
 
-    policy_loss: Tensor
-    policy_clipped: Tensor
-    value_loss: Tensor
-    value_clipped: Tensor
-    log_ratio: Tensor
-    entropy: Tensor
-    advantages: Tensor
-    values: Tensor
-    old_values: Tensor
-    returns: Tensor
-
-    @classmethod
-    def joined(cls, parts: list["Terms"]) -> "Terms":
-        return cls(*(torch.cat(column).detach() for column in zip(*parts, strict=True)))
-
-    def approximate_kl(self) -> Tensor:
-        """An estimate of KL from the old policy that is never negative."""
-        return self.log_ratio.square().mean() / 2
+    terms: Terms
+    figures: dict[str, Tensor]
 
 
 class Update(NamedTuple):
     terms: Terms
+    figures: dict[str, Tensor]
     applied: bool
+
+
+Accumulate = Callable[[Experience, list[int]], Gradient]
 
 
 @dataclass
@@ -55,7 +44,11 @@ class Updater:
     shuffler: torch.Generator
 
     def run(
-        self, experience: Experience, optimizer: Any, go_on: Callable[[], bool]
+        self,
+        experience: Experience,
+        accumulate: Accumulate,
+        optimizer: Any,
+        go_on: Callable[[], bool],
     ) -> list[Update]:
         """`go_on` is asked after each update."""
         config = self.config
@@ -66,7 +59,8 @@ class Updater:
                 order = torch.randperm(len(experience.scores), generator=self.shuffler)
                 batches = order.split(config.backward_batch_size)
                 for rows in batches:
-                    updates.append(self._update(experience, rows.tolist(), optimizer))
+                    work = partial(accumulate, experience, rows.tolist())
+                    updates.append(self._update(work, optimizer))
                     if not go_on():
                         return updates
                 if config.early_stopping and self._has_strayed(updates[-len(batches) :]):
@@ -77,48 +71,48 @@ class Updater:
         kl = Terms.joined([update.terms for update in epoch]).approximate_kl()
         return bool(kl > 1.5 * self.config.target_kl)
 
-    def _update(self, experience: Experience, rows: list[int], optimizer: Any) -> Update:
+    def _update(self, accumulate: Callable[[], Gradient], optimizer: Any) -> Update:
+        def afresh() -> Gradient:
+            self.model.zero_grad()
+            return accumulate()
+
         try:
             # Leaving autocast drops its low-precision copies of the weights, which will be stale.
             with self.runtime.autocast():
-                terms = self.scorer.within_memory(lambda: self.accumulate(experience, rows))
-            return Update(terms, self._apply(terms, optimizer))
+                gradient = self.scorer.within_memory(afresh)
+            return Update(*gradient, self._apply(gradient.terms, optimizer))
         finally:
             self.model.zero_grad()
 
-    def accumulate(self, experience: Experience, rows: list[int]) -> Terms:
+    def accumulate(self, experience: Experience, rows: list[int]) -> Gradient:
         """Add up the gradient of the rows' mean loss.
 
         Every pass divides by the token count of all the rows, so the split does not matter.
         """
-        self.model.zero_grad()
-        rollout = experience.old.rollout
+        rollout, vf_coef = experience.old.rollout, self.config.vf_coef
         token_count = rollout.mask[rows].sum()
         parts = []
         for group in self.scorer.split(rollout, rows):
             terms = self._terms(experience, group)
-            loss = terms.policy_loss + self.config.vf_coef * terms.value_loss
-            self.runtime.backward(loss.sum() / token_count)
+            self.runtime.backward(terms.loss(vf_coef).sum() / token_count)
             parts.append(Terms(*(column.detach() for column in terms)))
-        return Terms.joined(parts)
+        terms = Terms.joined(parts)
+        return Gradient(terms, terms.figures(vf_coef))
 
     def _terms(self, experience: Experience, group: Group) -> Terms:
-        old, config = experience.old, self.config
+        old = experience.old
         rows, columns = group.cells(old.logprobs.device)
         trained = old.rollout.mask[rows, columns].nonzero().squeeze(1)
         cells = rows[trained], columns[trained]
         logprobs, entropy, values = (x.to(rows.device)[trained] for x in self.scorer.score(group))
-        log_ratio = logprobs - old.logprobs[cells]
-        advantages, returns = experience.advantages[cells], experience.returns[cells]
-        return Terms(
-            *policy_loss(log_ratio.exp(), advantages, config.cliprange),
-            *value_loss(values, old.values[cells], returns, config.cliprange_value),
-            log_ratio,
+        return Terms.of(
+            self.config,
             entropy,
-            advantages,
+            logprobs - old.logprobs[cells],
+            experience.advantages[cells],
             values,
             old.values[cells],
-            returns,
+            experience.returns[cells],
         )
 
     def _apply(self, terms: Terms, optimizer: Any) -> bool:

@@ -1,0 +1,14 @@
+"""Runs scripts that were written for TRL 0.11 or for trlX."""
+
+__all__ = ["install"]
+
+
+def install() -> None:
+    """Make `import trl` and `import trlx` give ppotune, and mend what transformers 5 broke.
+
+    It lasts for this process and changes nothing on disk. Call it before those imports.
+    """
+    from ppotune.compat import imports, transformers4
+
+    imports.redirect()
+    transformers4.mend()

@@ -1,0 +1,123 @@
+"""The modules of `trl` and `trlx`, as names for ours."""
+
+import sys
+from collections.abc import Sequence
+from functools import partial
+from importlib import import_module
+from importlib.abc import Loader, MetaPathFinder
+from importlib.machinery import ModuleSpec
+from importlib.util import find_spec
+from types import ModuleType
+from typing import Any
+
+from ppotune.errors import warn
+
+
+def _from(module: str, names: str) -> dict[str, str]:
+    return dict.fromkeys(names.split(), module)
+
+
+_MODELS = _from(
+    "ppotune",
+    "AutoModelForCausalLMWithValueHead AutoModelForSeq2SeqLMWithValueHead PreTrainedModelWrapper "
+    "SUPPORTED_ARCHITECTURES create_reference_model",
+) | _from("ppotune.models.value_head", "ValueHead")
+_TRAINER = _from("ppotune", "PPOConfig PPOTrainer set_seed")
+_TRAINER_UTILS = _from("ppotune.algorithm.kl", "AdaptiveKLController FixedKLController")
+_LENGTH_SAMPLER = _from("ppotune.core", "LengthSampler")
+_CORE = _LENGTH_SAMPLER | _from(
+    "ppotune.core",
+    "PPODecorators clip_by_value convert_to_scalar entropy_from_logits flatten_dict "
+    "logprobs_from_logits masked_mean masked_var masked_whiten respond_to_batch set_seed "
+    "stack_dicts stats_to_np whiten",
+)
+_PACKAGES = "peft wandb bitsandbytes rich diffusers unsloth sklearn pil liger_kernel"
+_AVAILABLE = _from(__name__, " ".join(f"is_{n}_available" for n in f"{_PACKAGES} xpu npu".split()))
+_TRLX_CONFIGS = _from(
+    "ppotune.compat.trlx",
+    "TRLConfig TrainConfig ModelConfig TokenizerConfig OptimizerConfig SchedulerConfig",
+)
+_TRLX_METHOD = _from("ppotune.compat.trlx", "PPOConfig")
+_TRLX_TRAIN = _from("ppotune.compat.trlx", "train")
+
+_MODULES: dict[str, dict[str, str]] = {
+    "trl": _MODELS | _TRAINER | _AVAILABLE,
+    "trl.core": _CORE,
+    "trl.import_utils": _AVAILABLE,
+    "trl.models": _MODELS,
+    "trl.models.modeling_base": _MODELS,
+    "trl.models.modeling_value_head": _MODELS,
+    "trl.trainer": _TRAINER | _TRAINER_UTILS | _LENGTH_SAMPLER,
+    "trl.trainer.ppo_config": _TRAINER,
+    "trl.trainer.ppo_trainer": _TRAINER | _TRAINER_UTILS | _CORE | _MODELS,
+    "trl.trainer.utils": _TRAINER_UTILS,
+    "trlx": _TRLX_TRAIN,
+    "trlx.trlx": _TRLX_TRAIN,
+    "trlx.data": {},
+    "trlx.data.configs": _TRLX_CONFIGS,
+    "trlx.data.default_configs": _TRLX_CONFIGS
+    | _TRLX_METHOD
+    | _from("ppotune.compat.trlx", "default_ppo_config"),
+    "trlx.models": {},
+    "trlx.models.modeling_ppo": _TRLX_METHOD,
+}
+_VERSIONS = {"trl": "0.11.4", "trlx": "0.7.0"}
+_ELSEWHERE = {
+    "trl": "It lives in TRL itself: run that part of the work with plain python, outside "
+    "`ppotune run` and without ppotune.compat.install().",
+    "trlx": "It lives in trlX itself. Today's TRL has offline methods such as SFT.",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _AVAILABLE:
+        raise AttributeError(name)
+    return partial(_is_available, name.removeprefix("is_").removesuffix("_available"))
+
+
+def _is_available(thing: str) -> bool:
+    if thing in ("xpu", "npu"):
+        backend = getattr(import_module("torch"), thing, None)
+        return backend is not None and bool(backend.is_available())
+    return find_spec("PIL" if thing == "pil" else thing) is not None
+
+
+def _not_offered(name: str) -> str:
+    library = name.partition(".")[0]
+    return f"ppotune stands in for {library}'s PPO alone, and has no {name}. {_ELSEWHERE[library]}"
+
+
+def _attribute(module: str, name: str) -> Any:
+    if name in _MODULES[module]:
+        return getattr(import_module(_MODULES[module][name]), name)
+    if f"{module}.{name}" in _MODULES:
+        return import_module(f"{module}.{name}")
+    raise AttributeError(_not_offered(f"{module}.{name}"))
+
+
+class _Redirect(MetaPathFinder, Loader):
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        if fullname in _MODULES:
+            # As a package, so that `from trl import Missing` comes here for its error too.
+            return ModuleSpec(fullname, self, is_package=True)
+        if fullname.partition(".")[0] in _VERSIONS:
+            raise ImportError(_not_offered(fullname), name=fullname)
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name = module.__name__
+        vars(module).update(__getattr__=partial(_attribute, name), __all__=list(_MODULES[name]))
+        if name in _VERSIONS:
+            vars(module)["__version__"] = _VERSIONS[name]
+
+
+def redirect() -> None:
+    if any(isinstance(finder, _Redirect) for finder in sys.meta_path):
+        return
+    if loaded := [name for name in sys.modules if name.partition(".")[0] in _VERSIONS]:
+        warn(f"{min(loaded)} was imported before ppotune.compat.install(). Import it again.")
+    for name in loaded:
+        del sys.modules[name]
+    sys.meta_path.insert(0, _Redirect())

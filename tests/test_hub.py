@@ -1,0 +1,116 @@
+import re
+import shutil
+from pathlib import Path
+
+import hub_server
+import pytest
+import tiny
+import torch
+from huggingface_hub import ModelCard
+from markdown_blocks import run_python_blocks
+
+from ppotune import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
+from ppotune.errors import PPOWarning
+
+Causal = AutoModelForCausalLMWithValueHead
+
+
+def trained(model=None, **settings):
+    ppo = tiny.trainer(model, **settings)
+    ppo.step(*tiny.batch()[:2], [1, 2, 3, 4])
+    return ppo
+
+
+@pytest.mark.parametrize(
+    "pusher", [lambda ppo: ppo, lambda ppo: ppo.model], ids=["trainer", "model"]
+)
+def test_one_commit_holds_all_but_the_reference(hub, pusher):
+    ppo = trained()
+    pusher(ppo).push_to_hub("tuned", private=True)
+    repository = hub.repositories["tester/tuned"]
+    assert (repository.commits, repository.private) == (1, True)
+    assert {"README.md", "tokenizer.json"} <= repository.files.keys()
+    weights = {name for name in repository.files if name.endswith((".safetensors", ".bin"))}
+    assert weights == {"model.safetensors", "value_head/head.safetensors"}
+    assert tiny.outputs(Causal.from_pretrained("tuned")).allclose(
+        tiny.outputs(ppo.model), atol=1e-5
+    )
+
+
+def test_an_adapter_on_a_hub_model_and_its_card(hub, model_folder):
+    Causal.from_pretrained(model_folder).push_to_hub("base")
+    model = Causal.from_pretrained("tester/base", peft_config=tiny.lora())
+    secret = {"wandb": {"settings": {"api_key": "a_secret_key"}}}
+    trained(model, tracker_kwargs=secret, task_name="<b>|x").push_to_hub("team/adapter")
+    assert tiny.outputs(Causal.from_pretrained("team/adapter")).allclose(
+        tiny.outputs(model), atol=1e-5
+    )
+
+    card = ModelCard(hub.repositories["team/adapter"].files["README.md"].decode())
+    assert (card.data.base_model, card.data.license) == ("tester/base", None)
+    assert "ppo" in card.data.tags
+    for fact in ("Mean reward</td><td>2.5", "KL from", "learning_rate</td><td>0.001", "&lt;b&gt;"):
+        assert fact in card.text
+    assert not re.search("human|licen[cs]e|a_secret_key", card.content, re.IGNORECASE)
+    assert run_python_blocks(card.text) == 2
+
+
+@pytest.mark.parametrize("seq2seq", [False, True])
+def test_the_examples_of_a_local_card_run(tmp_path, seq2seq):
+    model = AutoModelForSeq2SeqLMWithValueHead(tiny.seq2seq_model()) if seq2seq else None
+    ppo = trained(model)
+    ppo.save_pretrained(tmp_path)
+    ppo.create_model_card(tmp_path, "My model")
+    card = (tmp_path / "README.md").read_text()
+    assert "# My model" in card
+    assert run_python_blocks(card) == 2
+
+
+def test_a_second_push_leaves_no_stale_weights_and_can_make_it_private(hub):
+    ppo = trained()
+    ppo.push_to_hub("tuned")
+    ppo.push_to_hub("tuned", max_shard_size="40KB", private=True)
+    assert "model.safetensors" not in hub.repositories["tester/tuned"].files
+    assert hub.repositories["tester/tuned"].private
+    assert tiny.outputs(Causal.from_pretrained("tuned")).allclose(
+        tiny.outputs(ppo.model), atol=1e-5
+    )
+
+
+def test_the_token_argument_is_used(hub, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_wrong")
+    trained().push_to_hub("tuned", token=hub_server.TOKEN, private=True)
+    assert Causal.from_pretrained("tuned", token=hub_server.TOKEN).v_head.summary.weight.any()
+
+
+@pytest.mark.parametrize("token", [hub_server.TOKEN, "hf_wrong"])
+def test_a_failed_upload_keeps_the_files_and_says_where(hub, token):
+    hub.refuses_commits, ppo = True, trained()
+    with pytest.raises(OSError, match="The files are kept in") as failure:
+        ppo.push_to_hub("tuned", token=token)
+    folder = Path(re.search(r"kept in (\S+)\. ", str(failure.value))[1])
+    assert tiny.outputs(Causal.from_pretrained(folder)).allclose(tiny.outputs(ppo.model), atol=1e-5)
+    shutil.rmtree(folder)
+
+
+@pytest.mark.filterwarnings("ignore:KL is negative")
+def test_the_weights_that_earned_the_best_score_are_pushed(hub):
+    options = {"repo_id": "best", "token": hub_server.TOKEN}
+    ppo, seen = tiny.trainer(push_to_hub_if_best_kwargs=options, compare_steps=2), []
+    for score in (1, 9, 3, 9, 2):
+        seen.append(tiny.outputs(ppo.model))
+        ppo.step(*tiny.batch()[:2], torch.arange(4) + score)
+    repository = hub.repositories["tester/best"]
+    assert repository.commits == 2
+    assert tiny.outputs(Causal.from_pretrained("best")).allclose(seen[2], atol=1e-5)
+    assert not any(hub_server.TOKEN.encode() in data for data in repository.files.values())
+
+
+def test_training_outlives_a_failed_automatic_push(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    hub.refuses_commits = True
+    ppo = tiny.trainer(push_to_hub_if_best_kwargs={"repo_id": "best"})
+    with pytest.warns(PPOWarning, match="Training goes on"):
+        assert tiny.update_of(ppo, *tiny.batch()).any()
+    with pytest.raises(ValueError, match="repo_id"):
+        tiny.trainer(push_to_hub_if_best_kwargs={"private": True})

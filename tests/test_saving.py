@@ -1,0 +1,133 @@
+import json
+import logging
+import shutil
+from pathlib import Path
+
+import pytest
+import tiny
+import torch
+from peft import AutoPeftModelForCausalLM
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
+
+from ppotune import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
+from ppotune.errors import PPOWarning
+
+Causal = AutoModelForCausalLMWithValueHead
+RECORDED = Path(__file__).with_name("recorded")
+
+
+@pytest.fixture
+def transformers_warnings():
+    records, handler = [], logging.Handler(logging.WARNING)
+    handler.emit = lambda record: records.append(record.getMessage())
+    logging.getLogger("transformers").addHandler(handler)
+    yield records
+    logging.getLogger("transformers").removeHandler(handler)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("form", ["single", "shards", "lora"])
+def test_a_round_trip_needs_no_network(form, model_folder, tmp_path, monkeypatch):
+    model = Causal.from_pretrained(
+        model_folder, peft_config=tiny.lora() if form == "lora" else None
+    )
+    ppo, folder = tiny.trainer(model), tmp_path / "new" / "folder"
+    ppo.step(*tiny.batch())
+    monkeypatch.setattr("socket.socket.connect", lambda *_: pytest.fail("used the network"))
+    ppo.save_pretrained(folder, **({"max_shard_size": "20KB"} if form == "shards" else {}))
+    assert (folder / "model.safetensors.index.json").exists() == (form == "shards")
+    assert not list(folder.rglob("*.bin"))
+
+    reloaded = Causal.from_pretrained(folder)
+    assert reloaded.v_head.summary.weight.any()
+    assert tiny.outputs(reloaded).allclose(tiny.outputs(model), atol=1e-5)
+    for opener in [AutoModelForCausalLM, *[AutoPeftModelForCausalLM] * (form == "lora")]:
+        logits = opener.from_pretrained(folder)(torch.tensor([[1, 2, 3]])).logits
+        assert logits.flatten().allclose(tiny.outputs(model)[:-3], atol=1e-5)
+    assert AutoTokenizer.from_pretrained(folder)("w5").input_ids == [5]
+    written = pipeline("text-generation", str(folder))("w5", max_new_tokens=2)
+    assert written[0]["generated_text"].startswith("w5")
+    assert tiny.update_of(tiny.trainer(reloaded), *tiny.batch())[:-33].any()
+
+
+@pytest.mark.parametrize("architecture", ["t5", "bart"])
+def test_an_encoder_decoder_round_trip(architecture, tmp_path):
+    kind = AutoModelForSeq2SeqLMWithValueHead
+    model = kind(tiny.seq2seq_model(architecture), v_head_init_strategy="normal")
+    model.save_pretrained(tmp_path)
+    assert tiny.outputs(kind.from_pretrained(tmp_path)).equal(tiny.outputs(model))
+
+
+@pytest.mark.parametrize("form", ["single", "shards", "pickle", "pickle_shards", "lora"])
+def test_folders_that_trl_wrote_open_whole(form, monkeypatch, transformers_warnings):
+    monkeypatch.chdir(RECORDED)
+    expected = json.loads(Path("trl_folders/outputs.json").read_text())[form]
+    logits, _, values = Causal.from_pretrained(f"trl_folders/{form}")(torch.tensor([[1, 2, 3]]))
+    assert logits[0, -1].tolist() == pytest.approx(expected["logits"], abs=1e-5)
+    assert values[0].tolist() == pytest.approx(expected["values"], abs=1e-5)
+    assert transformers_warnings == []
+
+
+def test_a_plain_checkpoint_gets_a_zero_head_in_silence(model_folder, transformers_warnings):
+    model = Causal.from_pretrained(model_folder)
+    assert not tiny.weights(model.v_head).any()
+    assert transformers_warnings == []
+
+
+def test_weights_that_are_really_missing_are_still_reported(model_folder, transformers_warnings):
+    Causal.from_pretrained(model_folder, num_hidden_layers=3)
+    assert any("layers.2" in message for message in transformers_warnings)
+
+
+def test_a_lost_head_gets_a_warning_and_a_newer_format_an_error(tmp_path):
+    tiny.policy().save_pretrained(tmp_path)
+    shutil.rmtree(tmp_path / "value_head")
+    with pytest.warns(PPOWarning, match="value head starts afresh"):
+        Causal.from_pretrained(tmp_path)
+    (tmp_path / "ppotune.json").write_text('{"format_version": 2}')
+    with pytest.raises(ValueError, match="Upgrade ppotune"):
+        Causal.from_pretrained(tmp_path)
+
+
+def test_a_new_save_replaces_the_model_and_keeps_the_users_files(tmp_path, model_folder):
+    (tmp_path / "README.md").write_text("Mine")
+    adapter, whole = (
+        Causal.from_pretrained(model_folder, peft_config=tiny.lora()),
+        tiny.policy(seed=4),
+    )
+    for model, options in ((adapter, {}), (tiny.policy(), {}), (whole, {"max_shard_size": "40KB"})):
+        model.save_pretrained(tmp_path, **options)
+    assert tiny.outputs(Causal.from_pretrained(tmp_path)).equal(tiny.outputs(whole))
+    assert (tmp_path / "README.md").read_text() == "Mine"
+
+
+@pytest.mark.parametrize("stage", ["writing", "moving"])
+def test_a_failed_save_leaves_the_previous_one(stage, tmp_path, monkeypatch):
+    tiny.trainer().save_pretrained(tmp_path)
+    before, ppo, rename = contents(tmp_path), tiny.trainer(tiny.policy(seed=4)), Path.rename
+
+    def fail(*_):
+        raise OSError("No space left on device")
+
+    def fail_late(source, target):
+        is_late = source.parent.name == "new" and source.name == "tokenizer.json"
+        return fail() if is_late else rename(source, target)
+
+    if stage == "writing":
+        monkeypatch.setattr(ppo.tokenizer, "save_pretrained", fail)
+    else:
+        monkeypatch.setattr(Path, "rename", fail_late)
+    with pytest.raises(OSError, match="No space"):
+        ppo.save_pretrained(tmp_path)
+    assert contents(tmp_path) == before
+
+
+def test_an_adapter_keeps_embeddings_that_were_resized(model_folder, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    base.resize_token_embeddings(70)
+    model = Causal.from_pretrained(base, peft_config=tiny.lora())
+    model.save_pretrained(tmp_path)
+    assert tiny.outputs(Causal.from_pretrained(tmp_path)).equal(tiny.outputs(model))
