@@ -1,0 +1,1 @@
+"""A whole run: prompts, a reward and a loop over `PPOTrainer`."""

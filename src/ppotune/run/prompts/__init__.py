@@ -1,0 +1,1 @@
+"""From files, lists and data sets to prompts."""
