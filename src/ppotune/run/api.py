@@ -1,0 +1,153 @@
+"""`train`: a whole run in one call."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from peft import PeftConfig
+
+from ppotune.core import set_seed
+from ppotune.errors import InputError, warn
+from ppotune.models.wrappers import PreTrainedModelWrapper
+from ppotune.run.folder import Record, RunFolder
+from ppotune.run.loop import Run
+from ppotune.run.optimizers import named_optimizer, named_schedule
+from ppotune.run.plan import Plan
+from ppotune.run.policy import load_policy, load_tokenizer
+from ppotune.run.prompts.prompt_set import PromptSet
+from ppotune.run.prompts.rows import RowReader
+from ppotune.run.rewards import Reward, load_function, names_function
+from ppotune.run.samples import check_signature
+from ppotune.run.settings import RunSettings
+from ppotune.run.settings_file import build_settings, starting_values
+
+_MOST_HELD_OUT = 64
+_FEWEST_TO_SPLIT = 20
+
+
+@dataclass(frozen=True)
+class TrainResult:
+    """What `train` gives back. `metrics` and `evaluations` are the lines of those two logs."""
+
+    model: PreTrainedModelWrapper
+    tokenizer: Any
+    output_dir: Path
+    metrics: list[Record]
+    evaluations: list[Record]
+
+
+def train(
+    model: Any = None,
+    prompts: Any = None,
+    reward: Any = None,
+    *,
+    output_dir: str | os.PathLike[str] | None = None,
+    eval_prompts: Any = None,
+    metric_fn: Callable[..., Any] | str | None = None,
+    tokenizer: Any = None,
+    peft_config: PeftConfig | None = None,
+    config: str | os.PathLike[str] | None = None,
+    **settings: Any,
+) -> TrainResult:
+    """Tune a model against a reward, and leave it in `output_dir` with its logs and a report.
+
+    Args:
+        model: A Hub name, a folder or a loaded model.
+        prompts: A list, a data set, a Hub name or a file.
+        reward: A function, a classifier's name or a `RewardModel`. For a sum, a list or a dict of
+            those, each alone or in a pair with its weight.
+        eval_prompts: Like `prompts`. By default some of those are held out.
+        metric_fn: Called like a reward at each evaluation; returns `{name: values}`.
+        tokenizer: By default the model's own.
+        peft_config: Train this adapter. For a ready-made one, pass `lora=True`.
+        config: A YAML file of settings, which the arguments override.
+        **settings: Any flag of `ppotune train`, and so any field of `PPOConfig`.
+    """
+    sources = {
+        "model": model,
+        "prompts": prompts,
+        "output_dir": output_dir,
+        "eval_prompts": eval_prompts,
+        "metric_fn": metric_fn,
+    }
+    # What has a name becomes a setting, so that the saved settings can repeat the run.
+    names: dict[str, Any] = {
+        k: os.fspath(v) for k, v in sources.items() if isinstance(v, str | os.PathLike)
+    }
+    objects = {k: v for k, v in sources.items() if v is not None and k not in names}
+    values = starting_values(config, names.get("output_dir") if settings.get("resume") else None)
+    if isinstance(reward, str):
+        names |= {"reward": [reward]} if names_function(reward) else {"reward_model": reward}
+    elif reward is not None:
+        objects["reward"] = reward
+    values = {k: v for k, v in values.items() if k not in objects} | names | settings
+    return execute(build_settings(values), tokenizer=tokenizer, peft_config=peft_config, **objects)
+
+
+def execute(settings: RunSettings, **objects: Any) -> TrainResult:
+    """Run the settings, with `objects` standing in for what they do not name.
+
+    Everything that is quick to check comes before anything that is slow to load.
+    """
+    given: dict[str, Any] = (
+        vars(settings) | {"reward": None, "tokenizer": None, "peft_config": None} | objects
+    )
+    for name in ("model", "prompts", "output_dir"):
+        if given[name] is None:
+            raise InputError(
+                f"{name} is missing. Give it, on the command line as --{name.replace('_', '-')}."
+            )
+    folder = RunFolder(Path(given["output_dir"]), best="best")
+    folder.check(settings)
+    prompts, eval_prompts = _prompt_sets(given["prompts"], given["eval_prompts"], settings)
+    columns = prompts.columns
+    metric_fn = given["metric_fn"]
+    if metric_fn is not None:
+        if eval_prompts is None:
+            raise InputError("metric_fn runs at evaluation, which eval_size=0 turns off. Drop one.")
+        metric_fn = load_function(metric_fn) if isinstance(metric_fn, str) else metric_fn
+        check_signature(metric_fn, "metric_fn", columns | eval_prompts.columns)
+    reward = Reward.build(given["reward"], settings, columns)
+
+    set_seed(settings.seed)
+    policy = load_policy(given["model"], settings, given["peft_config"])
+    optimizer = named_optimizer(settings, policy)
+    plan = Plan(
+        settings=settings,
+        policy=policy,
+        tokenizer=load_tokenizer(given["tokenizer"], given["model"], settings.trust_remote_code),
+        prompts=prompts,
+        eval_prompts=eval_prompts,
+        reward=reward,
+        metric_fn=metric_fn,
+        optimizer=optimizer,
+        scheduler=named_schedule(settings, optimizer),
+    )
+    run = Run(plan, folder)
+    run.run()
+    history = run.journal.history
+    return TrainResult(policy, plan.tokenizer, folder.path, history.metrics, history.evaluations)
+
+
+def _prompt_sets(
+    source: Any, eval_source: Any, settings: RunSettings
+) -> tuple[PromptSet, PromptSet | None]:
+    reader = RowReader(settings.prompt_column, settings.prompt_template)
+    prompts = PromptSet.load(source, "prompts", reader)
+    if eval_source is not None:
+        if settings.eval_size is not None:
+            raise InputError("eval_prompts and eval_size exclude each other. Give one of them.")
+        return prompts, PromptSet.load(eval_source, "eval_prompts", reader)
+    if settings.eval_size == 0:
+        return prompts, None
+    if settings.eval_size is None and len(prompts) < _FEWEST_TO_SPLIT:
+        warn(
+            f"With only {len(prompts)} prompts none is held out, so evaluation uses the training "
+            "prompts. Give eval_prompts or eval_size to judge on unseen ones."
+        )
+        return prompts, prompts
+    return prompts.split(
+        settings.eval_size or min(len(prompts) // 10, _MOST_HELD_OUT), settings.seed
+    )

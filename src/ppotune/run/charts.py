@@ -1,0 +1,83 @@
+"""The report's charts, as SVG. They use no pyplot, so a user's own figures are left alone."""
+
+import io
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from ppotune.run.history import History
+
+_BLUE, _ORANGE = "#2463a8", "#d1690f"
+_STAGES = {"Sampling": "time/sample", "Reward": "time/reward", "Training": "time/train"}
+
+
+def _reward(axes: Any, history: History) -> None:
+    _line(axes, history, "reward", "training batches")
+    if history.evaluations:
+        # By updates, since an evaluation may fall inside an iteration.
+        places = np.interp(
+            [record["updates"] for record in history.evaluations],
+            [0, *history.series("updates")],
+            [0, *history.series("iteration")],
+        )
+        rewards = [record["reward"] for record in history.evaluations]
+        axes.plot(places, rewards, "o--", color=_ORANGE, label="evaluation", markersize=4)
+    axes.legend(frameon=False)
+
+
+def _reward_against_kl(axes: Any, history: History) -> None:
+    kl, rewards = history.series("objective/kl"), history.series("reward")
+    order = history.series("iteration")
+    axes.scatter(
+        kl, rewards, c=order, cmap="Blues", vmin=-len(order) / 2, s=16, rasterized=len(kl) > 999
+    )
+    axes.set_xlabel("KL (darker is later)")
+
+
+def _value_fit(axes: Any, history: History) -> None:
+    _line(axes, history, "ppo/val/var_explained")
+    axes.set_ylim(max(axes.get_ylim()[0], -1), 1)
+
+
+def _time_spent(axes: Any, history: History) -> None:
+    seconds = {stage: sum(history.series(name)) for stage, name in _STAGES.items()}
+    seconds["Evaluation"] = sum(record["time/evaluate"] for record in history.evaluations)
+    axes.bar_label(axes.barh(list(seconds), list(seconds.values()), color=_BLUE), fmt=" %.0f")
+    axes.invert_yaxis()
+    axes.margins(x=0.15)
+    axes.set_xlabel("seconds")
+
+
+def _line(axes: Any, history: History, name: str, label: str | None = None) -> None:
+    marker = "." if len(history.metrics) < 30 else None
+    axes.plot(
+        history.series("iteration"), history.series(name), color=_BLUE, marker=marker, label=label
+    )
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+    axes.set_xlabel("iteration")
+
+
+CHARTS: dict[str, Callable[[Any, History], None]] = {
+    "Reward": _reward,
+    "KL from the starting model": partial(_line, name="objective/kl"),
+    "Reward against KL": _reward_against_kl,
+    "Entropy of a token": partial(_line, name="ppo/policy/entropy"),
+    "Tokens in a reply": partial(_line, name="reply_tokens"),
+    "Value fit (variance explained)": _value_fit,
+    "Where the time went": _time_spent,
+}
+
+
+def draw(title: str, history: History) -> bytes:
+    figure = Figure(figsize=(4.4, 2.9))
+    figure.subplots_adjust(left=0.2, right=0.97, top=0.96, bottom=0.17)
+    axes = figure.subplots()
+    axes.spines[["top", "right"]].set_visible(False)
+    CHARTS[title](axes, history)
+    svg = io.BytesIO()
+    figure.savefig(svg, format="svg", facecolor="white", metadata={"Date": None, "Creator": None})
+    return svg.getvalue()

@@ -1,0 +1,79 @@
+"""A run in the terminal. Users' texts are never read as markup or as control codes."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from pathlib import Path
+
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from rich.table import Table
+from rich.text import Text
+
+from ppotune.run.folder import Record
+from ppotune.run.health import diagnose
+from ppotune.run.history import History
+from ppotune.run.settings import RunSettings
+from ppotune.text import printable
+
+_SAMPLES_SHOWN = 6
+_PROMPT_CHARACTERS_SHOWN = 200
+
+
+class Display:
+    def __init__(self, length: int, *, is_shown: bool) -> None:
+        self._console = Console(quiet=not is_shown, markup=False, highlight=False, emoji=False)
+        self._is_live = is_shown and self._console.is_terminal
+        self._bar = Progress(
+            BarColumn(bar_width=16),
+            MofNCompleteColumn(),
+            TextColumn("{task.description}", markup=False),
+            TimeRemainingColumn(),
+            TextColumn("left"),
+            console=self._console,
+            # Drawing only when told leaves the line alone for a reward that asks a person.
+            auto_refresh=False,
+            speed_estimate_period=3600,
+        )
+        self._task = self._bar.add_task("starting", total=length)
+
+    @contextmanager
+    def live(self, count: int) -> Iterator[None]:
+        self._bar.reset(self._task, completed=count)
+        self._bar.advance(self._task, 0)
+        with self._bar if self._is_live else nullcontext():
+            yield
+
+    def iteration(self, count: int, record: Record) -> None:
+        status = (
+            f"reward {record['reward']:.3f}  KL {record['objective/kl']:.2f}  "
+            f"{record['tokens_per_second']:.0f} tokens/s"
+        )
+        self._bar.update(self._task, completed=count, description=status, refresh=self._is_live)
+        if not self._is_live:
+            task = self._bar.tasks[0]
+            left = TimeRemainingColumn().render(task).plain
+            self._console.print(f"{count}/{task.total:.0f}  {status}  {left} left", soft_wrap=True)
+
+    def evaluation(self, record: Record) -> None:
+        names = [name for name in record if name == "reward" or name.startswith("metrics/")]
+        figures = "  ".join(f"{name.removeprefix('metrics/')} {record[name]:.3f}" for name in names)
+        line = f"Evaluation after {record['iteration']} iterations: {figures}"
+        self._console.print(printable(line), soft_wrap=True)
+
+    def summary(self, history: History, settings: RunSettings, report: Path) -> None:
+        if pairs := history.before_and_after(_SAMPLES_SHOWN):
+            table = Table("Prompt", "Before", "After", show_lines=True)
+            for before, after in pairs:
+                prompt = before["prompt"][-_PROMPT_CHARACTERS_SHOWN:]
+                table.add_row(Text(printable(prompt)), _reply(before), _reply(after))
+            self._console.print(table)
+        for finding in diagnose(history, settings):
+            self._console.print(f"Note: {finding}", style="yellow")
+        self._console.print(
+            f"The model is in {report.parent}. The report is {report}.", soft_wrap=True
+        )
+
+
+def _reply(record: Record) -> Text:
+    text = printable(record["reply"]).strip()
+    return Text.assemble(text, (f"\nreward {record['reward']:.2f}", "dim"))

@@ -1,0 +1,65 @@
+"""Judges the policy on held-out prompts, and turns judged samples into log records."""
+
+from collections.abc import Mapping
+from statistics import fmean, pstdev
+from typing import Any
+
+import torch
+
+from ppotune.core import set_seed
+from ppotune.errors import InputError
+from ppotune.run.folder import Record
+from ppotune.run.plan import Plan
+from ppotune.run.prompts.prompt_set import PromptSet
+from ppotune.run.rewards import Judgement, guarded
+from ppotune.run.run_trainer import RunTrainer
+from ppotune.run.samples import Batch
+from ppotune.trainer.state import random_states, set_random_states
+
+
+def evaluate(plan: Plan, trainer: RunTrainer, prompts: PromptSet) -> tuple[Record, list[Record]]:
+    """Figures and texts. Each evaluation uses the same random numbers, and training's stay put."""
+    states = random_states()
+    try:
+        set_seed(plan.settings.seed)
+        rows = [prompts[index] for index in range(len(prompts))]
+        batch = trainer.sample(rows, prompts.columns | plan.prompts.columns, is_training=False)
+        judgement = plan.reward(batch)
+        figures = reward_figures(batch, judgement) | _metrics(plan, batch)
+    finally:
+        set_random_states(states)
+    return figures, text_records(batch, judgement)
+
+
+def reward_figures(batch: Batch, judgement: Judgement) -> Record:
+    return {
+        "reward": fmean(judgement.totals),
+        "reward_std": pstdev(judgement.totals),
+        **{f"reward/{name}": fmean(scores) for name, scores in judgement.parts.items()},
+        "reply_tokens": fmean(len(sample.output_ids) for sample in batch.samples),
+        "unfinished": fmean(not sample.finished for sample in batch.samples),
+    }
+
+
+def text_records(batch: Batch, judgement: Judgement) -> list[Record]:
+    stage = "train" if batch.is_training else "eval"
+    return [
+        {"stage": stage, "prompt": sample.prompt, "reply": sample.output, "reward": reward}
+        for sample, reward in zip(batch.samples, judgement.totals, strict=True)
+    ]
+
+
+def _metrics(plan: Plan, batch: Batch) -> Record:
+    if (function := plan.metric_fn) is None:
+        return {}
+    result = guarded("metric_fn", lambda each: each.call(function), batch)
+    if not isinstance(result, Mapping):
+        raise InputError(f"metric_fn returned a {type(result).__name__}. Return {{name: values}}.")
+    return {f"metrics/{name}": _mean(name, values) for name, values in result.items()}
+
+
+def _mean(name: str, values: Any) -> float:
+    try:
+        return torch.as_tensor(values, dtype=torch.float64).mean().item()
+    except (TypeError, ValueError, RuntimeError) as failure:
+        raise InputError(f"metric_fn's {name!r} is not numbers: {failure}") from failure

@@ -1,0 +1,61 @@
+"""Keeps what a run does in its logs, its report and the terminal."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from ppotune.run.display import Display
+from ppotune.run.folder import EVALUATIONS, METRICS, REPORT_FILE, SAMPLES, Record, RunFolder
+from ppotune.run.history import History
+from ppotune.run.report import render_report
+from ppotune.run.settings import RunSettings
+
+_SECONDS_BETWEEN_REPORTS = 30
+
+
+class Journal:
+    def __init__(self, folder: RunFolder, settings: RunSettings) -> None:
+        self._folder, self._settings = folder, settings
+        self._display = Display(settings.length, is_shown=settings.progress)
+        self._reported_at = -float("inf")
+        self.history = History()
+
+    @contextmanager
+    def open(self, count: int) -> Iterator[None]:
+        """Take up what the logs hold, with the run at `count`. The report is written at any end."""
+        read = self._folder.read
+        self.history = History(list(read(METRICS)), list(read(EVALUATIONS)))
+        self.history.add_texts(read(SAMPLES))
+        try:
+            with self._display.live(count):
+                yield
+        except BaseException:
+            # A full disk must not hide the error that it caused.
+            with suppress(OSError):
+                self._write_report("Stopped")
+            raise
+        self._write_report("Finished")
+        self._display.summary(self.history, self._settings, self._folder.path / REPORT_FILE)
+
+    def iteration(self, stamp: Record, figures: Record, texts: list[Record], count: int) -> None:
+        self._record(METRICS, self.history.metrics, stamp, figures, texts)
+        self._display.iteration(count, self.history.metrics[-1])
+        if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
+            self._write_report("Running")
+
+    def evaluation(self, stamp: Record, figures: Record, texts: list[Record]) -> None:
+        self._record(EVALUATIONS, self.history.evaluations, stamp, figures, texts)
+        self._display.evaluation(self.history.evaluations[-1])
+
+    def _record(
+        self, log: str, records: list[Record], stamp: Record, figures: Record, texts: list[Record]
+    ) -> None:
+        texts = [stamp | text for text in texts]
+        self._folder.append(SAMPLES, texts)
+        self._folder.append(log, [stamp | figures])
+        records.append(stamp | figures)
+        self.history.add_texts(texts)
+
+    def _write_report(self, status: str) -> None:
+        self._folder.write(REPORT_FILE, render_report(self.history, self._settings, status))
+        self._reported_at = time.monotonic()

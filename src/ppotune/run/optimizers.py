@@ -1,0 +1,61 @@
+"""Optimizers and schedules by name."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from ppotune.errors import InputError, optional_import
+from ppotune.run.settings import RunSettings
+from ppotune.trainer.assembly import can_fuse
+
+_TORCH = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+_BITSANDBYTES = {"adam_8bit": "Adam8bit", "adamw_8bit": "AdamW8bit", "lion": "Lion"}
+_DECAYS: dict[str, Callable[[float], float]] = {
+    "constant": lambda done: 1.0,
+    "linear": lambda done: 1 - done,
+    "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
+}
+
+
+def named_optimizer(settings: RunSettings, model: nn.Module) -> torch.optim.Optimizer:
+    name = settings.optimizer
+    trained = [p for p in model.parameters() if p.requires_grad]
+    options: dict[str, Any] = {"lr": settings.learning_rate}
+    if "lr" in settings.optimizer_kwargs:
+        raise InputError("optimizer_kwargs holds lr. Set learning_rate instead.")
+    if name in _TORCH:
+        kind = _TORCH[name]
+        if (
+            name != "sgd"
+            and can_fuse(settings, trained)
+            and "foreach" not in settings.optimizer_kwargs
+        ):
+            options["fused"] = True
+    else:
+        bitsandbytes = optional_import("bitsandbytes", "quantization", f"The optimizer {name}")
+        kind = getattr(bitsandbytes.optim, _BITSANDBYTES[name])
+    given = {
+        k: tuple(v) if isinstance(v, list) else v for k, v in settings.optimizer_kwargs.items()
+    }
+    try:
+        optimizer: torch.optim.Optimizer = kind(trained, **options | given)
+    except (TypeError, ValueError) as refusal:
+        raise InputError(f"The optimizer {name} refused optimizer_kwargs: {refusal}") from refusal
+    return optimizer
+
+
+def named_schedule(settings: RunSettings, optimizer: torch.optim.Optimizer) -> Any:
+    """The first and the last iteration both have a rate above zero."""
+    warmup, decay = settings.warmup, _DECAYS[settings.schedule]
+    if warmup >= settings.length:
+        raise InputError(f"warmup ({warmup}) covers the whole run of {settings.length}. Lower it.")
+
+    def factor(done: int) -> float:
+        if done < warmup:
+            return (done + 1) / (warmup + 1)
+        return decay(min((done - warmup) / (settings.length - warmup), 1))
+
+    return torch.optim.lr_scheduler.LambdaLR(optimizer, factor)

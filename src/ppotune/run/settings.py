@@ -1,0 +1,163 @@
+"""The settings of a whole run. Imports no torch, so the command line can read it."""
+
+from dataclasses import dataclass, field, fields
+from typing import Any, Literal, get_args
+
+from ppotune.config import PPOConfig
+from ppotune.errors import InputError
+from ppotune.rules import COUNT, DICT, FINITE, SWITCH, TEXT, WEIGHT, WHOLE, enforce_all, one_of
+
+Side = Literal["left", "right"]
+RewardForm = Literal["probability", "log_odds"]
+OptimizerName = Literal["adam", "adamw", "adam_8bit", "adamw_8bit", "lion", "sgd"]
+ScheduleName = Literal["constant", "linear", "cosine"]
+
+FOR_SCRIPTS = ("model_name", "query_dataset", "dataset_num_proc", "remove_unused_columns")
+"""Fields of PPOConfig that only a script's own loop reads."""
+_RULES = {
+    TEXT.or_none(): "model prompts eval_prompts output_dir prompt_column prompt_template "
+    "reward_model reward_label metric_fn",
+    COUNT: "max_new_tokens reward_batch_size lora_rank eval_every",
+    COUNT.or_none(): "iterations max_prompt_tokens checkpoint_every keep_checkpoints",
+    WHOLE: "warmup",
+    WHOLE.or_none(): "num_layers_unfrozen eval_size",
+    WEIGHT: "unfinished_penalty",
+    SWITCH: "lora keep_best resume overwrite trust_remote_code progress",
+    one_of(get_args(Side)): "truncation_side reward_truncation_side",
+    one_of(get_args(RewardForm)): "reward_form",
+    one_of(get_args(OptimizerName)): "optimizer",
+    one_of(get_args(ScheduleName)): "schedule",
+    TEXT.each(): "reward stop_sequences",
+    FINITE.each(): "reward_weights",
+    DICT: "optimizer_kwargs generation_kwargs",
+}
+_NEEDS = {
+    "reward_label": "reward_model",
+    "reward_form": "reward_label",
+    "reward_batch_size": "reward_model",
+    "reward_truncation_side": "reward_model",
+    "lora_rank": "lora",
+}
+_EXCLUSIVE = (
+    ("iterations", "steps"),
+    ("resume", "overwrite"),
+    ("eval_prompts", "eval_size"),
+    ("prompt_column", "prompt_template"),
+)
+
+
+@dataclass(kw_only=True)
+class _Run:
+    """Apart from PPOConfig only so that these fields come first in --help."""
+
+    model: str | None = None
+    """The model to tune: a Hub name or a folder."""
+    prompts: str | None = None
+    """A text, CSV, TSV, JSON, JSON Lines or Parquet file, or a Hub data set as
+    OWNER/NAME[:SUBSET][:SPLIT]."""
+    output_dir: str | None = None
+    """Where the tuned model, the logs and the report go."""
+    reward: list[str] = field(default_factory=list)
+    """Reward functions, each as FILE.py:FUNCTION."""
+    reward_model: str | None = None
+    """A sequence classifier to use as a reward: a Hub name or a folder."""
+    reward_label: str | None = None
+    """The classifier's label to reward."""
+    reward_form: RewardForm = "probability"
+    """What that label earns. Its log-odds still tell good from better."""
+    reward_batch_size: int = 16
+    """Texts that the classifier reads at once."""
+    reward_truncation_side: Side = "left"
+    """Where a text is cut that is too long for the classifier."""
+    reward_weights: list[float] = field(default_factory=list)
+    """A weight for each reward in the sum: the classifier's first, then the functions'."""
+    unfinished_penalty: float = 0.0
+    """Taken off the score of a reply that reaches max_new_tokens without ending."""
+
+    iterations: int | None = None
+    """Batches to train on. Unset: as many as it takes to see `steps` rows."""
+    max_new_tokens: int = 32
+    """The longest reply."""
+    stop_sequences: list[str] = field(default_factory=list)
+    """Texts that end a reply."""
+    generation_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Further options for sampling, as transformers names them."""
+    num_layers_unfrozen: int | None = None
+    """Train only this many top blocks. Unset: all weights."""
+    lora: bool = False
+    """Train a LoRA adapter instead of the model's own weights."""
+    lora_rank: int = 16
+    """The adapter's rank."""
+    trust_remote_code: bool = False
+    """Let the model and the classifier run code from their repositories."""
+
+    prompt_column: str | None = None
+    """The column that holds the prompts. Unset: prompt, messages or instruction."""
+    prompt_template: str | None = None
+    """Makes each prompt from its row's columns, as in 'Q: {question} A:'."""
+    max_prompt_tokens: int | None = None
+    """Longer prompts are cut, as are those that leave the reply no room in the model's context."""
+    truncation_side: Side = "left"
+    """Where a long prompt is cut."""
+
+    eval_prompts: str | None = None
+    """Prompts to evaluate on, in any form that `prompts` takes."""
+    eval_size: int | None = None
+    """Prompts to hold out for evaluation; 0 turns it off. Unset: a tenth, and at most 64."""
+    eval_every: int = 10
+    """Iterations between evaluations, beside those at the start and the end."""
+    metric_fn: str | None = None
+    """A function that gives more figures at each evaluation, as FILE.py:FUNCTION."""
+    keep_best: bool = True
+    """Keep the model with the best evaluation reward in the folder best."""
+
+    optimizer: OptimizerName = "adam"
+    """The 8-bit optimizers and Lion come from bitsandbytes."""
+    optimizer_kwargs: dict[str, Any] = field(default_factory=dict)
+    """Further options of the optimizer, such as weight_decay."""
+    schedule: ScheduleName = "constant"
+    """How the learning rate falls to 0 over the run, if it does."""
+    warmup: int = 0
+    """Iterations over which the learning rate first rises."""
+
+    checkpoint_every: int | None = None
+    """Iterations between checkpoints. Unset: only when the run is stopped."""
+    keep_checkpoints: int | None = 2
+    """Older checkpoints are deleted. None keeps all."""
+    resume: bool = False
+    """Go on from the newest checkpoint in output_dir."""
+    overwrite: bool = False
+    """Replace the run that output_dir holds."""
+    progress: bool = True
+    """Show progress, and replies before and after, in the terminal."""
+
+
+@dataclass(kw_only=True)
+class RunSettings(PPOConfig, _Run):
+    """Tune a language model against a reward."""
+
+    reward_model: str | None = None
+    """A sequence classifier to use as a reward: a Hub name or a folder."""
+
+    def check_each_field(self) -> None:
+        super().check_each_field()
+        enforce_all(_RULES, self)
+
+    def check(self) -> None:
+        super().check()
+        changed = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
+        for name in changed.intersection(FOR_SCRIPTS):
+            raise InputError(f"{name} is for scripts with a loop of their own. Leave it out.")
+        for name, needed in _NEEDS.items():
+            if name in changed and needed not in changed:
+                raise InputError(f"{name} has no effect without {needed}. Give both, or neither.")
+        for pair in _EXCLUSIVE:
+            if changed.issuperset(pair):
+                raise InputError(f"{pair[0]} and {pair[1]} exclude each other. Give one of them.")
+        for name in self.generation_kwargs.keys() & {"num_return_sequences", "max_new_tokens"}:
+            raise InputError(f"generation_kwargs cannot set {name}: the run does. Leave it out.")
+
+    @property
+    def length(self) -> int:
+        """Iterations in the run."""
+        return self.iterations or self.total_ppo_epochs
