@@ -1,0 +1,190 @@
+"""From a trlX config to the settings of a run. Each field takes effect or is refused by name."""
+
+import math
+import netrc
+import os
+from collections.abc import Sequence
+from dataclasses import fields
+from importlib.util import find_spec
+from typing import Any
+from urllib.parse import urlsplit
+
+import numpy as np
+import torch
+
+from ppotune.compat.trlx.configs import PPOConfig, TrainConfig, TRLConfig, require_ppo
+from ppotune.errors import InputError, warn
+from ppotune.rules import COUNT, POSITIVE, one_of
+from ppotune.run.rewards import Scores
+from ppotune.run.settings import RunSettings
+from ppotune.run.settings_file import build_settings, require_known
+
+_OPTIMIZERS = {
+    "adam": "adam",
+    "adamw": "adamw",
+    "adam_8bit_bnb": "adam_8bit",
+    "adamw_8bit_bnb": "adamw_8bit",
+    "sgd": "sgd",
+}
+_SCHEDULERS = {
+    "cosine_annealing": torch.optim.lr_scheduler.CosineAnnealingLR,
+    "linear": torch.optim.lr_scheduler.LinearLR,
+}
+_TORCH_DEFAULT_RATE = 1e-3
+_FROM_TRAINER_KWARGS = (
+    "overwrite",
+    "resume",
+    "progress",
+    "keep_checkpoints",
+    "token_budget",
+    "max_grad_norm",
+    "gradient_checkpointing",
+    "fast_paths",
+    "disabled_fast_paths",
+    "unfinished_penalty",
+)
+
+
+def run_settings(config: TRLConfig, stop_sequences: Sequence[str]) -> RunSettings:
+    _check(config)
+    train, method = config.train, config.method
+    sampling = dict(method.gen_experience_kwargs or method.gen_kwargs)
+    new_tokens = sampling.pop("max_new_tokens", None) or method.gen_kwargs["max_new_tokens"]
+    longest = max(new_tokens, method.gen_kwargs["max_new_tokens"])
+    if train.seq_length <= longest:
+        raise InputError(
+            f"train.seq_length ({train.seq_length}) leaves no room for a prompt beside "
+            f"max_new_tokens ({longest}). Raise it."
+        )
+    optimizer_kwargs = dict(config.optimizer.kwargs)
+    updates = train.epochs * method.ppo_epochs * math.ceil(method.num_rollouts / train.batch_size)
+    unfrozen = config.model.num_layers_unfrozen
+    values = {
+        "model": config.model.model_path,
+        "output_dir": os.fspath(train.checkpoint_dir),
+        "seed": train.seed,
+        "iterations": min(int(train.total_steps), updates),
+        "eval_every": train.eval_interval,
+        "checkpoint_every": train.checkpoint_interval,
+        "keep_checkpoints": None,
+        "keep_best": train.save_best,
+        "batch_size": method.num_rollouts,
+        "max_new_tokens": new_tokens,
+        "generation_kwargs": sampling | {"batch_size": method.chunk_size},
+        "stop_sequences": [stop_sequences]
+        if isinstance(stop_sequences, str)
+        else list(stop_sequences),
+        "max_prompt_tokens": train.seq_length - longest,
+        "truncation_side": config.tokenizer.truncation_side,
+        "num_layers_unfrozen": None if unfrozen == -1 else unfrozen,
+        "optimizer": _OPTIMIZERS[config.optimizer.name.lower()],
+        "learning_rate": optimizer_kwargs.pop("lr", _TORCH_DEFAULT_RATE),
+        "optimizer_kwargs": optimizer_kwargs,
+        "use_score_scaling": method.scale_reward == "running",
+        # trlX never skips an update.
+        "ratio_threshold": math.inf,
+    }
+    same = ("ppo_epochs", "init_kl_coef", "gamma", "lam", "cliprange", "cliprange_value", "vf_coef")
+    values |= {name: getattr(method, name) for name in same}
+    settings = build_settings(values | _controller(method) | _tracker(train) | train.trainer_kwargs)
+    # Set late, since trlX allows a last update on fewer rows, which the constructor refuses.
+    settings.mini_batch_size = min(train.batch_size, method.num_rollouts)
+    return settings
+
+
+def _check(config: TRLConfig) -> None:
+    require_ppo(config.method.name)
+    for name, section in vars(config).items():
+        require_known(vars(section), [f.name for f in fields(section)], f"config.{name} has")
+    train, method = config.train, config.method
+    if (train.trainer, train.pipeline) != ("AcceleratePPOTrainer", "PromptPipeline"):
+        raise InputError(
+            f"train.trainer is {train.trainer!r} and train.pipeline {train.pipeline!r}, but only "
+            'PPO runs on ppotune\'s engine. Use "AcceleratePPOTrainer" and "PromptPipeline".'
+        )
+    if method.num_value_layers_unfrozen:
+        raise InputError("method.num_value_layers_unfrozen is not supported. Set it to 0.")
+    require_known(train.trainer_kwargs, list(_FROM_TRAINER_KWARGS), "train.trainer_kwargs has")
+    for name in ("seq_length", "epochs", "batch_size", "checkpoint_interval", "eval_interval"):
+        COUNT.enforce(f"train.{name}", getattr(train, name))
+    for name in ("num_rollouts", "chunk_size", "ppo_epochs"):
+        COUNT.enforce(f"method.{name}", getattr(method, name))
+    POSITIVE.enforce("train.total_steps", train.total_steps)
+    COUNT.or_none().enforce("train.minibatch_size", train.minibatch_size)
+    COUNT.enforce("method.gen_kwargs.max_new_tokens", method.gen_kwargs.get("max_new_tokens"))
+    POSITIVE.or_none().enforce("method.ref_std", method.ref_std)
+    POSITIVE.or_none().enforce("method.cliprange_reward", method.cliprange_reward or None)
+    one_of(list(_OPTIMIZERS)).enforce("optimizer.name", config.optimizer.name.lower())
+    one_of(list(_SCHEDULERS)).enforce("scheduler.name", config.scheduler.name.lower())
+    one_of(("causal", "seq2seq")).enforce("model.model_arch_type", config.model.model_arch_type)
+    one_of(("left", "right")).enforce("tokenizer.padding_side", config.tokenizer.padding_side)
+    for name, value in (method.gen_kwargs | (method.gen_experience_kwargs or {})).items():
+        if isinstance(value, list) and name in ("temperature", "top_k", "top_p", "beta"):
+            raise InputError(f"method.gen_kwargs.{name} is a list of values to sweep. Give one.")
+    if method.ref_mean is not None:
+        warn("method.ref_mean has no effect on training, here or in trlX: scores are not centred.")
+
+
+def _controller(method: PPOConfig) -> dict[str, Any]:
+    if method.target is None:
+        return {"adap_kl_ctrl": False}
+    POSITIVE.enforce("With a target, method.horizon", method.horizon)
+    return {"target": method.target, "horizon": method.horizon}
+
+
+def _tracker(train: TrainConfig) -> dict[str, Any]:
+    if train.tracker is None:
+        return {}
+    if train.tracker == "wandb" and (obstacle := _obstacle_to_wandb()):
+        warn(f"wandb is {obstacle}, so this run logs to {train.checkpoint_dir} alone.")
+        return {}
+    run = {
+        "name": train.run_name,
+        "entity": train.entity_name,
+        "group": train.group_name,
+        "tags": train.tags,
+        "dir": train.logging_dir,
+    }
+    return {
+        "log_with": train.tracker,
+        "tracker_project_name": train.project_name,
+        "exp_name": train.run_name or train.project_name,
+        "tracker_kwargs": {"wandb": {name: value for name, value in run.items() if value}},
+        "project_kwargs": {"logging_dir": os.fspath(train.logging_dir or train.checkpoint_dir)},
+    }
+
+
+def _obstacle_to_wandb() -> str | None:
+    spec = find_spec("wandb")
+    # wandb's own log folder in the working directory passes for a namespace package.
+    if spec is None or spec.origin is None:
+        return "not installed"
+    if os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
+        return None
+    host = urlsplit(os.environ.get("WANDB_BASE_URL", "https://api.wandb.ai")).netloc
+    try:
+        stored = netrc.netrc(os.environ.get("NETRC")).authenticators(host)
+    except (OSError, netrc.NetrcParseError):
+        stored = None
+    has_key = stored or {"WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"} & os.environ.keys()
+    return None if has_key else "logged out"
+
+
+def scheduler(config: TRLConfig, optimizer: torch.optim.Optimizer) -> Any:
+    try:
+        return _SCHEDULERS[config.scheduler.name.lower()](optimizer, **config.scheduler.kwargs)
+    except (TypeError, ValueError) as refusal:
+        raise InputError(f"scheduler.kwargs were refused: {refusal}") from refusal
+
+
+def shaped_scores(method: PPOConfig, scores: list[Scores], memory: dict[str, Any]) -> list[Scores]:
+    """Clip, then divide by the reference deviation. The trainer divides by the running one."""
+    if limit := method.cliprange_reward:
+        scores = [row.clip(-limit, limit) for row in scores]
+    if method.scale_reward != "ref":
+        return scores
+    if "ref_std" not in memory:
+        totals = [row.sum() for row in scores]
+        measured = float(np.std(totals, ddof=1)) if len(totals) > 1 else 0.0
+        memory["ref_std"] = method.ref_std or (measured if measured > 1e-8 else 1.0)
+    return [row / memory["ref_std"] for row in scores]
