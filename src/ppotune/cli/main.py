@@ -1,0 +1,61 @@
+"""Reads the command line. It imports torch only once there is work to do."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+from ppotune.cli import demo, run_script, train
+from ppotune.errors import InputError, PPOWarning
+from ppotune.text import printable
+
+_COMMANDS: dict[str, tuple[Callable[[list[str]], None], str]] = {
+    "train": (train.main, "tune a model on your prompts against your reward"),
+    "demo": (demo.main, "teach distilgpt2 to write positive reviews, in minutes on a laptop"),
+    "run": (run_script.main, "run a script that was written for TRL 0.11 or trlX, unchanged"),
+}
+
+
+def main(arguments: list[str] | None = None) -> None:
+    arguments = sys.argv[1:] if arguments is None else arguments
+    parser = argparse.ArgumentParser(
+        prog="ppotune",
+        description="Fine-tune Hugging Face language models with PPO against any reward.",
+        epilog="`ppotune COMMAND --help` lists a command's options.",
+    )
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, (_, summary) in _COMMANDS.items():
+        commands.add_parser(name, help=summary)
+    command, _ = _COMMANDS[parser.parse_args(arguments[:1]).command]
+    if command is run_script.main:
+        # A script's errors keep their traceback, which shows the script's own line.
+        return command(arguments[1:])
+    with warnings.catch_warnings():
+        warnings.showwarning = _plain_warnings(warnings.showwarning)
+        try:
+            command(arguments[1:])
+        except (InputError, OSError) as failure:
+            _leave(f"Error: {failure}", failure, 1)
+        except KeyboardInterrupt as stop:
+            _leave("Stopped.", stop, 130)
+        except SystemExit as stop:
+            if hasattr(stop, "__notes__"):
+                _leave("Stopped.", stop, stop.code)
+            raise
+    return None
+
+
+def _plain_warnings(show_others: Callable[..., None]) -> Callable[..., None]:
+    def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
+        if issubclass(category, PPOWarning):
+            print(printable(f"Warning: {message}"), file=sys.stderr)
+        else:
+            show_others(message, category, *place)
+
+    return show
+
+
+def _leave(message: str, cause: BaseException, status: str | int | None) -> None:
+    print(printable("\n".join([message, *getattr(cause, "__notes__", ())])), file=sys.stderr)
+    sys.exit(status)

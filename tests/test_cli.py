@@ -1,0 +1,118 @@
+import subprocess
+import sys
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+import runs
+
+from ppotune import PPOConfig
+from ppotune.cli.main import main
+from ppotune.cli.train import parse
+
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:KL is negative"),
+    pytest.mark.usefixtures("in_tmp_path", "without_charts"),
+]
+
+
+@pytest.fixture
+def command(model_folder):
+    Path("prompts.txt").write_text("\n".join(runs.PROMPTS))
+    Path("reward.py").write_text("def length(outputs):\n    return [len(o) for o in outputs]\n")
+    sizes = "--iterations 3 --batch-size 4 --max_new_tokens 4"
+    return f"train --model {model_folder} --prompts prompts.txt --output-dir out {sizes}".split()
+
+
+@pytest.mark.parametrize("words", ["", "train", "demo", "run"])
+def test_help_imports_nothing_heavy(words):
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "ppotune", *words.split(), "--help"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
+    assert "usage:" in done.stdout
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert not imported & {"torch", "transformers", "numpy", "matplotlib"}
+    if words == "train":
+        names = [field.name.replace("_", "-") for field in fields(PPOConfig) if field.init]
+        assert [name for name in names if f"--{name}" not in done.stdout] == []
+
+
+def test_flags_take_either_spelling():
+    flags = ["--use_score_scaling", "--score_clip", "0.5", "--no_adap_kl_ctrl", "--batch_size=6"]
+    settings = parse(flags)
+    assert settings == parse([flag.replace("_", "-") for flag in flags])
+    assert (settings.use_score_scaling, settings.adap_kl_ctrl) == (True, False)
+    assert (settings.score_clip, settings.mini_batch_size) == (0.5, 6)
+    assert parse(["--optimizer-kwargs", '{"eps": 0.1}']).optimizer_kwargs == {"eps": 0.1}
+
+
+def test_flags_go_on_top_of_a_settings_file():
+    text = "learning-rate: 1e-4\r\nbatch_size: 8\r\nlora: yes\r\nreward: r.py:f\r\ngamma: 1\r\n"
+    Path("run.yaml").write_text(text, encoding="utf-16")
+    settings = parse(["--config", "run.yaml", "--batch-size", "2"])
+    assert (settings.learning_rate, settings.lora, settings.reward) == (1e-4, True, ["r.py:f"])
+    assert (settings.batch_size, settings.mini_batch_size) == (2, 2)
+
+
+def test_a_run_shows_progress_and_samples_and_resumes_from_its_own_settings(
+    command, classifier_folder, capsys
+):
+    judge = ["--reward-model", classifier_folder, "--reward-label", "positive"]
+    main(
+        [
+            *command,
+            *judge,
+            "--reward",
+            "reward.py:length",
+            "--reward-weights",
+            "2",
+            "0.1",
+            "--checkpoint-every",
+            "2",
+        ]
+    )
+    printed = capsys.readouterr().out
+    assert all(
+        part in printed for part in ("3/3  reward", " KL ", "tokens/s", "left", "Before", "After")
+    )
+    main(["train", "--output-dir", "out", "--resume", "--iterations", "5"])
+    records = runs.log("out")
+    assert [record["iteration"] for record in records] == [1, 2, 3, 4, 5]
+    assert records[4]["reward"] == pytest.approx(
+        2 * records[4]["reward/model"] + 0.1 * records[4]["reward/length"]
+    )
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("", "reward is missing"),
+        ("--reward reward.py", "FILE.py:FUNCTION"),
+        ("--reward absent.py:f", "no file absent.py"),
+        ("--reward reward.py:lenght", "It has: length"),
+        ("--reward broken.py:f", "NameError"),
+        ("--reward reward.py:length --gamma 5", "gamma must be"),
+        ("--reward reward.py:length --batch-size many", "batch-size"),
+        ("--reward reward.py:length --lerning-rate 1", "lerning-rate"),
+        ("--reward reward.py:length --prompts absent.txt", "Cannot read absent.txt"),
+        ("--reward reward.py:length --model .", "Cannot load the model ."),
+        ("--reward reward.py:length --output-dir prompts.txt", "Cannot write into prompts.txt"),
+        ("--config wrong.yaml", "wrong.yaml has no setting named batchsize"),
+        ("--config broken.yaml", "broken.yaml, line 2: seed stands twice"),
+        ("--config typed.yaml", "cliprange must be"),
+    ],
+)
+def test_bad_input_ends_with_a_message_and_no_traceback(flags, message, command, capsys):
+    files = {"broken.py": "oops", "wrong.yaml": "batchsize: 2", "broken.yaml": "seed: 1\nseed: 2"}
+    for name, text in (files | {"typed.yaml": "cliprange: wide"}).items():
+        Path(name).write_text(text)
+    with pytest.raises(SystemExit) as stop:
+        main([*command, *flags.split()])
+    printed = "".join(capsys.readouterr())
+    assert stop.value.code not in (0, None)
+    assert message in printed
+    assert "Traceback" not in printed
+    assert not Path("out").exists()

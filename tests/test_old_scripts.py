@@ -1,0 +1,52 @@
+"""Unchanged scripts run in a process of their own, since the redirection lasts for the process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from transformers import AutoModelForCausalLM
+
+SCRIPTS = Path(__file__).with_name("old_scripts")
+
+
+def python(*arguments):
+    command = [sys.executable, *map(str, arguments)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr[-3000:]
+    return done.stdout
+
+
+def test_a_trl_script(model_folder, classifier_folder, tmp_path):
+    script = SCRIPTS / "step_wise.py"
+    printed = python("-m", "ppotune", "run", script, model_folder, classifier_folder, tmp_path)
+    for name in ("SFTTrainer", "extras", "DPOTrainer"):
+        assert f"has no trl.{name}. It lives in TRL itself" in printed
+    assert (tmp_path / "model.safetensors").is_file()
+
+
+def test_a_trlx_script(model_folder, tmp_path):
+    python("-m", "ppotune", "run", SCRIPTS / "one_call.py", model_folder, tmp_path)
+    for folder in (tmp_path, tmp_path / "ckpts/checkpoint_2/hf_model"):
+        _, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not any(info.values())
+
+
+BESIDE_TODAYS_TRL = """
+import sys, warnings
+import ppotune, ppotune.compat
+assert "torch" not in sys.modules
+ppotune.PPOTrainer, ppotune.train
+import transformers, trl
+assert int(trl.__version__.split(".")[0]) >= 1
+assert not hasattr(transformers.TextClassificationPipeline._sanitize_parameters, "__wrapped__")
+with warnings.catch_warnings(record=True) as caught:
+    ppotune.compat.install()
+    ppotune.compat.install()
+assert ["imported before" in str(w.message) for w in caught].count(True) == 1
+from trl import *
+print(PPOTrainer is ppotune.PPOTrainer)
+"""
+
+
+def test_todays_trl_is_untouched_until_install_is_called():
+    assert python("-c", BESIDE_TODAYS_TRL).strip() == "True"
