@@ -1,0 +1,91 @@
+"""The examples and the docs' code blocks run, on tiny models."""
+
+import io
+import json
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+import runs
+import tiny
+from markdown_blocks import run_python_blocks
+
+ROOT = Path(__file__).parents[1]
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:KL is negative"),
+    pytest.mark.usefixtures("in_tmp_path", "without_charts"),
+]
+
+
+@pytest.fixture
+def example(monkeypatch):
+    def run(name, *arguments):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        runpy.run_path(str(ROOT / "examples" / name), run_name="__main__")
+
+    return run
+
+
+def test_sentiment(example, model_folder, classifier_folder, tmp_path, monkeypatch):
+    import wandb
+    from wandb_files import history
+
+    for name in ("DIR", "CACHE_DIR", "CONFIG_DIR", "DATA_DIR"):
+        monkeypatch.setenv(f"WANDB_{name}", str(tmp_path))
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", tmp_path / "cache")
+    Path("reviews.txt").write_text("\n\n".join(runs.PROMPTS[:8]))
+    flags = "--log_with wandb --use_score_scaling --use_score_norm --score_clip 0.5"
+    sizes = "--query_dataset reviews.txt --batch_size 4 --steps 12"
+    models = "--model_name", model_folder, "--reward_model", classifier_folder
+    example("scripts/ppo.py", *models, *flags.split(), *sizes.split())
+    wandb.teardown()
+    assert [abs(row["ppo/mean_scores"]) <= 0.5 for row in history(tmp_path)] == [True] * 3
+    assert Path("positive-reviews/model.safetensors").is_file()
+
+
+def test_rating_replies(example, model_folder, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.StringIO("w5\ngood\n5\nw6\n3\nw7\n1\n"))
+    example("scripts/rate_replies.py", "--model", model_folder)
+    assert "PPO steps</td><td>2" in Path("my-taste/README.md").read_text()
+
+
+def test_t5(example, capsys):
+    example("scripts/t5.py", "--model", tiny.saved(tiny.seq2seq_model(), Path("t5")), "--steps", 2)
+    assert capsys.readouterr().out.splitlines()[0].endswith("0.00")
+    assert Path("wordy-t5/adapter_model.safetensors").is_file()
+
+
+def test_instructions(example, classifier_folder):
+    model = tiny.saved(tiny.language_model("llama", layers=6), Path("model"))
+    overrides = {"model.model_path": model, "train.total_steps": 4, "train.tracker": None}
+    judge = "--reward-model", classifier_folder, "--reward-label", "POSITIVE"
+    example(
+        "instruction_rlhf.py", ROOT / "examples/instructions.json", json.dumps(overrides), *judge
+    )
+    assert [record["updates"] for record in runs.log("instruction-rlhf", "evaluations")] == [0, 4]
+
+
+PAGES = [
+    page
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text()
+]
+
+
+@pytest.mark.filterwarnings(
+    "ignore:With only", "ignore:MatMul8bitLt", "ignore:.*seems to be padded"
+)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_docs(page, classifier_folder, hub):
+    wide = tiny.language_model(
+        "llama", layers=6, hidden_size=64, intermediate_size=64, initializer_range=0.02
+    )
+    causal = tiny.saved(wide, Path("causal").resolve())
+    stand_ins = {
+        "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classifier_folder,
+        "distilbert/distilgpt2": causal,
+        "HuggingFaceTB/SmolLM2-135M-Instruct": causal,
+        "google/flan-t5-small": tiny.saved(tiny.seq2seq_model(), Path("t5").resolve()),
+    }
+    assert run_python_blocks(page.read_text(), stand_ins) > 0
