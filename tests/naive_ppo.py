@@ -1,6 +1,8 @@
 """PPO as plainly as it can be written: one row and one token at a time. Uses no ppotune code."""
 
 import copy
+import math
+from statistics import mean, variance
 
 import torch
 
@@ -14,51 +16,75 @@ def read(model, query, response, temperature):
     return (logits / temperature).log_softmax(-1), model.v_head.summary(states)[:, 0]
 
 
+def read_critic(critic, query, response):
+    if hasattr(critic, "v_head"):
+        return read(critic, query, response, 1.0)[1]
+    tokens = torch.cat([query, response])[None].to(critic.device)
+    states = critic.base_model(input_ids=tokens).last_hidden_state
+    return critic.score(states)[0, len(query) - 1 : -1, 0]
+
+
 class NaivePPO:
     """Each epoch is one update on the whole batch, by SGD."""
 
-    def __init__(self, config, model, reference, rate, read=read):
+    def __init__(self, config, model, reference, rate, read=read, critic=None):
         self.config, self.rate, self.read = config, rate, read
-        self.model, self.reference = copy.deepcopy(model).eval(), copy.deepcopy(reference).eval()
+        self.model, self.critic = copy.deepcopy((model, critic))
+        self.reference = copy.deepcopy(reference).eval()
+        self.trained = torch.nn.ModuleList(filter(None, [self.model, self.critic])).eval()
         self.beta = config.init_kl_coef
-        self.scores_seen = []
+        self.estimator = config.advantage_estimator
+        self.kl_in_loss = config.kl_in_loss
+        if self.kl_in_loss is None:
+            self.kl_in_loss = self.estimator == "grpo" and config.kl_penalty != "full"
+        self.scores_seen, self.steps = [], 0
 
-    def step(self, queries, responses, scores, masks=None, temperature=1.0):
+    def look(self, query, response, temperature):
+        logprobs, values = self.read(self.model, query, response, temperature)
+        if self.critic is not None:
+            values = read_critic(self.critic, query, response)
+        return logprobs, values if self.estimator == "gae" else torch.zeros_like(values)
+
+    def step(self, queries, responses, scores, masks=None, temperature=1.0, sampled=None):
         config = self.config
         masks = masks or [[1] * len(response) for response in responses]
         trained = [[t for t, keep in enumerate(mask) if keep] for mask in masks]
         rows = list(zip(queries, responses, trained, strict=True))
         scores = self.processed(scores)
 
-        old_logprobs, old_values, rewards, kls = [], [], [], []
+        old_logprobs, ref_logprobs, old_values, rewards, kls = [], [], [], [], []
         for (query, response, steps), score in zip(rows, scores, strict=True):
             with torch.no_grad():
-                ours, values = self.read(self.model, query, response, temperature)
+                ours, values = self.look(query, response, temperature)
                 theirs, _ = self.read(self.reference, query, response, temperature)
             penalties = [self.penalty(ours[t], theirs[t], response[t]) for t in steps]
             old_logprobs += [ours[t, response[t]].item() for t in steps]
+            ref_logprobs += [theirs[t, response[t]].item() for t in steps]
             old_values.append([values[t].item() for t in steps])
-            rewards.append([-self.beta * penalty for penalty in penalties])
+            rewards.append([0 if self.kl_in_loss else -self.beta * each for each in penalties])
             rewards[-1][-1] += score
             kls.append(sum(penalties))
         if config.whiten_rewards:
-            flat = torch.tensor([r for row in rewards for r in row], dtype=torch.float64)
-            mean, deviation = flat.mean().item(), (flat.var().item() + 1e-8) ** 0.5
-            rewards = [[(r - mean) / deviation + mean for r in row] for row in rewards]
+            flat = [r for row in rewards for r in row]
+            middle, deviation = mean(flat), (variance(flat) + 1e-8) ** 0.5
+            rewards = [[(r - middle) / deviation + middle for r in row] for row in rewards]
 
-        advantages = [a for pair in zip(rewards, old_values, strict=True) for a in self.gae(*pair)]
-        advantages = torch.tensor(advantages)
+        advantages, returns = self.estimate(queries, rewards, old_values)
+        old_logprobs = torch.tensor(old_logprobs)
+        if sampled is not None:
+            theirs = [row[t] for row, steps in zip(sampled, trained, strict=True) for t in steps]
+            ratios = (old_logprobs - torch.tensor(theirs)).exp()
+            advantages = advantages * ratios.clamp(max=config.max_importance_weight)
         old_values = torch.tensor([value for row in old_values for value in row])
-        returns = advantages + old_values
-        advantages = (advantages - advantages.mean()) / (advantages.var() + 1e-8).sqrt()
         for _ in range(config.ppo_epochs):
-            old = torch.tensor(old_logprobs), old_values
+            old = old_logprobs, torch.tensor(ref_logprobs), old_values
             self.descend(self.loss(rows, temperature, *old, advantages, returns))
 
         kl = sum(kls) / len(rows)
         if config.adap_kl_ctrl:
             error = max(-0.2, min(0.2, kl / config.target - 1))
             self.beta *= 1 + error * len(rows) / config.horizon
+        self.steps += 1
         return kl
 
     def processed(self, scores):
@@ -74,38 +100,70 @@ class NaivePPO:
     def penalty(self, ours, theirs, token):
         d = (ours[token] - theirs[token]).item()
         full = (ours.exp() * (ours - theirs)).sum().item()
-        return {"kl": d, "abs": abs(d), "mse": d * d / 2, "full": full}[self.config.kl_penalty]
+        kinds = {"kl": d, "abs": abs(d), "mse": d * d / 2, "k3": math.exp(-d) - 1 + d, "full": full}
+        return kinds[self.config.kl_penalty]
+
+    def estimate(self, queries, rewards, values):
+        """Advantages and returns, token after token."""
+        if self.estimator in ("grpo", "rloo"):
+            each = [self.within_group(row, queries, rewards) for row in range(len(queries))]
+            return torch.tensor([a for a, row in zip(each, rewards, strict=True) for _ in row]), 0
+        pairs = zip(rewards, values, strict=True)
+        advantages = torch.tensor([a for pair in pairs for a in self.gae(*pair)])
+        returns = advantages + torch.tensor([value for row in values for value in row])
+        return (advantages - advantages.mean()) / (advantages.var() + 1e-8).sqrt(), returns
+
+    def within_group(self, row, queries, rewards):
+        own = sum(rewards[row])
+        alike = [i for i, query in enumerate(queries) if query.equal(queries[row]) and i != row]
+        others = [sum(rewards[i]) for i in alike]
+        if self.estimator == "rloo":
+            return own - mean(others)
+        scale = (variance([own, *others]) + 1e-8) ** 0.5 if self.config.scale_by_group_std else 1
+        return (own - mean([own, *others])) / scale
 
     def gae(self, rewards, values):
+        lam = self.config.lam if self.estimator == "gae" else 1
         advantages, advantage, next_value = [], 0.0, 0.0
         for reward, value in zip(reversed(rewards), reversed(values), strict=True):
             delta = reward + self.config.gamma * next_value - value
-            advantage = delta + self.config.gamma * self.config.lam * advantage
+            advantage = delta + self.config.gamma * lam * advantage
             advantages.insert(0, advantage)
             next_value = value
         return advantages
 
-    def loss(self, rows, temperature, old_logprobs, old_values, advantages, returns):
-        config, logprobs, values = self.config, [], []
+    def loss(self, rows, temperature, old_logprobs, ref_logprobs, old_values, advantages, returns):
+        config, columns = self.config, []
         for query, response, steps in rows:
-            ours, row_values = self.read(self.model, query, response, temperature)
-            logprobs += [ours[t, response[t]] for t in steps]
-            values += [row_values[t] for t in steps]
-        ratio, values = (
-            (torch.stack(logprobs).cpu() - old_logprobs).exp(),
-            torch.stack(values).cpu(),
-        )
-        near_ratio = ratio.clamp(1 - config.cliprange, 1 + config.cliprange)
-        width = config.cliprange_value
-        near_values = old_values + (values - old_values).clamp(-width, width)
-        policy = torch.max(-advantages * ratio, -advantages * near_ratio).mean()
-        value = torch.max((values - returns) ** 2, (near_values - returns) ** 2).mean() / 2
-        return policy + config.vf_coef * value
+            ours, values = self.look(query, response, temperature)
+            entropies = -(ours.exp() * ours).sum(-1)
+            columns += [torch.stack([ours[t, response[t]], values[t], entropies[t]]) for t in steps]
+        logprobs, values, entropies = torch.stack(columns).cpu().T
+
+        ratio, d = (logprobs - old_logprobs).exp(), logprobs - ref_logprobs
+        highest = 1 + (config.cliprange_high or config.cliprange)
+        near_ratio = ratio.clamp(1 - config.cliprange, highest)
+        losses = torch.max(-advantages * ratio, -advantages * near_ratio)
+        losses = losses - config.entropy_coef * entropies
+        if self.kl_in_loss:
+            kinds = {"kl": d * d / 2, "mse": d * d / 2, "abs": d.abs(), "k3": (-d).exp() - 1 + d}
+            losses = losses + self.beta * kinds[config.kl_penalty]
+        if self.estimator == "gae":
+            width = config.cliprange_value
+            near_values = old_values + (values - old_values).clamp(-width, width)
+            errors = torch.max((values - returns) ** 2, (near_values - returns) ** 2)
+            losses = losses + config.vf_coef * errors / 2
+        if config.loss_averaging == "token":
+            return losses.mean()
+        by_row = losses.split([len(steps) for _, _, steps in rows])
+        return sum(row.mean() for row in by_row) / len(rows)
 
     def descend(self, loss):
-        self.model.zero_grad()
+        self.trained.zero_grad()
         loss.backward()
-        moving = [p for p in self.model.parameters() if p.grad is not None]
+        if self.steps < self.config.critic_warmup_steps:
+            self.model.pretrained_model.zero_grad()
+        moving = [p for p in self.trained.parameters() if p.grad is not None]
         norm = sum(p.grad.square().sum() for p in moving).sqrt().item()
         shrink = min(1, (self.config.max_grad_norm or norm) / norm)
         for p in moving:

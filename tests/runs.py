@@ -3,6 +3,7 @@
 import json
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file
 
 import ppotune
@@ -34,6 +35,13 @@ def log(folder, name="metrics"):
     return [
         {k: v for k, v in json.loads(line).items() if not k.startswith(timings)} for line in lines
     ]
+
+
+def saved_weights(folder):
+    """All that a model folder holds, in the order of the names."""
+    files = [*Path(folder).glob("*.safetensors"), Path(folder, "value_head/head.safetensors")]
+    weights = {name: weight for file in files for name, weight in load_file(file).items()}
+    return torch.cat([weights[name].flatten() for name in sorted(weights)])
 
 
 def assert_same_run(first, second):

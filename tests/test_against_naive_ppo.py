@@ -2,6 +2,7 @@
 
 import pytest
 import tiny
+import torch
 from naive_ppo import NaivePPO
 
 from ppotune.config import FastPath
@@ -20,16 +21,40 @@ NEEDS = {
 pytestmark = pytest.mark.filterwarnings("ignore:KL is negative")
 
 
-def compare(architecture, *, lora=False, steps=2, masked=False, temperature=0.8, **settings):
+CRITICS = {
+    None: lambda: None,
+    "wrapper": lambda: tiny.policy("llama", seed=5),
+    "cannot pack": lambda: tiny.policy("bloom", seed=5),
+    "short window": lambda: tiny.policy("mistral", seed=5),
+    "classifier": lambda: tiny.classifier(["reward"], "llama"),
+}
+
+
+def compare(
+    architecture,
+    *,
+    lora=False,
+    steps=2,
+    masked=False,
+    temperature=0.8,
+    critic=None,
+    off_policy=False,
+    **settings,
+):
     """Sample, cut one response and replace another, then step beside the naive PPO."""
     model = tiny.policy(architecture, peft_config=tiny.lora() if lora else None)
-    ppo = tiny.trainer(model, sgd=RATE, **{"batch_size": 6, "ppo_epochs": 2} | settings)
-    tiny.jitter(model)
-    naive = NaivePPO(ppo.config, model, ppo.ref_model, RATE)
-    start = tiny.weights(model)
+    settings = {"batch_size": 6, "ppo_epochs": 2, "value_model": CRITICS[critic]()} | settings
+    ppo = tiny.trainer(model, sgd=RATE, **settings)
+    trained = torch.nn.ModuleList(filter(None, [model, ppo.value_model]))
+    tiny.jitter(trained)
+    naive = NaivePPO(ppo.config, model, ppo.ref_model, RATE, critic=ppo.value_model)
+    start = tiny.weights(trained)
     for seed in range(steps):
         queries, foreign, scores = tiny.batch((5,) * 6, seed)
         queries[5] = queries[3]
+        if ppo.config.compares_in_groups:
+            queries[2], queries[4] = queries[1], queries[1]
+            queries[0] = queries[3]
         responses = ppo.generate(
             queries,
             return_prompt=False,
@@ -40,11 +65,12 @@ def compare(architecture, *, lora=False, steps=2, masked=False, temperature=0.8,
         )
         responses[0], responses[1] = responses[0][:2], foreign[1]
         masks = [[t % 3 != 1 for t in range(len(r))] for r in responses] if masked else None
-        kl = naive.step(queries, responses, scores, masks, temperature)
-        stats = ppo.step(queries, responses, scores, masks)
+        sampled = [(-5 * torch.rand(len(r))).tolist() for r in responses] if off_policy else None
+        kl = naive.step(queries, responses, scores, masks, temperature, sampled)
+        stats = ppo.step(queries, responses, scores, masks, sampling_logprobs=sampled)
         assert stats["objective/kl"] == pytest.approx(kl, rel=2e-3, abs=2e-4)
         assert ppo.kl_ctl.value == pytest.approx(naive.beta)
-    ours, theirs = tiny.weights(model) - start, tiny.weights(naive.model) - start
+    ours, theirs = tiny.weights(trained) - start, tiny.weights(naive.trained) - start
     assert tiny.relative_error(ours, theirs) < 5e-4
     return ppo
 
@@ -102,6 +128,27 @@ def test_other_architectures(architecture, mode):
         {"gradient_checkpointing": True, "num_shared_layers": 1},
         {"gradient_checkpointing": True, "lora": True},
         {"mini_batch_size": 2, "gradient_accumulation_steps": 3},
+        {"kl_penalty": "k3"},
+        *({"kl_penalty": kind, "kl_in_loss": True} for kind in ("kl", "abs", "k3")),
+        {"entropy_coef": 0.3},
+        {"entropy_coef": 0.3, "fast_paths": False},
+        {"cliprange": 0.01, "cliprange_high": 0.05},
+        {"loss_averaging": "sequence", "masked": True, "token_budget": 20},
+        {"advantage_estimator": "grpo"},
+        {"advantage_estimator": "grpo", "scale_by_group_std": False, "masked": True},
+        {"advantage_estimator": "grpo", "kl_in_loss": False, "loss_averaging": "sequence"},
+        {"advantage_estimator": "grpo", "kl_penalty": "full"},
+        {"advantage_estimator": "rloo", "lora": True},
+        {"advantage_estimator": "reinforce++", "gamma": 0.9, "masked": True},
+        {"off_policy": True, "masked": True},
+        {"off_policy": True, "max_importance_weight": 0.5, "advantage_estimator": "rloo"},
+        *({"critic": critic} for critic in CRITICS if critic),
+        {"critic": "classifier", "critic_warmup_steps": 1, "gradient_checkpointing": True},
+        {"critic_warmup_steps": 1},
+        {"num_value_layers": 1},
+        {"num_value_layers": 1, "num_shared_layers": 1},
+        {"num_value_layers": 2, "num_shared_layers": 1},
+        {"num_value_layers": 1, "lora": True, "critic_warmup_steps": 1},
     ],
     ids=str,
 )
@@ -112,7 +159,7 @@ def test_settings(settings):
 @pytest.mark.parametrize("architecture", [*tiny.MAIN_ARCHITECTURES, "phi", "cohere"])
 def test_a_head_in_many_chunks(architecture, monkeypatch):
     monkeypatch.setattr(head, "_LOGITS_IN_A_CHUNK", 5 * tiny.VOCABULARY)
-    compare(architecture, steps=1, kl_penalty="full")
+    compare(architecture, steps=1, kl_penalty="full", entropy_coef=0.2)
 
 
 def test_fused_adam_gives_the_plain_update():

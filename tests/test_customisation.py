@@ -136,3 +136,18 @@ def test_a_missing_dependency_names_its_extra(monkeypatch, model_folder):
         type(tiny.policy()).from_pretrained(model_folder, load_in_8bit=True)
     with pytest.raises(ValueError, match="log_with"):
         tiny.trainer(log_with="wandbb")
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"ACCELERATE_USE_FSDP": "true"}, "FSDP is not supported"),
+        ({"WORLD_SIZE": "2", "LOCAL_RANK": "0"}, "each would train alone"),
+    ],
+)
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="It would wait for the other process.")
+def test_a_launch_that_cannot_work_is_refused(variables, message, monkeypatch):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(ValueError, match=message):
+        tiny.trainer()

@@ -64,9 +64,9 @@ def test_a_cap_that_ordinary_logits_do_not_reach():
             SecretlyCapped(tiny.language_model("llama").config)
         )
 
-    assert_falls_back("response_head", make_policy)
+    assert_falls_back("chunked_head", make_policy)
 
 
 def test_an_adapter_on_the_output_head():
     config = tiny.lora(target_modules=["q_proj", "lm_head"], init_lora_weights=False)
-    assert_falls_back("response_head", lambda: tiny.policy("llama", peft_config=config))
+    assert_falls_back("chunked_head", lambda: tiny.policy("llama", peft_config=config))

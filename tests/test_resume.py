@@ -101,16 +101,16 @@ def whole(model_folder, tmp_path_factory):
 KILLED_RUNS = """
 import os, pathlib, signal, sys
 import torch, runs, test_resume
-from ppotune.run import api, folder, report
+from ppotune.run import api, charts, folder
 from ppotune.trainer import checkpoint, updater
 
 torch.set_num_threads(1)
-report.CHARTS = {}
+charts.CHARTS = {}
 moments = {
     "before-any-checkpoint": (updater.Updater, "_apply", lambda call, args: call == 3),
     "in-an-update": (updater.Updater, "_apply", lambda call, args: call == 8),
     "between-two-logs": (folder.RunFolder, "append", lambda call, args: call == 8),
-    "in-a-checkpoint": (checkpoint, "_checksum", lambda call, args: call == 3),
+    "in-a-checkpoint": (checkpoint, "_checksum", lambda call, args: call == 5),
     "in-pruning": (os, "rmdir", lambda call, args: str(args[0]) == "state"),
     "in-the-save": (pathlib.Path, "rename", lambda _, args: args[1] == output / "ppotune.json"),
 }

@@ -171,11 +171,11 @@ def test_running_out_of_memory_halves_the_budget_and_keeps_the_update(monkeypatc
     expected = tiny.update_of(tiny.trainer(sgd=1), *tiny.batch())
     ppo, score, calls = tiny.trainer(sgd=1, token_budget=40), Scorer.score, []
 
-    def fail_second_pass(scorer, group):
+    def fail_second_pass(scorer, group, **options):
         calls.append(scorer.token_budget)
         if len(calls) == 2:
             raise torch.OutOfMemoryError("CUDA out of memory.")
-        return score(scorer, group)
+        return score(scorer, group, **options)
 
     monkeypatch.setattr(Scorer, "score", fail_second_pass)
     with pytest.warns(PPOWarning, match="token_budget"):

@@ -54,6 +54,8 @@ def test_an_override_that_changes_nothing_gives_the_engines_step(name):
         {"kl_penalty": "full"},
         {"mini_batch_size": 1, "gradient_accumulation_steps": 2},
         {"use_score_scaling": True, "whiten_rewards": True},
+        {"kl_in_loss": True, "entropy_coef": 0.1, "advantage_estimator": "reinforce++"},
+        {"loss_averaging": "sequence", "mini_batch_size": 2, "gradient_accumulation_steps": 2},
     ],
     ids=str,
 )
@@ -146,3 +148,13 @@ def test_the_methods_can_be_called_in_trls_layout():
 def test_any_other_old_hook_is_refused_by_name(name):
     with pytest.raises(ValueError, match=f"Custom overrides {name}"):
         build({name: lambda self: None})
+
+
+def test_an_override_beside_group_estimators_and_separate_critics():
+    batch = [[1], [1], [2], [2]], [[3, 4], [5], [6], [7, 8]], [1, 2, 4, 3]
+    hooked, plain = (build(m, advantage_estimator="grpo") for m in (passing_on("loss", []), {}))
+    assert tiny.relative_error(tiny.update_of(hooked, *batch), tiny.update_of(plain, *batch)) < 1e-4
+    with pytest.raises(ValueError, match="sees no groups"):
+        build(passing_on("compute_advantages", []), advantage_estimator="grpo").step(*batch)
+    with pytest.raises(ValueError, match="num_value_layers"):
+        build(passing_on("loss", []), num_value_layers=1).step(*batch)

@@ -72,11 +72,14 @@ def tokenizer(**options):
     return hf.PreTrainedTokenizerFast(tokenizer_object=core, eos_token="<eos>", **options)
 
 
-def trainer(model=None, ref_model=None, *, sgd=None, num_shared_layers=None, **settings):
+def trainer(
+    model=None, ref_model=None, *, sgd=None, num_shared_layers=None, value_model=None, **settings
+):
     """With `sgd`, the optimizer is SGD at that rate, so that updates are gradients."""
     model = policy() if model is None else model
     config = PPOConfig(**{"batch_size": 4, "ppo_epochs": 1, "learning_rate": 1e-3} | settings)
-    optimizer = None if sgd is None else torch.optim.SGD(model.parameters(), lr=sgd)
+    both = torch.nn.ModuleList(filter(None, [model, value_model]))
+    optimizer = None if sgd is None else torch.optim.SGD(both.parameters(), lr=sgd)
     return PPOTrainer(
         config,
         model,
@@ -84,6 +87,7 @@ def trainer(model=None, ref_model=None, *, sgd=None, num_shared_layers=None, **s
         tokenizer(),
         optimizer=optimizer,
         num_shared_layers=num_shared_layers,
+        value_model=value_model,
     )
 
 

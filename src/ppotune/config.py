@@ -19,11 +19,14 @@ from ppotune.rules import (
     SEED,
     SWITCH,
     WEIGHT,
+    WHOLE,
     enforce_all,
     one_of,
 )
 
-KLPenalty = Literal["kl", "abs", "mse", "full"]
+KLPenalty = Literal["kl", "abs", "mse", "k3", "full"]
+AdvantageEstimator = Literal["gae", "grpo", "rloo", "reinforce++"]
+LossAveraging = Literal["token", "sequence"]
 _LARGEST_DEFAULT_MINI_BATCH = 128
 _SECRET = re.compile(r"((hub|hf|auth|use_auth|access|api)_)?token|.*(key|password|secret)")
 
@@ -34,6 +37,7 @@ class FastPath(StrEnum):
     BATCHING = "batching"
     PACKING = "packing"
     RESPONSE_HEAD = "response_head"
+    CHUNKED_HEAD = "chunked_head"
     FROZEN_TRUNK = "frozen_trunk"
     FUSED_ACTIVATIONS = "fused_activations"
     DECODE_LOOP = "decode_loop"
@@ -46,17 +50,30 @@ _RULES = {
     COUNT: "batch_size gradient_accumulation_steps ppo_epochs compare_steps",
     COUNT.or_none(): "mini_batch_size forward_batch_size token_budget",
     POSITIVE: "steps horizon target",
-    POSITIVE.or_none(): "temperature",
+    WHOLE: "critic_warmup_steps num_value_layers",
+    POSITIVE.or_none(): "temperature value_learning_rate",
     FRACTION: "gamma lam",
-    LIMIT: "cliprange cliprange_value ratio_threshold target_kl",
-    LIMIT.or_none(): "max_grad_norm score_clip",
-    WEIGHT: "learning_rate vf_coef init_kl_coef",
+    LIMIT: "cliprange cliprange_value ratio_threshold target_kl max_importance_weight",
+    LIMIT.or_none(): "max_grad_norm score_clip cliprange_high",
+    WEIGHT: "learning_rate vf_coef init_kl_coef entropy_coef",
     SWITCH: "whiten_rewards adap_kl_ctrl early_stopping use_score_scaling use_score_norm "
-    "gradient_checkpointing optimize_device_cache fast_paths",
+    "gradient_checkpointing optimize_device_cache fast_paths scale_by_group_std",
+    SWITCH.or_none(): "kl_in_loss",
     SEED: "seed",
     one_of(get_args(KLPenalty)): "kl_penalty",
+    one_of(get_args(AdvantageEstimator)): "advantage_estimator",
+    one_of(get_args(LossAveraging)): "loss_averaging",
     DICT: "tracker_kwargs project_kwargs accelerator_kwargs push_to_hub_if_best_kwargs",
     one_of(list(FastPath)).each(): "disabled_fast_paths",
+}
+_NEED_A_CRITIC = ("critic_warmup_steps", "value_learning_rate", "num_value_layers")
+_READ_BY = {
+    "lam": ("gae",),
+    "vf_coef": ("gae",),
+    "cliprange_value": ("gae",),
+    "gamma": ("gae", "reinforce++"),
+    "whiten_rewards": ("gae", "reinforce++"),
+    "scale_by_group_std": ("grpo",),
 }
 
 
@@ -77,7 +94,7 @@ class PPOConfig:
     """The settings of a `PPOTrainer`."""
 
     batch_size: int = 128
-    """Rows in one PPO step."""
+    """Rows in one PPO step, on each process."""
     mini_batch_size: int | None = None
     """Rows in one optimizer update, before accumulation. Unset: the largest size up to 128 that
     fits the batch evenly."""
@@ -92,16 +109,29 @@ class PPOConfig:
 
     learning_rate: float = 1.41e-5
     """The rate of the default optimizer, Adam."""
+    advantage_estimator: AdvantageEstimator = "gae"
+    """gae trains a critic. grpo and rloo compare responses to the same prompt, and reinforce++
+    compares across the batch."""
+    scale_by_group_std: bool = True
+    """Under grpo, divide each advantage by its group's standard deviation."""
     gamma: float = 1.0
     """The discount for each token."""
     lam: float = 0.95
     """The lambda of generalised advantage estimation."""
     cliprange: float = 0.2
     """How far a token's probability ratio may move from 1 and still earn."""
+    cliprange_high: float | None = None
+    """The same for ratios above 1. Unset: cliprange."""
     cliprange_value: float = 0.2
     """How far a value may move from its old estimate and still earn."""
     vf_coef: float = 0.1
     """The weight of the value loss."""
+    entropy_coef: float = 0.0
+    """The weight of a bonus for the policy's entropy."""
+    loss_averaging: LossAveraging = "token"
+    """What counts equally in the loss: each token, or each response."""
+    max_importance_weight: float = 2.0
+    """The most that a token may weigh when step is given sampling_logprobs."""
     max_grad_norm: float | None = None
     """Clip the gradient of every update to this norm."""
     ratio_threshold: float = 10.0
@@ -112,13 +142,22 @@ class PPOConfig:
     """The temperature to sample at where a call names none, and to score responses at that were
     sampled elsewhere."""
 
+    critic_warmup_steps: int = 0
+    """Steps at the start in which only the critic trains."""
+    value_learning_rate: float | None = None
+    """The rate of the critic's own weights. Unset: learning_rate."""
+    num_value_layers: int = 0
+    """Give the critic its own copy of this many top blocks."""
+
     adap_kl_ctrl: bool = True
     """Steer the KL coefficient so that KL approaches target."""
     init_kl_coef: float = 0.2
     """The KL coefficient at the start."""
     kl_penalty: KLPenalty = "kl"
-    """The penalty for each token: the log-ratio to the reference, its size, half its square, or
-    the exact KL over the vocabulary."""
+    """The penalty for each token: the log-ratio to the reference, its size, half its square, the
+    k3 estimator, or the exact KL over the vocabulary."""
+    kl_in_loss: bool | None = None
+    """Add the penalty to the loss instead of taking it off the reward. Unset: only under grpo."""
     target: float = 6.0
     """The KL of a response that the adaptive controller aims at."""
     horizon: float = 10000.0
@@ -214,6 +253,23 @@ class PPOConfig:
         self.check_horizon(self.global_batch_size)
         if self.use_score_norm and not self.use_score_scaling:
             raise InputError("use_score_norm works only with use_score_scaling. Set that too.")
+        if self.kl_in_loss and self.kl_penalty == "full":
+            raise InputError('kl_in_loss needs a sampled penalty, not "full". Use kl_penalty="k3".')
+        for name in _NEED_A_CRITIC:
+            if getattr(self, name) and not self.has_critic:
+                raise InputError(
+                    f'{name} needs a critic, and advantage_estimator="{self.advantage_estimator}" '
+                    'has none. Leave it out, or use "gae".'
+                )
+
+    def unread_settings(self) -> list[str]:
+        """Those that were changed, though this advantage estimator does not read them."""
+        return [
+            name
+            for name, readers in _READ_BY.items()
+            if self.advantage_estimator not in readers
+            and getattr(self, name) != getattr(type(self), name)
+        ]
 
     def check_each_field(self) -> None:
         """The checks that hold for a field whatever the others are."""
@@ -230,6 +286,26 @@ class PPOConfig:
     def _default_mini_batch_size(self) -> int:
         rows = max(1, self.batch_size // self.gradient_accumulation_steps)
         return max(size for size in range(1, _LARGEST_DEFAULT_MINI_BATCH + 1) if rows % size == 0)
+
+    @property
+    def wanted_paths(self) -> frozenset[FastPath]:
+        disabled = set(map(FastPath, self.disabled_fast_paths))
+        return frozenset(FastPath) - disabled if self.fast_paths else frozenset()
+
+    @property
+    def has_critic(self) -> bool:
+        return self.advantage_estimator == "gae"
+
+    @property
+    def compares_in_groups(self) -> bool:
+        return self.advantage_estimator in ("grpo", "rloo")
+
+    @property
+    def penalises_in_loss(self) -> bool:
+        if self.kl_in_loss is not None:
+            return self.kl_in_loss
+        # In the reward, the group's deviation would blow KL up wherever scores are equal.
+        return self.advantage_estimator == "grpo" and self.kl_penalty != "full"
 
     @property
     def backward_batch_size(self) -> int:

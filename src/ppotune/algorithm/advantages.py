@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ppotune.algorithm.masked import masked_rescale, masked_whiten
+from ppotune.algorithm.masked import EPSILON, masked_rescale, masked_whiten
 
 
 def paid_at_end(amounts: Tensor, mask: Tensor) -> Tensor:
@@ -47,3 +47,47 @@ def normalised_advantages(advantages: Tensor, mask: Tensor) -> Tensor:
     """Whiten over the batch. A lone row is only rescaled: centring would erase its score."""
     normalise = masked_whiten if len(advantages) > 1 else masked_rescale
     return torch.where(mask, normalise(advantages, mask), 0)
+
+
+def reinforce_plus_plus(rewards: Tensor, mask: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
+    """Each token's discounted return, normalised over the batch (Hu, 2025), and as it is."""
+    returns, _ = gae(rewards, torch.zeros_like(rewards), mask, gamma, lam=1.0)
+    return normalised_advantages(returns, mask), returns
+
+
+def grpo(totals: Tensor, groups: Tensor, *, scale: bool) -> Tensor:
+    """Each row's total less its group's mean, over the group's deviation (Shao et al., 2024).
+
+    `totals` and `groups` have an entry for each row, and groups are numbered from 0.
+    """
+    excess, sizes = _above_group_mean(totals, groups)
+    variances = _group_sums(excess.square(), groups) / (sizes - 1).clamp(min=1)
+    return excess * torch.rsqrt(variances + EPSILON) if scale else excess
+
+
+def rloo(totals: Tensor, groups: Tensor) -> Tensor:
+    """Each row's total less the mean of the others in its group (Ahmadian et al., 2024)."""
+    excess, sizes = _above_group_mean(totals, groups)
+    return excess * sizes / (sizes - 1).clamp(min=1)
+
+
+def _above_group_mean(totals: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
+    # Measured from the group's best, equal totals give exact zeros and no rounding error.
+    best = totals.scatter_reduce(0, groups, totals, "amax", include_self=False)
+    gaps = totals - best[groups]
+    sizes = _group_sums(torch.ones_like(totals), groups)
+    return gaps - _group_sums(gaps, groups) / sizes, sizes
+
+
+def _group_sums(values: Tensor, groups: Tensor) -> Tensor:
+    """For each row, the sum over its group."""
+    return torch.zeros_like(values).index_add(0, groups, values)[groups]
+
+
+def importance_weights(logprobs: Tensor, sampling_logprobs: Tensor, most: float) -> Tensor:
+    """How much likelier each token is under the policy than it was under its sampler, truncated.
+
+    A token whose sampling log-prob is NaN counts as the policy's own.
+    """
+    weights = (logprobs - sampling_logprobs).exp().clamp(max=most)
+    return torch.where(sampling_logprobs.isnan(), 1, weights)

@@ -5,12 +5,31 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+# Beyond this, exp() would overflow on the way to the gradient.
+_LOWEST_LOG_RATIO = -20.0
+
+
+def k3(log_ratio: Tensor) -> Tensor:
+    """An unbiased estimate of KL that is never negative (Schulman, 2020)."""
+    log_ratio = log_ratio.clamp(min=_LOWEST_LOG_RATIO)
+    return (torch.expm1(-log_ratio) + log_ratio).clamp(min=0)
+
+
 SAMPLED_PENALTIES: dict[str, Callable[[Tensor], Tensor]] = {
     "kl": lambda log_ratio: log_ratio,
     "abs": torch.abs,
     "mse": lambda log_ratio: log_ratio.square() / 2,
+    "k3": k3,
 }
 """Penalties that need only the sampled token's log-prob, less the reference's."""
+
+
+def loss_penalty(kind: str, log_ratio: Tensor) -> Tensor:
+    """The penalty as a term of the loss.
+
+    The log-ratio's own gradient is zero on average. That of half its square is KL's gradient.
+    """
+    return SAMPLED_PENALTIES["mse" if kind == "kl" else kind](log_ratio)
 
 
 def exact_kl(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:

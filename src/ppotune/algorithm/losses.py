@@ -16,8 +16,8 @@ def _pessimistic(free: Tensor, clipped: Tensor) -> ClippedLoss:
     return ClippedLoss(torch.maximum(free, clipped), clipped > free)
 
 
-def policy_loss(ratio: Tensor, advantages: Tensor, cliprange: float) -> ClippedLoss:
-    bounded = ratio.clamp(1 - cliprange, 1 + cliprange)
+def policy_loss(ratio: Tensor, advantages: Tensor, below: float, above: float) -> ClippedLoss:
+    bounded = ratio.clamp(1 - below, 1 + above)
     return _pessimistic(-advantages * ratio, -advantages * bounded)
 
 
@@ -26,3 +26,10 @@ def value_loss(
 ) -> ClippedLoss:
     bounded = values.clamp(old_values - cliprange, old_values + cliprange)
     return _pessimistic((values - returns).square() / 2, (bounded - returns).square() / 2)
+
+
+def token_weights(mask: Tensor, *, by_sequence: bool) -> Tensor:
+    """Each trained token's share of the mean loss of these rows."""
+    if by_sequence:
+        return mask / (mask.sum(1, keepdim=True).clamp(min=1) * len(mask))
+    return mask / mask.sum()

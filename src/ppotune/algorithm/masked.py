@@ -6,7 +6,7 @@ Masks select rather than multiply, so a NaN in an unselected entry does no harm.
 import torch
 from torch import Tensor
 
-_EPSILON = 1e-8
+EPSILON = 1e-8
 
 
 def masked_sum(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor:
@@ -27,13 +27,13 @@ def masked_var(values: Tensor, mask: Tensor, unbiased: bool = True) -> Tensor:
 def masked_whiten(values: Tensor, mask: Tensor, shift_mean: bool = True) -> Tensor:
     """Give the selected entries unit variance, and mean 0 unless `shift_mean` is off."""
     mean = masked_mean(values, mask)
-    whitened = (values - mean) * torch.rsqrt(masked_var(values, mask) + _EPSILON)
+    whitened = (values - mean) * torch.rsqrt(masked_var(values, mask) + EPSILON)
     return whitened if shift_mean else whitened + mean
 
 
 def masked_rescale(values: Tensor, mask: Tensor) -> Tensor:
     """Give the selected entries a mean square of 1. Unlike whitening, this keeps every sign."""
-    return values * torch.rsqrt(masked_mean(values.square(), mask) + _EPSILON)
+    return values * torch.rsqrt(masked_mean(values.square(), mask) + EPSILON)
 
 
 def variance(values: Tensor) -> Tensor:

@@ -12,18 +12,18 @@ import torch
 from torch import Tensor, nn
 
 from ppotune.algorithm.advantages import paid_at_end, token_rewards
+from ppotune.algorithm.losses import token_weights
 from ppotune.compat import hooked_stages
 from ppotune.config import PPOConfig
 from ppotune.core import PPODecorators, entropy_from_logits, logprobs_from_logits
 from ppotune.errors import InputError
 from ppotune.models.anatomy import evaluating, input_device
-from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.scoring.layout import pad_rows
+from ppotune.scoring.scorer import TokenScores
 from ppotune.trainer import trainer
 from ppotune.trainer.data import Collator
-from ppotune.trainer.estimator import Estimator
 from ppotune.trainer.statistics import Statistics
-from ppotune.trainer.terms import Terms
+from ppotune.trainer.terms import Targets, Terms
 
 _HOOKS = (
     "prepare_model_inputs",
@@ -55,7 +55,7 @@ class PPOTrainer(trainer.PPOTrainer):
     def __init__(
         self,
         config: PPOConfig,
-        model: PreTrainedModelWrapper,
+        model: nn.Module,
         ref_model: nn.Module | None = None,
         tokenizer: Any = None,
         dataset: Any = None,
@@ -64,11 +64,13 @@ class PPOTrainer(trainer.PPOTrainer):
         num_shared_layers: int | None = None,
         lr_scheduler: Any = None,
         training_data_collator: Collator | None = None,
+        *,
+        value_model: nn.Module | None = None,
     ) -> None:
         self._refuse_retired_hooks()
         self.data_collator = training_data_collator
         others = (tokenizer, dataset, optimizer, data_collator, num_shared_layers, lr_scheduler)
-        super().__init__(config, model, ref_model, *others)
+        super().__init__(config, model, ref_model, *others, value_model=value_model)
         PPODecorators.optimize_device_cache = config.optimize_device_cache
 
     def _refuse_retired_hooks(self) -> None:
@@ -82,10 +84,22 @@ class PPOTrainer(trainer.PPOTrainer):
     def _stages(self) -> trainer.Stages:
         # Asked at every step, since scripts also assign methods to a trainer that is built.
         self._refuse_retired_hooks()
-        own = (getattr(getattr(self, n), "__func__", None) is vars(PPOTrainer)[n] for n in _HOOKS)
-        if all(own) and self.data_collator is None:
+        bound = {name: getattr(getattr(self, name), "__func__", None) for name in _HOOKS}
+        overridden = {name for name in _HOOKS if bound[name] is not vars(PPOTrainer)[name]}
+        if not overridden and self.data_collator is None:
             return super()._stages()
-        return hooked_stages.through_methods_of(self)
+        if self.value_model is not None:
+            raise InputError(
+                "TRL's overridable methods read values from the policy's own head, so they cannot "
+                "work with value_model or num_value_layers. Drop one of the two."
+            )
+        if self.config.compares_in_groups and "compute_advantages" in overridden:
+            raise InputError(
+                f'compute_advantages sees no groups, so it cannot stand in for "'
+                f'{self.config.advantage_estimator}". Use advantage_estimator="reinforce++" or '
+                '"gae" with it.'
+            )
+        return hooked_stages.through_methods_of(self, overridden)
 
     def optional_peft_ctx(self) -> AbstractContextManager[Any]:
         """A context in which a PEFT policy's adapter is off."""
@@ -157,7 +171,7 @@ class PPOTrainer(trainer.PPOTrainer):
         self, scores: Any, logprobs: Tensor, ref_logprobs: Tensor, masks: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Rewards, their KL part, and the penalties. `"full"` takes whole distributions."""
-        mask, beta = masks.bool(), self.kl_ctl.value
+        mask, beta = masks.bool(), 0.0 if self.config.penalises_in_loss else self.kl_ctl.value
         penalties = hooked_stages.penalties(self.config.kl_penalty, logprobs, ref_logprobs)
         paid = paid_at_end(torch.tensor([float(score) for score in scores]).to(penalties), mask)
         return token_rewards(paid, penalties, mask, beta), -beta * penalties, penalties
@@ -166,7 +180,7 @@ class PPOTrainer(trainer.PPOTrainer):
         self, values: Tensor, rewards: Tensor, mask: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Masked values, normalised advantages, and returns."""
-        advantages, returns = Estimator(self.config).advantages(values, rewards, mask.bool())
+        advantages, returns = self._estimator.across_the_batch(values, rewards, mask.bool())
         return values * mask, advantages.detach(), returns
 
     def loss(
@@ -181,10 +195,15 @@ class PPOTrainer(trainer.PPOTrainer):
         returns: Tensor,
     ) -> tuple[Tensor, Tensor, Statistics]:
         """The policy loss, the value loss times `vf_coef`, and statistics named without "ppo/"."""
-        trained = mask.bool()
-        entropy = entropy_from_logits(logits.detach()[trained])
-        columns = (logprobs - old_logprobs, advantages, vpreds, values, returns)
-        terms = Terms.of(self.config, entropy, *(column[trained] for column in columns))
-        figures = terms.figures(self.config.vf_coef)
-        stats = {name.removeprefix("ppo/"): value.detach() for name, value in figures.items()}
-        return terms.policy_loss.mean(), self.config.vf_coef * terms.value_loss.mean(), stats
+        config, trained = self.config, mask.bool()
+        entropy = entropy_from_logits((logits if config.entropy_coef else logits.detach())[trained])
+        weights = token_weights(trained, by_sequence=config.loss_averaging == "sequence")
+        grids = (weights, old_logprobs, old_logprobs, values, advantages, returns)
+        now = TokenScores(logprobs[trained], entropy, vpreds[trained])
+        terms = Terms.of(config, 0.0, now, Targets(*(grid[trained] for grid in grids)))
+        figures = {k.removeprefix("ppo/"): v.detach() for k, v in terms.figures(config).items()}
+        figures.pop("loss/kl", None)
+        policy = terms.weighted(terms.policy_loss - config.entropy_coef * entropy)
+        if not config.has_critic:
+            return policy, torch.zeros_like(policy), figures
+        return policy, config.vf_coef * terms.weighted(terms.value_loss), figures

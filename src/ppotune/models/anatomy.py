@@ -31,7 +31,9 @@ def input_device(model: LanguageModel) -> torch.device:
 
 
 def vocabulary_size(model: LanguageModel) -> int:
-    return int(model.get_input_embeddings().weight.shape[0])
+    weight = model.get_input_embeddings().weight
+    # Under ZeRO stage 3 the weight itself is an empty stub.
+    return int(getattr(weight, "ds_shape", weight.shape)[0])
 
 
 def hidden_size(model: LanguageModel) -> int:

@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
 from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
+from transformers.integrations import deepspeed
 from transformers.utils.hub import cached_file
 
 from ppotune.errors import InputError, optional_import, warn
@@ -82,10 +83,11 @@ def load_model(
     options = {"trust_remote_code": False} | with_default_dtype(current_options(options))
     source = Source.of(name, options)
     head = _saved_head(source)
-    if source.is_adapter():
-        model = _load_adapter(auto_class, source, options, is_trainable)
-        return model, head or _inline_head(source)
-    model, has_inline_head = _load_full(auto_class, source.name, options)
+    with unsharded():
+        if source.is_adapter():
+            model = _load_adapter(auto_class, source, options, is_trainable)
+            return model, head or _inline_head(source)
+        model, has_inline_head = _load_full(auto_class, source.name, options)
     return model, head or (_inline_head(source) if has_inline_head else None)
 
 
@@ -125,6 +127,19 @@ def explained_failures(what: str) -> Iterator[None]:
             f"Cannot load {what}. Give a Hub name, such as distilbert/distilgpt2, or a model's "
             f"folder. The cause: {reason}"
         ) from failure
+
+
+@contextmanager
+def unsharded() -> Iterator[None]:
+    """Load whole models, even where a script has set transformers up for ZeRO stage 3."""
+    reference = deepspeed._hf_deepspeed_config_weak_ref
+    settings = None if reference is None else reference()
+    deepspeed.unset_hf_deepspeed_config()
+    try:
+        yield
+    finally:
+        if settings is not None:
+            deepspeed.set_hf_deepspeed_config(settings)
 
 
 def current_options(options: dict[str, Any]) -> dict[str, Any]:

@@ -63,9 +63,10 @@ def _blocks_named(model: LanguageModel, pattern: str) -> nn.ModuleList:
 
 def _frozen_parts(model: nn.Module) -> list[Any]:
     parts: list[Any] = [p for p in model.parameters() if not p.requires_grad]
-    # Quantised layers keep their weights in attributes too, so whole layers are shared.
+    # Quantised and offloaded layers keep their weights in attributes too, so they are shared whole.
     for layer in model.modules():
         weights = list(layer.parameters(recurse=False))
-        if weights and not list(layer.children()) and not any(p.requires_grad for p in weights):
+        is_special = any(p.is_meta or type(p) is not nn.Parameter for p in weights)
+        if is_special and not list(layer.children()) and not any(p.requires_grad for p in weights):
             parts.append(layer)
     return parts

@@ -48,6 +48,20 @@ def write_model(folder: Path, model: LanguageModel, value_head: nn.Module, **opt
     (folder / MANIFEST_FILE).write_text(manifest + "\n", encoding="utf-8")
 
 
+def saved_parameters(wrapper: Any) -> list[nn.Parameter]:
+    """Those that `write_model` may read: under PEFT, none of the base model's blocks."""
+    model = wrapper.pretrained_model
+    if not isinstance(model, PeftModel):
+        return list(wrapper.parameters())
+    ends = (model.get_input_embeddings(), model.get_output_embeddings(), wrapper.v_head)
+    wanted = {p for module in ends for p in module.parameters()}
+    return [
+        p
+        for name, p in wrapper.named_parameters()
+        if p in wanted or not model.peft_config.keys().isdisjoint(name.split("."))
+    ]
+
+
 def _embeddings_changed(model: LanguageModel) -> bool:
     """Whether the base model's own embeddings would no longer fit this adapter."""
     base = model.get_base_model()

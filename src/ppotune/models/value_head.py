@@ -7,7 +7,7 @@ from ppotune.errors import InputError
 
 
 class ValueHead(nn.Module):
-    """A linear layer that computes in fp32, whatever precision the model runs in."""
+    """A linear layer that autocast leaves in fp32."""
 
     def __init__(
         self, hidden_size: int, dropout: float | None, init_strategy: str | None, init_std: float
@@ -30,7 +30,7 @@ class ValueHead(nn.Module):
         weight = self.summary.weight
         with torch.autocast(weight.device.type, enabled=False):
             values: Tensor = self.summary(self.dropout(states).to(weight))
-        return values
+        return values.float()
 
     def restore(self, weights: dict[str, Tensor]) -> None:
         expected = {key: tuple(value.shape) for key, value in self.state_dict().items()}

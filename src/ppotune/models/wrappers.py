@@ -2,6 +2,8 @@
 
 import copy
 import os
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
@@ -58,6 +60,8 @@ class PreTrainedModelWrapper(nn.Module):
         ).to(input_device(pretrained_model))
         self.score: nn.Linear | None = None
         self.training_notes = TrainingNotes()
+        self.while_saving: Callable[[Any], AbstractContextManager[bool]] = _as_sole_writer
+        """Says whether this process writes. A trainer of several processes replaces it."""
         self.training = pretrained_model.training
         self.v_head.train(self.training)
 
@@ -158,15 +162,18 @@ class PreTrainedModelWrapper(nn.Module):
         """Write a folder that transformers or PEFT opens too. A failure keeps the previous one.
 
         It holds the policy, the value head, the tokenizer and a model card. `options` go to the
-        inner model's `save_pretrained`.
+        inner model's `save_pretrained`. Of a trainer's processes, only the main one writes.
         """
         if options.pop("push_to_hub", False):
             raise InputError("save_pretrained does not upload. Call push_to_hub(repo_id) for that.")
-        keeps_card = is_someone_elses(Path(save_directory, CARD_FILE))
-        with replacing_model(save_directory) as folder:
-            self._write(folder, os.fspath(save_directory), self.training_notes, options)
-            if keeps_card:
-                (folder / CARD_FILE).unlink()
+        with self.while_saving(self) as is_writer:
+            if not is_writer:
+                return
+            keeps_card = is_someone_elses(Path(save_directory, CARD_FILE))
+            with replacing_model(save_directory) as folder:
+                self._write(folder, os.fspath(save_directory), self.training_notes, options)
+                if keeps_card:
+                    (folder / CARD_FILE).unlink()
 
     def push_to_hub(
         self,
@@ -187,17 +194,19 @@ class PreTrainedModelWrapper(nn.Module):
             tokenizer: By default the trainer's, or else the one that the model came with.
         """
         notes = replace(self.training_notes, tokenizer=tokenizer or self.training_notes.tokenizer)
-        return hub.push(
-            lambda folder, name: self._write(
-                folder, name, notes, {"max_shard_size": max_shard_size}
-            ),
-            repo_id,
-            token=token,
-            private=private,
-            commit_message=commit_message,
-            revision=branch,
-            create_pr=create_pr,
-        )
+        options = {"max_shard_size": max_shard_size}
+        with self.while_saving(self) as is_writer:
+            if not is_writer:
+                return ""
+            return hub.push(
+                lambda folder, name: self._write(folder, name, notes, options),
+                repo_id,
+                token=token,
+                private=private,
+                commit_message=commit_message,
+                revision=branch,
+                create_pr=create_pr,
+            )
 
     def _write(
         self, folder: Path, location: str, notes: TrainingNotes, options: dict[str, Any]
@@ -229,6 +238,16 @@ class AutoModelForSeq2SeqLMWithValueHead(PreTrainedModelWrapper):
 
 
 SUPPORTED_ARCHITECTURES = (AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead)
+
+
+def _as_sole_writer(_: Any) -> AbstractContextManager[bool]:
+    return nullcontext(True)
+
+
+def wrapper_for(*, is_encoder_decoder: bool) -> type[PreTrainedModelWrapper]:
+    if is_encoder_decoder:
+        return AutoModelForSeq2SeqLMWithValueHead
+    return AutoModelForCausalLMWithValueHead
 
 
 def language_model(model: nn.Module) -> LanguageModel:

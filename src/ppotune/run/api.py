@@ -15,13 +15,14 @@ from ppotune.run.folder import Record, RunFolder
 from ppotune.run.loop import Run
 from ppotune.run.optimizers import named_optimizer, named_schedule
 from ppotune.run.plan import Plan
-from ppotune.run.policy import load_policy, load_tokenizer
+from ppotune.run.policy import load_policy, load_tokenizer, load_value_model
 from ppotune.run.prompts.prompt_set import PromptSet
 from ppotune.run.prompts.rows import RowReader
 from ppotune.run.rewards import Reward, load_function, names_function
 from ppotune.run.samples import check_signature
 from ppotune.run.settings import RunSettings
 from ppotune.run.settings_file import build_settings, starting_values
+from ppotune.trainer.runtime import Runtime
 
 _MOST_HELD_OUT = 64
 _FEWEST_TO_SPLIT = 20
@@ -46,6 +47,7 @@ def train(
     output_dir: str | os.PathLike[str] | None = None,
     eval_prompts: Any = None,
     metric_fn: Callable[..., Any] | str | None = None,
+    value_model: Any = None,
     tokenizer: Any = None,
     peft_config: PeftConfig | None = None,
     config: str | os.PathLike[str] | None = None,
@@ -60,6 +62,7 @@ def train(
             those, each alone or in a pair with its weight.
         eval_prompts: Like `prompts`. By default some of those are held out.
         metric_fn: Called like a reward at each evaluation; returns `{name: values}`.
+        value_model: A separate critic, by name or loaded.
         tokenizer: By default the model's own.
         peft_config: Train this adapter. For a ready-made one, pass `lora=True`.
         config: A YAML file of settings, which the arguments override.
@@ -71,6 +74,7 @@ def train(
         "output_dir": output_dir,
         "eval_prompts": eval_prompts,
         "metric_fn": metric_fn,
+        "value_model": value_model,
     }
     # What has a name becomes a setting, so that the saved settings can repeat the run.
     names: dict[str, Any] = {
@@ -100,7 +104,8 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
                 f"{name} is missing. Give it, on the command line as --{name.replace('_', '-')}."
             )
     folder = RunFolder(Path(given["output_dir"]), best="best")
-    folder.check(settings)
+    peers = Runtime(settings, trackers=[]).peers
+    peers.on_main("the start of a run", lambda: folder.check(settings))
     prompts, eval_prompts = _prompt_sets(given["prompts"], given["eval_prompts"], settings)
     columns = prompts.columns
     metric_fn = given["metric_fn"]
@@ -109,11 +114,13 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
             raise InputError("metric_fn runs at evaluation, which eval_size=0 turns off. Drop one.")
         metric_fn = load_function(metric_fn) if isinstance(metric_fn, str) else metric_fn
         check_signature(metric_fn, "metric_fn", columns | eval_prompts.columns)
-    reward = Reward.build(given["reward"], settings, columns)
+    is_judge = peers.is_main or not settings.reward_on_main
+    reward = Reward.build(given["reward"], settings, columns) if is_judge else None
 
     set_seed(settings.seed)
     policy = load_policy(given["model"], settings, given["peft_config"])
-    optimizer = named_optimizer(settings, policy)
+    value_model = load_value_model(given["value_model"], settings)
+    optimizer = named_optimizer(settings, policy, value_model)
     plan = Plan(
         settings=settings,
         policy=policy,
@@ -124,10 +131,10 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
         metric_fn=metric_fn,
         optimizer=optimizer,
         scheduler=named_schedule(settings, optimizer),
+        value_model=value_model,
     )
     run = Run(plan, folder)
-    run.run()
-    history = run.journal.history
+    history = run.run()
     return TrainResult(policy, plan.tokenizer, folder.path, history.metrics, history.evaluations)
 
 

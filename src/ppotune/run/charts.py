@@ -12,6 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from ppotune.run.history import History
 
 _BLUE, _ORANGE = "#2463a8", "#d1690f"
+_VALUE_FIT = "ppo/val/var_explained"
 _STAGES = {"Sampling": "time/sample", "Reward": "time/reward", "Training": "time/train"}
 
 
@@ -39,7 +40,7 @@ def _reward_against_kl(axes: Any, history: History) -> None:
 
 
 def _value_fit(axes: Any, history: History) -> None:
-    _line(axes, history, "ppo/val/var_explained")
+    _line(axes, history, _VALUE_FIT)
     axes.set_ylim(max(axes.get_ylim()[0], -1), 1)
 
 
@@ -70,6 +71,14 @@ CHARTS: dict[str, Callable[[Any, History], None]] = {
     "Value fit (variance explained)": _value_fit,
     "Where the time went": _time_spent,
 }
+
+
+def titles_for(history: History) -> list[str]:
+    """Of the charts that there is something to draw in."""
+    if not history.metrics:
+        return []
+    has_critic = _VALUE_FIT in history.metrics[0]
+    return [title for title, chart in CHARTS.items() if has_critic or chart is not _value_fit]
 
 
 def draw(title: str, history: History) -> bytes:

@@ -21,14 +21,14 @@ def evaluate(plan: Plan, trainer: RunTrainer, prompts: PromptSet) -> tuple[Recor
     """Figures and texts. Each evaluation uses the same random numbers, and training's stay put."""
     states = random_states()
     try:
-        set_seed(plan.settings.seed)
+        set_seed(trainer.peers.own_seed(plan.settings.seed))
         rows = [prompts[index] for index in range(len(prompts))]
         batch = trainer.sample(rows, prompts.columns | plan.prompts.columns, is_training=False)
-        judgement = plan.reward(batch)
-        figures = reward_figures(batch, judgement) | _metrics(plan, batch)
+        judgement = trainer.judge(batch)
+        metrics = trainer.peers.on_main("metric_fn", lambda: _metrics(plan, batch))
     finally:
         set_random_states(states)
-    return figures, text_records(batch, judgement)
+    return reward_figures(batch, judgement) | metrics, text_records(batch, judgement)
 
 
 def reward_figures(batch: Batch, judgement: Judgement) -> Record:

@@ -20,6 +20,7 @@ _CHECKPOINT = re.compile(r"checkpoint_(\d+)")
 # What a resumed run may set anew: none of these changes what has been computed.
 _MAY_CHANGE = {
     *("output_dir", "model", "prompts", "eval_prompts", "reward", "metric_fn"),
+    *("value_model", "reward_on_main"),
     *("eval_every", "keep_best", "checkpoint_every", "keep_checkpoints", "trust_remote_code"),
     *("token_budget", "gradient_checkpointing", "optimize_device_cache", "optimize_cuda_cache"),
     *("fast_paths", "disabled_fast_paths", "reward_batch_size", "exp_name", "task_name"),

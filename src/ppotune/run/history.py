@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from ppotune.run.folder import Record
+from ppotune.run.folder import EVALUATIONS, METRICS, SAMPLES, Record, RunFolder
 
 
 @dataclass
@@ -12,6 +12,12 @@ class History:
     evaluations: list[Record] = field(default_factory=list)
     _first_texts: list[Record] = field(default_factory=list)
     _last_texts: list[Record] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "History":
+        history = cls(list(folder.read(METRICS)), list(folder.read(EVALUATIONS)))
+        history.add_texts(folder.read(SAMPLES))
+        return history
 
     def add_texts(self, texts: Iterable[Record]) -> None:
         """Only the first evaluation's and the latest's are kept."""

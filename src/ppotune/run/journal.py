@@ -14,18 +14,17 @@ _SECONDS_BETWEEN_REPORTS = 30
 
 
 class Journal:
-    def __init__(self, folder: RunFolder, settings: RunSettings) -> None:
-        self._folder, self._settings = folder, settings
-        self._display = Display(settings.length, is_shown=settings.progress)
+    def __init__(self, folder: RunFolder, settings: RunSettings, *, writes: bool) -> None:
+        """Unless it `writes`, it keeps the history in memory and nothing more."""
+        self._folder, self._settings, self._writes = folder, settings, writes
+        self._display = Display(settings.length, is_shown=settings.progress and writes)
         self._reported_at = -float("inf")
         self.history = History()
 
     @contextmanager
-    def open(self, count: int) -> Iterator[None]:
-        """Take up what the logs hold, with the run at `count`. The report is written at any end."""
-        read = self._folder.read
-        self.history = History(list(read(METRICS)), list(read(EVALUATIONS)))
-        self.history.add_texts(read(SAMPLES))
+    def open(self, history: History, count: int) -> Iterator[None]:
+        """Go on from a history, with the run at `count`. The report is written at any end."""
+        self.history = history
         try:
             with self._display.live(count):
                 yield
@@ -51,11 +50,13 @@ class Journal:
         self, log: str, records: list[Record], stamp: Record, figures: Record, texts: list[Record]
     ) -> None:
         texts = [stamp | text for text in texts]
-        self._folder.append(SAMPLES, texts)
-        self._folder.append(log, [stamp | figures])
+        if self._writes:
+            self._folder.append(SAMPLES, texts)
+            self._folder.append(log, [stamp | figures])
         records.append(stamp | figures)
         self.history.add_texts(texts)
 
     def _write_report(self, status: str) -> None:
-        self._folder.write(REPORT_FILE, render_report(self.history, self._settings, status))
+        if self._writes:
+            self._folder.write(REPORT_FILE, render_report(self.history, self._settings, status))
         self._reported_at = time.monotonic()

@@ -1,6 +1,7 @@
 """The loop of a run: sample, judge, step; now and then evaluate and checkpoint."""
 
 import time
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -11,11 +12,13 @@ from ppotune.core import set_seed
 from ppotune.errors import InputError, warn
 from ppotune.run.evaluation import evaluate, reward_figures, text_records
 from ppotune.run.folder import RunFolder, state_of
+from ppotune.run.history import History
 from ppotune.run.interrupts import Interrupts
 from ppotune.run.journal import Journal
 from ppotune.run.plan import Plan
 from ppotune.run.run_trainer import RunTrainer
 from ppotune.trainer.checkpoint import DamagedCheckpointError
+from ppotune.trainer.peers import is_known_to_all
 
 
 @dataclass
@@ -35,7 +38,8 @@ class Run:
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._plan, self._settings, self._folder = plan, plan.settings, folder
         self.trainer = RunTrainer(plan, self._after_update)
-        self.journal = Journal(folder, plan.settings)
+        self._peers = self.trainer.peers
+        self.journal = Journal(folder, plan.settings, writes=self._peers.is_main)
         self._progress = Progress(plan.prompts.checksum())
         self._interrupts = Interrupts()
         self._is_whole = True
@@ -51,43 +55,57 @@ class Run:
     def _is_done(self) -> bool:
         return self._count >= self._settings.length
 
-    def run(self) -> None:
+    def run(self) -> History:
         self._restore()
         # A prompt or an option that cannot work is refused before the folder is touched.
-        self.trainer.rehearse()
-        self._folder.begin(self._settings, self._progress.log_sizes)
-        with self._interrupts.caught(), self.journal.open(self._count):
+        self._peers.together("a rehearsal", self.trainer.rehearse)
+        history = self._peers.on_main("the folder", self._begin)
+        with self._interrupts.caught(), self.journal.open(history, self._count):
             try:
-                self._train()
+                with self._peers.sharing_failures():
+                    self._train()
             except BaseException as stop:
                 self._save_what_is_finished(stop)
                 raise
             finally:
                 self.trainer.encoder.report_cuts()
+        return history
+
+    def _begin(self) -> History:
+        self._folder.begin(self._settings, self._progress.log_sizes)
+        return History.read(self._folder)
 
     def _train(self) -> None:
-        self._evaluate_if_due()
-        while not self._is_done:
-            self._iterate()
+        with self._in_company():
             self._evaluate_if_due()
-            if self._checkpoint_due is not None and not self._is_done:
-                self._checkpoint(self._checkpoint_due)
+        while not self._is_done:
+            with self._in_company():
+                self._peers.exchange("the next iteration", None)
+                self._iterate()
+                self._evaluate_if_due()
+                if self._checkpoint_due is not None and not self._is_done:
+                    self._checkpoint(self._checkpoint_due)
         with self._interrupts.deferred():
-            if self._settings.checkpoint_every or self._folder.checkpoints():
+            keeps_checkpoints = self._peers.on_main("the end", self._folder.checkpoints)
+            if self._settings.checkpoint_every or keeps_checkpoints:
                 self._checkpoint(self._count)
-            self.trainer.save_pretrained(self._folder.path)
+            self._peers.together("saving", lambda: self.trainer.save_pretrained(self._folder.path))
+
+    def _in_company(self) -> AbstractContextManager[None]:
+        """A signal reaches each process at another moment, so it must not break into their talk."""
+        return self._interrupts.deferred() if self._peers.count > 1 else nullcontext()
 
     def _iterate(self) -> None:
         plan, settings, progress = self._plan, self._settings, self._progress
         # An iteration's randomness follows from its number, so a broken one can be run again.
-        set_seed(
-            int(np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0])
-        )
-        size, started = settings.batch_size, time.perf_counter()
-        prompts = plan.prompts.draw(progress.iterations * size, size, settings.seed)
+        seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
+        set_seed(self._peers.own_seed(int(seed)))
+        size, started = settings.global_batch_size // settings.group_size, time.perf_counter()
+        distinct = plan.prompts.draw(progress.iterations * size, size, settings.seed)
+        prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
         batch = self.trainer.sample(prompts, plan.prompts.columns, is_training=True)
         sampled = time.perf_counter()
-        judgement = plan.reward(batch)
+        judgement = self.trainer.judge(batch)
         judged = time.perf_counter()
 
         with self._interrupts.deferred():
@@ -157,14 +175,15 @@ class Run:
         if not self._plan.checkpoints_hold_state:
             return
         with self._interrupts.deferred():
-            self._progress.log_sizes = self._folder.synced_log_sizes()
+            self._progress.log_sizes = self._peers.on_main("logs", self._folder.synced_log_sizes)
             self.trainer.save_checkpoint(
                 state_of(self._folder.checkpoint(count)), asdict(self._progress)
             )
-            self._folder.prune(count, self._settings.keep_checkpoints)
+            if self._peers.is_main:
+                self._folder.prune(count, self._settings.keep_checkpoints)
 
     def _save_what_is_finished(self, stop: BaseException) -> None:
-        if not self._is_whole or not self._progress.iterations or isinstance(stop, OSError):
+        if not self._can_save(stop):
             if counts := self._folder.checkpoints():
                 stop.add_note(f"Resuming goes on from {self._folder.checkpoint(counts[0])}.")
             return
@@ -176,11 +195,19 @@ class Run:
             f"{self._folder.path}. To go on, run again with --resume (resume=True)."
         )
 
+    def _can_save(self, stop: BaseException) -> bool:
+        if self._peers.count > 1 and not is_known_to_all(stop):
+            return False
+        is_ready = self._is_whole and not isinstance(stop, OSError)
+        done = self._peers.exchange("stopping", self._progress.iterations if is_ready else 0)
+        return 0 < min(done) == max(done)
+
     def _restore(self) -> None:
         if self._plan.resume_from is not None:
             self._load(Path(self._plan.resume_from))
         elif self._settings.resume:
-            checkpoints = [self._folder.checkpoint(n) for n in self._folder.checkpoints()]
+            counts = self._peers.on_main("resuming", self._folder.checkpoints)
+            checkpoints = [self._folder.checkpoint(count) for count in counts]
             for checkpoint in checkpoints:
                 try:
                     return self._load(checkpoint)

@@ -8,8 +8,9 @@ import torch
 from torch import nn
 
 from ppotune.errors import InputError, optional_import
+from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.run.settings import RunSettings
-from ppotune.trainer.assembly import can_fuse
+from ppotune.trainer.optimizer import can_fuse, parameter_groups
 
 _TORCH = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 _BITSANDBYTES = {"adam_8bit": "Adam8bit", "adamw_8bit": "AdamW8bit", "lion": "Lion"}
@@ -20,9 +21,10 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def named_optimizer(settings: RunSettings, model: nn.Module) -> torch.optim.Optimizer:
-    name = settings.optimizer
-    trained = [p for p in model.parameters() if p.requires_grad]
+def named_optimizer(
+    settings: RunSettings, model: PreTrainedModelWrapper, value_model: nn.Module | None = None
+) -> torch.optim.Optimizer:
+    name, trained = settings.optimizer, parameter_groups(settings, model, value_model)
     options: dict[str, Any] = {"lr": settings.learning_rate}
     if "lr" in settings.optimizer_kwargs:
         raise InputError("optimizer_kwargs holds lr. Set learning_rate instead.")
@@ -30,7 +32,7 @@ def named_optimizer(settings: RunSettings, model: nn.Module) -> torch.optim.Opti
         kind = _TORCH[name]
         if (
             name != "sgd"
-            and can_fuse(settings, trained)
+            and can_fuse(settings, model)
             and "foreach" not in settings.optimizer_kwargs
         ):
             options["fused"] = True

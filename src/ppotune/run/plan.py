@@ -19,10 +19,12 @@ class Plan:
     tokenizer: Any
     prompts: PromptSet
     eval_prompts: PromptSet | None
-    reward: Reward
+    reward: Reward | None
+    """None on a process that leaves judging to the main one."""
     metric_fn: Callable[..., Any] | None
     optimizer: torch.optim.Optimizer
     scheduler: Any
+    value_model: torch.nn.Module | None = None
 
     counts_updates: bool = False
     """Whether the run's length, intervals and schedule count optimizer updates, not iterations."""

@@ -4,18 +4,13 @@ import os
 from typing import Any
 
 from peft import LoraConfig, PeftConfig
-from transformers import AutoTokenizer
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ppotune.errors import InputError
 from ppotune.models.anatomy import block_stacks
-from ppotune.models.loading import explained_failures, model_config
+from ppotune.models.loading import explained_failures, model_config, unsharded, with_default_dtype
 from ppotune.models.reference import freeze_lower_layers
-from ppotune.models.wrappers import (
-    AutoModelForCausalLMWithValueHead,
-    AutoModelForSeq2SeqLMWithValueHead,
-    PreTrainedModelWrapper,
-    language_model,
-)
+from ppotune.models.wrappers import PreTrainedModelWrapper, language_model, wrapper_for
 from ppotune.run.settings import RunSettings
 
 
@@ -56,7 +51,7 @@ def _wrapped(
             target_modules="all-linear",
             task_type="SEQ_2_SEQ_LM" if is_seq2seq else "CAUSAL_LM",
         )
-    kind = AutoModelForSeq2SeqLMWithValueHead if is_seq2seq else AutoModelForCausalLMWithValueHead
+    kind = wrapper_for(is_encoder_decoder=is_seq2seq)
     return kind.from_pretrained(model, peft_config=peft_config, **options)
 
 
@@ -67,6 +62,22 @@ def _freeze_below(policy: PreTrainedModelWrapper, unfrozen: int | None) -> None:
     if unfrozen > blocks:
         raise InputError(f"num_layers_unfrozen is {unfrozen}, but the model has {blocks} blocks.")
     freeze_lower_layers(policy.pretrained_model, blocks - unfrozen)
+
+
+def load_value_model(model: Any, settings: RunSettings) -> Any:
+    """By name, a classifier keeps its score layer, and a language model gets a value head."""
+    if not isinstance(model, str | os.PathLike):
+        return model
+    options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
+    with explained_failures(f"the value model {model}"):
+        config = model_config(model, options)
+        if not any("SequenceClassification" in name for name in config.architectures or ()):
+            kind = wrapper_for(is_encoder_decoder=config.is_encoder_decoder)
+            return kind.from_pretrained(model, **options)
+        with unsharded():
+            return AutoModelForSequenceClassification.from_pretrained(
+                model, **with_default_dtype(options)
+            )
 
 
 def load_tokenizer(tokenizer: Any, model: Any, trust_remote_code: bool, **options: Any) -> Any:

@@ -5,7 +5,7 @@ from importlib.resources import files
 
 from jinja2 import Environment
 
-from ppotune.run.charts import CHARTS, draw
+from ppotune.run.charts import draw, titles_for
 from ppotune.run.health import diagnose
 from ppotune.run.history import History
 from ppotune.run.settings import RunSettings
@@ -19,7 +19,7 @@ def render_report(history: History, settings: RunSettings, status: str) -> str:
     environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     environment.filters["printable"] = printable
     template = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    titles = CHARTS if history.metrics else ()
+    titles = titles_for(history)
     return environment.from_string(template).render(
         model=settings.model,
         status=status,

@@ -12,7 +12,13 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from ppotune.errors import InputError
 from ppotune.models.anatomy import context_length, evaluating
-from ppotune.models.loading import Source, explained_failures, held_load_reports, with_default_dtype
+from ppotune.models.loading import (
+    Source,
+    explained_failures,
+    held_load_reports,
+    unsharded,
+    with_default_dtype,
+)
 from ppotune.rollout import Tokens
 from ppotune.rules import COUNT, one_of
 from ppotune.run.prompts.rows import Messages
@@ -121,15 +127,25 @@ def _load(name: str, tokenizer: Any, options: dict[str, Any]) -> tuple[Any, Any]
     with explained_failures(f"the reward model {name}"):
         source = Source.of(name, options)
         load = _load_adapter if source.is_adapter() else _load_whole
-        model = load(source, options)
+        with unsharded():
+            model = load(source, options)
         tokenizer = tokenizer or AutoTokenizer.from_pretrained(source.name, **shared)
     config = model.config.get_text_config()
     if source.is_adapter() and getattr(config, "pad_token_id", None) is None:
         # It decides which token is scored. Reward trainers set it so, and an adapter loses it.
         config.pad_token_id = tokenizer.pad_token_id
     if "device_map" not in options and not getattr(model, "is_quantized", False):
-        model.to(torch.accelerator.current_accelerator(check_available=True) or "cpu")
+        model.to(_own_device())
     return model, tokenizer
+
+
+def _own_device() -> torch.device:
+    """This process's, though no trainer may have chosen it yet."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    if kind is None:
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
+    return torch.device(kind.type, index % torch.accelerator.device_count())
 
 
 def _load_whole(source: Source, options: dict[str, Any]) -> Any:

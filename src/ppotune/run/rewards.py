@@ -29,6 +29,11 @@ class Judgement:
     parts: dict[str, list[float]]
     """Each reward's own totals, before weighting."""
 
+    @classmethod
+    def joined(cls, some: list["Judgement"]) -> "Judgement":
+        parts = {name: [x for each in some for x in each.parts[name]] for name in some[0].parts}
+        return cls([scores for each in some for scores in each.scores], parts)
+
     @property
     def totals(self) -> list[float]:
         return [float(scores.sum()) for scores in self.scores]

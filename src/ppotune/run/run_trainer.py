@@ -1,6 +1,8 @@
 """The trainer as a run uses it: prompts in, samples out, and a say after every update."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from itertools import chain
 from typing import Any
 
 from ppotune.errors import InputError
@@ -9,9 +11,10 @@ from ppotune.run.folder import Record
 from ppotune.run.plan import Plan
 from ppotune.run.prompts.encoding import PromptEncoder
 from ppotune.run.prompts.rows import Prompt
-from ppotune.run.rewards import Scores
+from ppotune.run.rewards import Judgement, Scores
 from ppotune.run.samples import Batch, decoded_sample
 from ppotune.sampling.options import SamplingOptions
+from ppotune.trainer.peers import Peers
 from ppotune.trainer.statistics import Statistics
 from ppotune.trainer.trainer import PPOTrainer
 
@@ -28,25 +31,46 @@ class RunTrainer(PPOTrainer):
             tokenizer=plan.tokenizer,
             optimizer=plan.optimizer,
             lr_scheduler=plan.scheduler,
+            value_model=plan.value_model,
         )
+
+    @property
+    def peers(self) -> Peers:
+        return self._peers
 
     def sample(
         self, prompts: Sequence[Prompt], columns: frozenset[str], *, is_training: bool
     ) -> Batch:
+        """Each process answers its share of the prompts, and all get every sample."""
         settings, is_causal = self._plan.settings, not self.is_encoder_decoder
-        options = self._options(is_training)
-        queries = [self.encoder(prompt) for prompt in prompts]
+        options, own = self._options(is_training), prompts[self._peers.share(len(prompts))]
+        # A process without a share samples too, since under ZeRO stage 3 the others need it to.
+        queries = [self.encoder(prompt) for prompt in own or prompts[:1]]
         drawn = self.generate(queries, return_prompt=False, **options)
         if not is_training:
             self._memory.note_training()
+        outputs = [response.tolist()[0 if is_causal else 1 :] for response in drawn]
+        pairs = list(zip(queries, outputs, strict=True))[: len(own)]
+        everyones = chain.from_iterable(self._peers.exchange("the end of sampling", pairs))
+
         parsed = SamplingOptions.parse(options, self.model.pretrained_model, self.tokenizer, None)
         samples = []
-        for prompt, query, response in zip(prompts, queries, drawn, strict=True):
-            ids = response.tolist()[0 if is_causal else 1 :]
+        for prompt, (query, ids) in zip(prompts, everyones, strict=True):
             facts = {"ended": parsed.has_ended(ids), "is_causal": is_causal}
             stops = settings.stop_sequences
             samples.append(decoded_sample(prompt, query, ids, self.tokenizer, stops, **facts))
         return Batch(samples, columns, self.tokenizer, is_training, "" if is_causal else " ")
+
+    def judge(self, batch: Batch) -> Judgement:
+        """Each process judges its share, or the main one all. All get every score."""
+        reward, peers = self._plan.reward, self._peers
+        own = batch.samples
+        if not self._plan.settings.reward_on_main:
+            own = own[peers.share(len(own))]
+        parts = peers.together(
+            "the reward", lambda: reward(replace(batch, samples=own)) if reward and own else None
+        )
+        return Judgement.joined([part for part in parts if part is not None])
 
     def rehearse(self) -> None:
         """Raise now if the first prompt or the sampling options cannot work."""
@@ -59,8 +83,13 @@ class RunTrainer(PPOTrainer):
     def learn(self, batch: Batch, scores: list[Scores]) -> Statistics:
         start = decoder_start(self.model.pretrained_model)
         lead = [] if start is None else [start]
-        queries = [sample.prompt_ids for sample in batch.samples]
-        return self.step(queries, [lead + sample.output_ids for sample in batch.samples], scores)
+        own = self._peers.share(len(scores))
+        queries = [sample.prompt_ids for sample in batch.samples[own]]
+        responses = [lead + sample.output_ids for sample in batch.samples[own]]
+        # Rows with equal prompts may differ in the columns that the reward reads.
+        groups = [row // self._plan.settings.group_size for row in range(len(queries))]
+        is_grouped = self.config.compares_in_groups
+        return self.step(queries, responses, scores[own], group_ids=groups if is_grouped else None)
 
     def track(self, figures: Statistics, texts: list[Record]) -> None:
         table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}

@@ -16,13 +16,14 @@ FOR_SCRIPTS = ("model_name", "query_dataset", "dataset_num_proc", "remove_unused
 """Fields of PPOConfig that only a script's own loop reads."""
 _RULES = {
     TEXT.or_none(): "model prompts eval_prompts output_dir prompt_column prompt_template "
-    "reward_model reward_label metric_fn",
+    "reward_model reward_label metric_fn value_model",
     COUNT: "max_new_tokens reward_batch_size lora_rank eval_every",
-    COUNT.or_none(): "iterations max_prompt_tokens checkpoint_every keep_checkpoints",
+    COUNT.or_none(): "iterations samples_per_prompt max_prompt_tokens checkpoint_every "
+    "keep_checkpoints",
     WHOLE: "warmup",
     WHOLE.or_none(): "num_layers_unfrozen eval_size",
     WEIGHT: "unfinished_penalty",
-    SWITCH: "lora keep_best resume overwrite trust_remote_code progress",
+    SWITCH: "lora keep_best resume overwrite trust_remote_code progress reward_on_main",
     one_of(get_args(Side)): "truncation_side reward_truncation_side",
     one_of(get_args(RewardForm)): "reward_form",
     one_of(get_args(OptimizerName)): "optimizer",
@@ -31,6 +32,7 @@ _RULES = {
     FINITE.each(): "reward_weights",
     DICT: "optimizer_kwargs generation_kwargs",
 }
+_DEFAULT_GROUP_SIZE = 4
 _NEEDS = {
     "reward_label": "reward_model",
     "reward_form": "reward_label",
@@ -73,9 +75,13 @@ class _Run:
     """A weight for each reward in the sum: the classifier's first, then the functions'."""
     unfinished_penalty: float = 0.0
     """Taken off the score of a reply that reaches max_new_tokens without ending."""
+    reward_on_main: bool = False
+    """With several processes, the main one alone loads the reward and judges the replies of all."""
 
     iterations: int | None = None
     """Batches to train on. Unset: as many as it takes to see `steps` rows."""
+    samples_per_prompt: int | None = None
+    """Replies to each prompt in a batch. Unset: 4 under grpo and rloo, and otherwise 1."""
     max_new_tokens: int = 32
     """The longest reply."""
     stop_sequences: list[str] = field(default_factory=list)
@@ -88,6 +94,8 @@ class _Run:
     """Train a LoRA adapter instead of the model's own weights."""
     lora_rank: int = 16
     """The adapter's rank."""
+    value_model: str | None = None
+    """A separate critic: a language model or a causal reward model, with the policy's tokenizer."""
     trust_remote_code: bool = False
     """Let the model and the classifier run code from their repositories."""
 
@@ -156,6 +164,20 @@ class RunSettings(PPOConfig, _Run):
                 raise InputError(f"{pair[0]} and {pair[1]} exclude each other. Give one of them.")
         for name in self.generation_kwargs.keys() & {"num_return_sequences", "max_new_tokens"}:
             raise InputError(f"generation_kwargs cannot set {name}: the run does. Leave it out.")
+        if self.compares_in_groups and self.group_size == 1:
+            raise InputError(
+                f"{self.advantage_estimator} compares replies to the same prompt. Set "
+                "samples_per_prompt to 2 or more."
+            )
+        if self.batch_size % self.group_size:
+            raise InputError(
+                f"batch_size ({self.batch_size}) must be a multiple of samples_per_prompt "
+                f"({self.group_size}). Change one of the two."
+            )
+
+    @property
+    def group_size(self) -> int:
+        return self.samples_per_prompt or (_DEFAULT_GROUP_SIZE if self.compares_in_groups else 1)
 
     @property
     def length(self) -> int:

@@ -79,8 +79,7 @@ class SampleMemory:
             self._weights = weights
 
     def _forget_recordings(self) -> None:
-        bare = (replace(row, recording=None, trunk=None) for row in self._rows)
-        self._rows = deque(bare, maxlen=self._rows.maxlen)
+        self._rows = deque(map(Row.bare, self._rows), maxlen=self._rows.maxlen)
 
 
 def _match(prompt: Tokens, response: Tokens, candidates: list[Row], default: float) -> Row:

@@ -1,14 +1,14 @@
 """Draws responses by whichever route can honour the options."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import torch
+from torch import Tensor
 
 from ppotune.config import FastPath
 from ppotune.errors import InputError
-from ppotune.models.anatomy import decoder_start, evaluating, input_device
-from ppotune.models.value_head import ValueHead
+from ppotune.models.anatomy import decoder_start, input_device
 from ppotune.rollout import Recording, Row
 from ppotune.sampling.choice import Chooser
 from ppotune.sampling.fallback import generate_with_transformers
@@ -20,13 +20,13 @@ from ppotune.scoring.reader import Reader
 @torch.no_grad()
 def sample(
     reader: Reader,
-    value_head: ValueHead | None,
+    values_of: Callable[[Tensor], Tensor] | None,
     jobs: Sequence[Job],
     options: SamplingOptions,
     batch_size: int,
     budget: int,
 ) -> list[Row]:
-    """`options.copies` rows for each job, in order. With a value head they may carry recordings."""
+    """`options.copies` rows for each job, in order. With `values_of` they may carry recordings."""
     uses_loop = FastPath.DECODE_LOOP in reader.paths and not options.foreign
     # Neighbours in this order have similar lengths, and equal prompts meet.
     order = sorted(range(len(jobs)), key=lambda i: (len(jobs[i].prompt), jobs[i].prompt))
@@ -36,7 +36,7 @@ def sample(
             indices = order[start : start + batch_size]
             batch = [jobs[index] for index in indices]
             if uses_loop:
-                drawn = _from_loop(reader, value_head, batch, options, budget)
+                drawn = _from_loop(reader, values_of, batch, options, budget)
             else:
                 drawn = _from_transformers(reader, batch, options)
             for place, index in enumerate(indices):
@@ -57,7 +57,7 @@ def _from_transformers(reader: Reader, jobs: list[Job], options: SamplingOptions
 
 def _from_loop(
     reader: Reader,
-    value_head: ValueHead | None,
+    values_of: Callable[[Tensor], Tensor] | None,
     jobs: list[Job],
     options: SamplingOptions,
     budget: int,
@@ -75,14 +75,13 @@ def _from_loop(
         Row(prompt, each.tokens, options.temperature, options.biases)
         for prompt, each in zip(prompts, decoded, strict=True)
     ]
-    if value_head is None or FastPath.SAMPLE_REUSE not in reader.paths:
+    if values_of is None or FastPath.SAMPLE_REUSE not in reader.paths:
         return rows
-    with evaluating(value_head):
-        return [
-            replace(
-                row,
-                recording=Recording(each.logprobs, value_head(each.states).squeeze(-1)),
-                trunk=None if each.trunk is None else (each.trunk,),
-            )
-            for row, each in zip(rows, decoded, strict=True)
-        ]
+    return [
+        replace(
+            row,
+            recording=Recording(each.logprobs, values_of(each.states)),
+            trunk=None if each.trunk is None else (each.trunk,),
+        )
+        for row, each in zip(rows, decoded, strict=True)
+    ]

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ppotune.config import FastPath
-from ppotune.models.anatomy import LanguageModel, attention_reach, decoder_start, input_device
+from ppotune.models.anatomy import LanguageModel, decoder_start, input_device
 from ppotune.rollout import Row, Tokens
 from ppotune.scoring.layout import (
     Layout,
@@ -15,6 +15,7 @@ from ppotune.scoring.layout import (
     context,
     packed_layout,
     padded_layout,
+    sent,
 )
 
 
@@ -36,23 +37,23 @@ class Group:
         """The index of these rows' response tokens in a (batch rows, longest response) tensor."""
         lengths = [len(row.response) for row in self.rows]
         rows = torch.tensor(self.indices).repeat_interleave(torch.tensor(lengths))
-        return rows.to(device), torch.cat([torch.arange(n) for n in lengths]).to(device)
+        return sent(rows, device), sent(torch.cat([torch.arange(n) for n in lengths]), device)
 
     def targets(self, device: torch.device) -> Tensor:
-        return torch.tensor([token for row in self.rows for token in row.response], device=device)
+        return sent([token for row in self.rows for token in row.response], device)
 
     def temperatures(self, device: torch.device) -> Tensor:
         each = [row.temperature for row in self.rows for _ in row.response]
-        return torch.tensor(each, dtype=torch.float32, device=device)
+        return sent(torch.tensor(each, dtype=torch.float32), device)
 
 
 def split(
-    rows: dict[int, Row], model: LanguageModel, paths: frozenset[FastPath], budget: int
+    rows: dict[int, Row], paths: frozenset[FastPath], budget: int, attention_reach: int
 ) -> list[Group]:
     """Group rows, given by their place in the batch. A row over the budget goes alone."""
     contexts = {index: context(row) for index, row in rows.items()}
     # Windows are counted in slots, not in positions, so a pack must fit inside one.
-    pack_size = min(budget, attention_reach(model) or budget) if FastPath.PACKING in paths else 0
+    pack_size = min(budget, attention_reach) if FastPath.PACKING in paths else 0
     short = {index: tokens for index, tokens in contexts.items() if len(tokens) <= pack_size}
     long = {index: len(tokens) for index, tokens in contexts.items() if index not in short}
 

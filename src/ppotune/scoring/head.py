@@ -27,9 +27,9 @@ class Head(Protocol):
         """(tokens, vocabulary), in fp32."""
 
     def score(
-        self, features: Tensor, targets: Tensor, temperatures: Tensor
+        self, features: Tensor, targets: Tensor, temperatures: Tensor, *, trains_entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        """Each target's log-prob, with gradient, and each distribution's entropy, without."""
+        """Each target's log-prob, and each distribution's entropy."""
 
 
 class PlainHead:
@@ -39,10 +39,11 @@ class PlainHead:
         return features.float()
 
     def score(
-        self, features: Tensor, targets: Tensor, temperatures: Tensor
+        self, features: Tensor, targets: Tensor, temperatures: Tensor, *, trains_entropy: bool
     ) -> tuple[Tensor, Tensor]:
         logits = self.logits(features) / temperatures[:, None]
-        return logprobs_from_logits(logits, targets), entropy_from_logits(logits.detach())
+        entropy = entropy_from_logits(logits if trains_entropy else logits.detach())
+        return logprobs_from_logits(logits, targets), entropy
 
 
 @dataclass(frozen=True)
@@ -75,7 +76,7 @@ class ChunkedHead:
         return self.finish(nn.functional.linear(features, self.layer.weight, self.layer.bias))
 
     def score(
-        self, features: Tensor, targets: Tensor, temperatures: Tensor
+        self, features: Tensor, targets: Tensor, temperatures: Tensor, *, trains_entropy: bool
     ) -> tuple[Tensor, Tensor]:
         kind = features.device.type
         autocast = torch.is_autocast_enabled(kind)
@@ -83,10 +84,10 @@ class ChunkedHead:
         weight = self.layer.weight.to(dtype)
         bias = None if self.layer.bias is None else self.layer.bias.to(dtype)
         with torch.autocast(kind, enabled=False):
-            scores: tuple[Tensor, Tensor] = _Score.apply(  # type: ignore[no-untyped-call]
+            logprobs, entropy = _Score.apply(  # type: ignore[no-untyped-call]
                 features.to(dtype), weight, bias, targets, temperatures, self
             )
-        return scores
+        return logprobs, entropy if trains_entropy else entropy.detach()
 
 
 class _Score(torch.autograd.Function):
@@ -117,15 +118,19 @@ class _Score(torch.autograd.Function):
             ctx.last = probabilities, slope
             del all_logprobs, probabilities, slope
         ctx.head = head
-        ctx.save_for_backward(features, weight, bias, targets, temperatures)
-        ctx.mark_non_differentiable(entropy)
+        ctx.save_for_backward(features, weight, bias, targets, temperatures, entropy)
+        ctx.set_materialize_grads(False)
         return logprobs, entropy
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
-        features, weight, bias, targets, temperatures = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+        features, weight, bias, targets, temperatures, entropy = ctx.saved_tensors
         grad = grad * ctx.head.scale / temperatures
+        pull = grad
+        if grad_entropy is not None:
+            grad_entropy = grad_entropy * ctx.head.scale / temperatures
+            pull = grad + grad_entropy * entropy
         grad_features = torch.empty_like(features)
         grad_weight = None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
@@ -137,8 +142,12 @@ class _Score(torch.autograd.Function):
                 probabilities.exp_()
             else:
                 (probabilities, slope), ctx.last = ctx.last, None
-            # The derivative of a log-prob by the logits is one-hot minus the probabilities.
-            grad_logits = probabilities.mul_(-grad[chunk, None])
+            # By the logits, a log-prob's derivative is one-hot - p, and entropy's -p (log p + H).
+            if grad_entropy is None:
+                grad_logits = probabilities.mul_(-pull[chunk, None])
+            else:
+                grad_logits = probabilities.xlogy(probabilities).mul_(-grad_entropy[chunk, None])
+                grad_logits.addcmul_(probabilities, -pull[chunk, None])
             grad_logits.scatter_add_(1, targets[chunk, None], grad[chunk, None])
             if slope is not None:
                 grad_logits.mul_(slope)

@@ -44,6 +44,11 @@ class Layout:
     """One for each stack of blocks: any encoder's, then the decoder's."""
 
 
+def sent(data: Any, device: torch.device) -> Tensor:
+    """The data on the device. A blocking copy would wait for all work that is queued there."""
+    return torch.as_tensor(data).to(device, non_blocking=device.type == "cuda")
+
+
 def context(row: Row, decoder_start: int | None = None) -> Tokens:
     """The tokens that the decoder reads. Its last len(response) outputs predict the response."""
     lead = row.prompt if decoder_start is None else (decoder_start,)
@@ -67,8 +72,9 @@ def pad_rows(
     rows = [torch.tensor(tokens) for tokens in sequences]
     ids = pad_sequence(rows, batch_first=True, padding_side=side)
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)
-    slots = mask.flatten().nonzero().squeeze(1).to(device).split([len(row) for row in rows])
-    return ids.to(device), mask.to(device), Placement((len(rows), ids.shape[1]), list(slots))
+    slots = mask.flatten().nonzero().squeeze(1)
+    by_row = list(sent(slots, device).split([len(row) for row in rows]))
+    return sent(ids, device), sent(mask, device), Placement((len(rows), ids.shape[1]), by_row)
 
 
 def padded_layout(rows: Sequence[Row], device: torch.device, decoder_start: int | None) -> Layout:
@@ -98,11 +104,11 @@ def packed_layout(rows: Sequence[Row], device: torch.device, dtype: torch.dtype)
         tokens += current[shared:]
         positions += range(shared, len(current))
         previous = current
-    slots = [torch.tensor(path, device=device) for path in paths]
+    slots = [sent(path, device) for path in paths]
     placement = Placement((1, len(tokens)), slots)
     inputs = {
-        "input_ids": torch.tensor([tokens], device=device),
-        "position_ids": torch.tensor([positions], device=device),
+        "input_ids": sent([tokens], device),
+        "position_ids": sent([positions], device),
         "attention_mask": _ancestor_mask(paths, len(tokens), device, dtype),
     }
     return Layout(inputs, _predictors(rows, placement), (placement,))
@@ -118,6 +124,6 @@ def _ancestor_mask(
         newest = max(newest, path[-1])
         last_descendant[path] = newest
     slot = torch.arange(size, device=device)
-    visible = (slot <= slot[:, None]) & (slot[:, None] <= last_descendant.to(device))
+    visible = (slot <= slot[:, None]) & (slot[:, None] <= sent(last_descendant, device))
     mask = torch.zeros(1, 1, size, size, dtype=dtype, device=device)
     return mask.masked_fill_(~visible, torch.finfo(dtype).min)

@@ -126,7 +126,8 @@ def _observe_replayed(reader: Reader, rows: list[Row]) -> Observation:
 _ATTEMPTS: dict[FastPath, Callable[[Reader, list[Row]], Observation]] = {
     FastPath.BATCHING: observe,
     FastPath.PACKING: _observe_packed,
-    FastPath.RESPONSE_HEAD: _observe_head,
+    FastPath.RESPONSE_HEAD: observe,
+    FastPath.CHUNKED_HEAD: _observe_head,
     FastPath.FUSED_ACTIVATIONS: observe,
     FastPath.FROZEN_TRUNK: _observe_replayed,
 }

@@ -9,7 +9,13 @@ from typing import Any
 from torch import Tensor, nn
 
 from ppotune.config import FastPath
-from ppotune.models.anatomy import LanguageModel, evaluating, last_hidden_state, without_peft
+from ppotune.models.anatomy import (
+    LanguageModel,
+    attention_reach,
+    evaluating,
+    last_hidden_state,
+    without_peft,
+)
 from ppotune.rollout import Row
 from ppotune.scoring.batching import Group, split
 from ppotune.scoring.head import ChunkedHead, Head, PlainHead
@@ -49,14 +55,20 @@ class Reader:
         with evaluating(self.model), fused_activations(self.model) if fuse else nullcontext():
             yield
 
-    def split(self, rows: dict[int, Row], budget: int) -> list[Group]:
-        return split(rows, self.model, self.paths, budget)
+    def split(self, rows: dict[int, Row], budget: int, *others: "Reader | None") -> list[Group]:
+        """Groups that suit the `others` too."""
+        readers = [self, *filter(None, others)]
+        paths = frozenset.intersection(*(reader.paths for reader in readers))
+        reach = min(attention_reach(reader.model) or budget for reader in readers)
+        return split(rows, paths, budget, reach)
 
     def read(self, layout: Layout, rows: Sequence[Row] = ()) -> Readout:
         """One forward pass. If all the layout's `rows` know their trunk states, it starts there."""
         inputs = {"use_cache": False, "return_dict": True} | layout.inputs
         with self._replaying_trunk(layout, rows):
-            if FastPath.RESPONSE_HEAD in self.paths:
+            if self.model.get_output_embeddings() is None:
+                return self._read_without_head(layout, inputs)
+            if self.paths & {FastPath.RESPONSE_HEAD, FastPath.CHUNKED_HEAD}:
                 return self._read_before_head(layout, inputs)
             output = self.model(**inputs, output_hidden_states=True)
         states = _at_predictors(last_hidden_state(output), layout)
@@ -76,23 +88,31 @@ class Reader:
         by_stack = zip(layout.placements, zip(*known, strict=True), strict=True)
         return self.trunk.replaying([placement.spread(states) for placement, states in by_stack])
 
+    def _read_without_head(self, layout: Layout, inputs: dict[str, Any]) -> Readout:
+        """The body of a classifier that serves as a critic."""
+        output = self.model(**inputs)
+        states = _at_predictors(output.last_hidden_state, layout)
+        return Readout(states, states, PlainHead(), output)
+
     def _read_before_head(self, layout: Layout, inputs: dict[str, Any]) -> Readout:
-        head = ChunkedHead.of(self.model)
+        """The model's own head gets the predictors alone, or nothing if ours takes over."""
+        chunked = ChunkedHead.of(self.model) if FastPath.CHUNKED_HEAD in self.paths else None
         states: list[Tensor] = []
         features: list[Tensor] = []
 
         def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
-            features.append(args[0])
-            return args[0][:, :0].detach()
+            features.append(_at_predictors(args[0], layout))
+            return features[0][None, :0].detach() if chunked else features[0][None]
 
-        decoder = without_peft(self.model).get_decoder()
+        decoder, head = without_peft(self.model).get_decoder(), self.model.get_output_embeddings()
         with ExitStack() as hooks:
             hooks.enter_context(decoder.register_forward_hook(partial(keep_hidden_states, states)))
-            hooks.enter_context(head.layer.register_forward_pre_hook(intercept))
+            hooks.enter_context(head.register_forward_pre_hook(intercept))
             output = self.model(**inputs)
-        return Readout(
-            _at_predictors(states[0], layout), _at_predictors(features[0], layout), head, output
-        )
+        last = _at_predictors(states[0], layout)
+        if chunked:
+            return Readout(last, features[0], chunked, output)
+        return Readout(last, output.logits[0], PlainHead(), output)
 
 
 def _at_predictors(grid: Tensor, layout: Layout) -> Tensor:

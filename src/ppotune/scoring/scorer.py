@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
@@ -35,13 +35,27 @@ class TokenScores(NamedTuple):
 @dataclass
 class Scorer:
     policy: Reader
-    value_head: ValueHead
     reference: Reader
+    value_head: ValueHead | None
+    """None where the estimator has no critic. Values are then zero."""
+    critic: Reader | None
+    """The model whose states the value head reads, unless that is the policy."""
     token_budget: int
+
+    @property
+    def readers(self) -> list[Reader]:
+        return [self.policy, self.reference, *filter(None, [self.critic])]
+
+    @property
+    def heads(self) -> list[ValueHead]:
+        return [] if self.value_head is None else [self.value_head]
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        with self.policy.active(), self.reference.active(), evaluating(self.value_head):
+        with ExitStack() as contexts:
+            for reader in self.readers:
+                contexts.enter_context(reader.active())
+            contexts.enter_context(evaluating(*self.heads))
             yield
 
     def within_memory(self, work: Callable[[], Result]) -> Result:
@@ -49,8 +63,8 @@ class Scorer:
         while True:
             try:
                 return work()
-            except torch.OutOfMemoryError:
-                if self.token_budget <= _SMALLEST_BUDGET:
+            except RuntimeError as failure:
+                if not _is_out_of_memory(failure) or self.token_budget <= _SMALLEST_BUDGET:
                     raise
             # Out here the traceback has let go of the failed pass's tensors.
             gc.collect()
@@ -58,28 +72,44 @@ class Scorer:
             warn(f"Memory ran out, so token_budget is now {self.token_budget}.")
 
     def split(self, rollout: Rollout, indices: list[int]) -> list[Group]:
-        return self.policy.split({i: rollout.rows[i] for i in indices}, self.token_budget)
+        rows = {index: rollout.rows[index] for index in indices}
+        return self.policy.split(rows, self.token_budget, self.critic)
 
-    def score(self, group: Group) -> TokenScores:
-        """The current policy's view of a group, with gradient."""
-        return self._scores(group, self.policy.read(group.layout(self.policy.model), group.rows))
+    def score(self, group: Group, *, trains_entropy: bool) -> TokenScores:
+        """The current policy's and critic's view of a group, with gradient."""
+        readout = _read(self.policy, group)
+        logprobs, entropy = _target_scores(group, readout, trains_entropy=trains_entropy)
+        values = self._values((_read(self.critic, group) if self.critic else readout).states)
+        return TokenScores(logprobs.to(values.device), entropy.to(values.device), values)
+
+    def policy_values(self, states: Tensor) -> Tensor:
+        """The values that the policy's own states give: zeros, unless the head reads those."""
+        if self.critic is not None:
+            return states.new_zeros(len(states), dtype=torch.float32)
+        with evaluating(*self.heads):
+            return self._values(states)
+
+    def _values(self, states: Tensor) -> Tensor:
+        if self.value_head is None:
+            return states.new_zeros(len(states), dtype=torch.float32)
+        values: Tensor = self.value_head(states).squeeze(-1)
+        return values
 
     @torch.no_grad()
     def assess(self, rollout: Rollout, kl_penalty: KLPenalty) -> Assessment:
         """The view of the old policy and of the reference. The rows gain their trunk states."""
         rows, logprobs, values = self._under_policy(rollout)
         rollout = replace(rollout, rows=rows)
+        if self.critic is not None:
+            values = self._under_critic(self.critic, rollout)
         ref_logprobs, kl = self._under_reference(rollout, exact=kl_penalty == "full")
         penalties = (
             kl if kl_penalty == "full" else SAMPLED_PENALTIES[kl_penalty](logprobs - ref_logprobs)
         )
-        _require_finite(rollout.mask, policy=logprobs + values, reference=ref_logprobs + penalties)
+        _require_finite(
+            rollout.mask, policy=logprobs, critic=values, reference=ref_logprobs + penalties
+        )
         return Assessment(rollout, logprobs, values, ref_logprobs, penalties)
-
-    def _scores(self, group: Group, readout: Readout) -> TokenScores:
-        logprobs, entropy = _target_scores(group, readout)
-        values = self.value_head(readout.states).squeeze(-1)
-        return TokenScores(logprobs.to(values.device), entropy.to(values.device), values)
 
     def _under_policy(self, rollout: Rollout) -> tuple[tuple[Row, ...], Tensor, Tensor]:
         rows = list(rollout.rows)
@@ -96,9 +126,9 @@ class Scorer:
         """The rows with what sampling would have recorded."""
         layout = group.layout(self.policy.model)
         readout, trunk = self.policy.read_keeping_trunk(layout)
-        scores = self._scores(group, readout)
+        logprobs, values = _target_scores(group, readout)[0], self.policy_values(readout.states)
         lengths = [len(row.response) for row in group.rows]
-        recordings = map(Recording, scores.logprobs.split(lengths), scores.values.split(lengths))
+        recordings = map(Recording, logprobs.split(lengths), values.split(lengths))
         stacks = [
             where.collect(grid) for where, grid in zip(layout.placements, trunk, strict=False)
         ]
@@ -107,23 +137,28 @@ class Scorer:
             for i, (row, recording) in enumerate(zip(group.rows, recordings, strict=True))
         ]
 
+    def _under_critic(self, critic: Reader, rollout: Rollout) -> Tensor:
+        values = torch.zeros_like(rollout.mask, dtype=torch.float32)
+        for group in critic.split(dict(enumerate(rollout.rows)), self.token_budget):
+            found = self._values(_read(critic, group).states)
+            values[group.cells(values.device)] = found.to(values.device)
+        return values
+
     def _under_reference(self, rollout: Rollout, *, exact: bool) -> tuple[Tensor, Tensor]:
         """The reference's log-probs and, if `exact`, the KL over the vocabulary."""
         logprobs = torch.zeros_like(rollout.mask, dtype=torch.float32)
         kl = torch.zeros_like(logprobs)
-        # The exact KL reads both models on the same groups, so those must suit both.
-        paths = self.reference.paths & self.policy.paths if exact else self.reference.paths
-        splitter = replace(self.reference, paths=paths)
-        for group in splitter.split(dict(enumerate(rollout.rows)), self.token_budget):
+        rows = dict(enumerate(rollout.rows))
+        for group in self.reference.split(rows, self.token_budget, self.policy if exact else None):
             cells = group.cells(logprobs.device)
-            readout = self.reference.read(group.layout(self.reference.model), group.rows)
+            readout = _read(self.reference, group)
             logprobs[cells] = _target_scores(group, readout)[0].to(logprobs.device)
             if exact:
                 kl[cells] = self._exact_kl(group, readout).to(kl.device)
         return logprobs, kl
 
     def _exact_kl(self, group: Group, reference: Readout) -> Tensor:
-        policy = self.policy.read(group.layout(self.policy.model), group.rows)
+        policy = _read(self.policy, group)
         temperatures = group.temperatures(policy.features.device)[:, None]
 
         def logprobs(readout: Readout, chunk: slice) -> Tensor:
@@ -134,9 +169,24 @@ class Scorer:
         return torch.cat([exact_kl(logprobs(policy, c), logprobs(reference, c)) for c in parts])
 
 
-def _target_scores(group: Group, readout: Readout) -> tuple[Tensor, Tensor]:
+def _read(reader: Reader, group: Group) -> Readout:
+    return reader.read(group.layout(reader.model), group.rows)
+
+
+def _target_scores(
+    group: Group, readout: Readout, *, trains_entropy: bool = False
+) -> tuple[Tensor, Tensor]:
     device = readout.features.device
-    return readout.head.score(readout.features, group.targets(device), group.temperatures(device))
+    targets, temperatures = group.targets(device), group.temperatures(device)
+    return readout.head.score(
+        readout.features, targets, temperatures, trains_entropy=trains_entropy
+    )
+
+
+def _is_out_of_memory(failure: RuntimeError) -> bool:
+    # The CPU's allocator and Apple's raise plain errors.
+    signs = ("can't allocate memory", "out of memory")
+    return isinstance(failure, torch.OutOfMemoryError) or any(s in str(failure) for s in signs)
 
 
 def _require_finite(mask: Tensor, **outputs: Tensor) -> None:

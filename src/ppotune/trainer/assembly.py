@@ -1,35 +1,66 @@
-"""Gets the caller's models and optimizer ready for training, or says why they cannot train."""
+"""Gets the caller's models ready for training, or says why they cannot train."""
 
-from collections.abc import Iterable
 from typing import Any
 
-import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ppotune.config import FastPath, PPOConfig
-from ppotune.errors import InputError, warn
-from ppotune.models.anatomy import decoder_start, without_peft
+from ppotune.errors import InputError
+from ppotune.models.anatomy import LanguageModel, decoder_start, without_peft
+from ppotune.models.critic import Critic, own_parameters, with_own_top_blocks
 from ppotune.models.precision import trains_in_half_precision, widen_to_fp32
 from ppotune.models.reference import create_reference_model, freeze_lower_layers
-from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
+from ppotune.models.wrappers import PreTrainedModelWrapper, language_model, wrapper_for
 from ppotune.sampling.probe import with_sampling_paths
 from ppotune.scoring.probe import Probe
 from ppotune.scoring.reader import Reader
 from ppotune.scoring.scorer import Scorer
 from ppotune.scoring.trunk import Trunk
+from ppotune.trainer.backends.local import Learner
+from ppotune.trainer.runtime import Runtime
 
 _CPU_TOKEN_BUDGET = 768
 _ACCELERATOR_TOKEN_BUDGET = 4096
-_FUSED_ADAM_DEVICES = ("cpu", "cuda", "mps", "xpu")
 
 
-def check_models(model: Any, ref_model: Any) -> None:
-    if not isinstance(model, PreTrainedModelWrapper):
+def as_policy(model: Any, config: PPOConfig, value_model: Any) -> PreTrainedModelWrapper:
+    """A plain model is wrapped, where its own value head would lie idle anyway."""
+    if isinstance(model, PreTrainedModelWrapper):
+        return model
+    needs_head = config.has_critic and value_model is None and not config.num_value_layers
+    if needs_head or not isinstance(without_peft(model), PreTrainedModel):
         raise InputError(
             f"model is a {type(model).__name__}, which has no value head. Wrap it: "
-            "AutoModelForCausalLMWithValueHead.from_pretrained(model)."
+            "AutoModelForCausalLMWithValueHead.from_pretrained(model). A plain model suits an "
+            'advantage_estimator without a critic, such as "grpo".'
         )
+    return wrapper_for(is_encoder_decoder=model.config.is_encoder_decoder)(model)
+
+
+def check_value_model(
+    value_model: Any, config: PPOConfig, model: PreTrainedModelWrapper, ref_model: Any
+) -> None:
+    if value_model is None:
+        return
+    if not config.has_critic or config.num_value_layers:
+        other = "num_value_layers" if config.has_critic else "an estimator without a critic"
+        raise InputError(f"value_model cannot be used with {other}. Leave one of them out.")
+    Critic.of(value_model, model)
+    trained = {p for p in own_parameters(value_model, model) if p.requires_grad}
+    if not trained:
+        raise InputError("value_model has no weight of its own that trains. Load it separately.")
+    if ref_model is not None and not trained.isdisjoint(ref_model.parameters()):
+        raise InputError("value_model trains, so it cannot be the reference too. Load it twice.")
+
+
+def check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: Any) -> None:
+    for each in (model, ref_model, value_model):
+        if isinstance(each, nn.Module) and any(hasattr(p, "ds_id") for p in each.parameters()):
+            raise InputError(
+                f"A {type(each).__name__} is sharded by ZeRO stage 3 already. Load it again by "
+                "name, with AutoModelForCausalLMWithValueHead.from_pretrained."
+            )
     policy = model.pretrained_model
     if getattr(policy, "is_quantized", False) and not model.is_peft_model:
         raise InputError("Quantised weights cannot train. Pass a peft_config to from_pretrained.")
@@ -71,43 +102,80 @@ def require_fixed_reference(model: nn.Module, ref_model: nn.Module) -> None:
         )
 
 
-def prepared_reference(
-    model: PreTrainedModelWrapper, ref_model: nn.Module | None, num_shared_layers: int | None
-) -> nn.Module:
-    """Freeze and widen the policy as needed, and give its reference."""
+def require_unchanged(
+    config: PPOConfig, scorer: Scorer, model: nn.Module, ref_model: nn.Module
+) -> None:
+    """Raise if something that the trainer was built around has changed since."""
+    require_fixed_reference(model, ref_model)
+    if scorer.policy.trunk is not None and not scorer.policy.trunk.is_frozen():
+        raise InputError(
+            "Blocks that were frozen when the trainer was built now require gradients, and "
+            "would get none. Choose what trains first, then build the trainer."
+        )
+    if config.has_critic != (scorer.value_head is not None):
+        raise InputError(
+            "advantage_estimator has gained or lost its critic since the trainer was built. "
+            "Build a new trainer."
+        )
+
+
+def assembled(
+    config: PPOConfig,
+    runtime: Runtime,
+    model: PreTrainedModelWrapper,
+    ref_model: nn.Module | None,
+    value_model: nn.Module | None,
+    num_shared_layers: int | None,
+) -> Learner:
+    """Freeze, widen and place the models as needed, and make those that were not given."""
+    runtime.place(model)
     if num_shared_layers is not None:
         freeze_lower_layers(model.pretrained_model, num_shared_layers)
         if not any(p.requires_grad for p in model.pretrained_model.parameters()):
             raise InputError(
                 f"num_shared_layers={num_shared_layers} leaves nothing to train. Share fewer."
             )
+    if not runtime.keeps_master_weights:
+        _widen(model, ref_model, value_model)
+    reference = create_reference_model(model) if ref_model is None else ref_model
+    if config.num_value_layers:
+        value_model = with_own_top_blocks(model, config.num_value_layers)
+    for other in (reference, value_model):
+        if other is not None:
+            runtime.place(other)
+    return Learner(model, reference, value_model)
+
+
+def _widen(model: nn.Module, ref_model: nn.Module | None, value_model: nn.Module | None) -> None:
     if trains_in_half_precision(model):
         widen_to_fp32(model)
         if ref_model is not None and not getattr(language_model(ref_model), "is_quantized", False):
             # Otherwise the two would round differently, and KL would not start at 0.
             widen_to_fp32(ref_model)
-    return create_reference_model(model) if ref_model is None else ref_model
+    if value_model is not None and trains_in_half_precision(value_model):
+        widen_to_fp32(value_model)
 
 
-def wanted_paths(config: PPOConfig) -> frozenset[FastPath]:
-    disabled = set(map(FastPath, config.disabled_fast_paths))
-    return frozenset(FastPath) - disabled if config.fast_paths else frozenset()
-
-
-def probed_scorer(
-    config: PPOConfig, model: PreTrainedModelWrapper, ref_model: nn.Module, device: torch.device
-) -> Scorer:
+def probed_scorer(config: PPOConfig, runtime: Runtime, learner: Any) -> Scorer:
     """A scorer with every wanted fast path that these models pass."""
-    wanted = wanted_paths(config)
-    policy, reference = model.pretrained_model, language_model(ref_model)
-    trunk = Trunk.find(policy) if FastPath.FROZEN_TRUNK in wanted else None
-    policy_reader = _probed_reader(policy, wanted, trunk)
-    trunk = policy_reader.trunk
-    is_shared = trunk is not None and trunk.parameters <= set(reference.parameters())
-    reference_trunk = Trunk.of(reference, trunk.depth) if trunk and is_shared else None
-    reference_reader = _probed_reader(reference, wanted, reference_trunk)
-    budget = _CPU_TOKEN_BUDGET if device.type == "cpu" else _ACCELERATOR_TOKEN_BUDGET
-    return Scorer(policy_reader, model.v_head, reference_reader, config.token_budget or budget)
+    wanted = config.wanted_paths - runtime.barred_paths
+    model = learner.policy.pretrained_model
+    trunk = Trunk.find(model) if FastPath.FROZEN_TRUNK in wanted else None
+    policy = _probed_reader(model, wanted, trunk)
+
+    def beside_the_policy(other: LanguageModel, wanted: frozenset[FastPath]) -> Reader:
+        trunk = policy.trunk
+        if trunk is None or not trunk.parameters <= set(other.parameters()):
+            return _probed_reader(other, wanted, None)
+        return _probed_reader(other, wanted, Trunk.of(other, trunk.depth))
+
+    reference = beside_the_policy(language_model(learner.reference), wanted)
+    head, critic = learner.policy.v_head if config.has_critic else None, None
+    if learner.critic is not None:
+        parts = Critic.of(learner.critic, learner.policy)
+        head, critic = parts.head, beside_the_policy(parts.body, wanted - {FastPath.DECODE_LOOP})
+    budget = _CPU_TOKEN_BUDGET if runtime.device.type == "cpu" else _ACCELERATOR_TOKEN_BUDGET
+    return Scorer(policy, reference, head, critic, config.token_budget or budget)
 
 
 def _probed_reader(model: Any, wanted: frozenset[FastPath], trunk: Trunk | None) -> Reader:
@@ -115,45 +183,3 @@ def _probed_reader(model: Any, wanted: frozenset[FastPath], trunk: Trunk | None)
         return Reader(model)
     probe = Probe(model)
     return with_sampling_paths(probe.reader(model, wanted, trunk), probe, wanted)
-
-
-def default_optimizer(config: PPOConfig, model: nn.Module) -> torch.optim.Optimizer:
-    trained = [p for p in model.parameters() if p.requires_grad]
-    fused = can_fuse(config, trained) or None
-    return torch.optim.Adam(trained, lr=config.learning_rate, fused=fused)
-
-
-def can_fuse(config: PPOConfig, parameters: list[nn.Parameter]) -> bool:
-    is_supported = all(p.device.type in _FUSED_ADAM_DEVICES for p in parameters)
-    return is_supported and FastPath.FUSED_OPTIMIZER in wanted_paths(config)
-
-
-def check_optimizer(optimizer: Any, lr_scheduler: Any, model: PreTrainedModelWrapper) -> None:
-    if lr_scheduler is not None:
-        if not callable(getattr(lr_scheduler, "step", None)):
-            raise InputError(f"lr_scheduler is a {type(lr_scheduler).__name__}, not a scheduler.")
-        driven = getattr(lr_scheduler, "optimizer", optimizer)
-        if optimizer is None or driven not in (optimizer, getattr(optimizer, "optimizer", None)):
-            raise InputError(
-                "lr_scheduler drives another optimizer than the trainer's. Pass the one that it "
-                "was built on as optimizer."
-            )
-    if optimizer is None:
-        return
-    if not isinstance(optimizer, torch.optim.Optimizer):
-        raise InputError(
-            f"optimizer is a {type(optimizer).__name__}. Give a torch optimizer that is built on "
-            "model.parameters()."
-        )
-    held = {p for group in optimizer.param_groups for p in group["params"]}
-    if not _trains_any(held, model.pretrained_model.parameters()):
-        raise InputError(
-            "optimizer holds no trainable weight of the policy. Build it on model.parameters(), "
-            "after the model is wrapped."
-        )
-    if not _trains_any(held, model.v_head.parameters()):
-        warn("optimizer does not train the value head. Build it on the wrapper's parameters().")
-
-
-def _trains_any(held: set[Any], parameters: Iterable[nn.Parameter]) -> bool:
-    return any(p.requires_grad and p in held for p in parameters)

@@ -10,6 +10,7 @@ from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 
 from ppotune.errors import InputError, warn
+from ppotune.trainer.peers import Peers
 
 Collator = Callable[[list[Any]], Any]
 
@@ -29,7 +30,10 @@ def shuffled(rows: int, seed: int, epoch: int) -> np.ndarray[Any, Any]:
 
 
 class Loader:
-    """Whole batches on the device, shuffled unless the data is a stream. It knows its place."""
+    """Whole batches on the device, shuffled unless the data is a stream. It knows its place.
+
+    Each process gets its own part of a batch that all draw alike.
+    """
 
     def __init__(
         self,
@@ -38,15 +42,18 @@ class Loader:
         batch_size: int,
         seed: int,
         device: torch.device,
+        peers: Peers,
     ) -> None:
-        self.dataset, self.collate_fn = dataset, collator or collate_as_lists
+        self.dataset, self.collate_fn, self._peers = dataset, collator or collate_as_lists, peers
         self._is_stream = isinstance(dataset, IterableDataset)
-        self.batch_size = batch_size if self._is_stream else _fitting_size(dataset, batch_size)
+        self.batch_size = batch_size
+        if not self._is_stream:
+            self.batch_size = _fitting_size(dataset, batch_size, peers.count)
         self._seed, self._device = seed, device
         self._epoch, self._batches_given, self._resuming = -1, 0, False
 
     def __len__(self) -> int:
-        return len(self.dataset) // self.batch_size
+        return len(self.dataset) // (self.batch_size * self._peers.count)
 
     def __iter__(self) -> Iterator[Any]:
         if not self._resuming:
@@ -55,18 +62,17 @@ class Loader:
         return self._counted(self._remaining_batches())
 
     def _remaining_batches(self) -> Iterator[Any]:
+        size = self.batch_size * self._peers.count
+        own = self._peers.share(size)
         # Its own generator keeps DataLoader from drawing on the global random state.
-        options: Any = {
-            "collate_fn": self.collate_fn,
-            "drop_last": True,
-            "generator": torch.Generator(),
-        }
+        options: Any = {"drop_last": True, "generator": torch.Generator()}
         if self._is_stream:
-            stream = DataLoader(self.dataset, self.batch_size, **options)
-            return islice(stream, self._batches_given, None)
+            rounds = DataLoader(self.dataset, size, collate_fn=list, **options)
+            return (self.collate_fn(r[own]) for r in islice(rounds, self._batches_given, None))
         order = shuffled(len(self.dataset), self._seed, self._epoch)
-        rows = order[self._batches_given * self.batch_size :].tolist()
-        return iter(DataLoader(self.dataset, self.batch_size, sampler=rows, **options))
+        rows = order[: len(self) * size].reshape(-1, size)[self._batches_given :, own]
+        options |= {"sampler": rows.ravel().tolist(), "collate_fn": self.collate_fn}
+        return iter(DataLoader(self.dataset, self.batch_size, **options))
 
     def _counted(self, batches: Iterator[Any]) -> Iterator[Any]:
         for batch in batches:
@@ -83,7 +89,7 @@ class Loader:
         self._resuming = self._epoch >= 0 and not has_ended
 
 
-def _fitting_size(dataset: Any, batch_size: int) -> int:
+def _fitting_size(dataset: Any, batch_size: int, processes: int) -> int:
     if isinstance(dataset, str | Mapping) or not isinstance(dataset, Sized):
         raise InputError(
             f"dataset is a {type(dataset).__name__}. Give a list of rows, a torch data set or "
@@ -91,9 +97,13 @@ def _fitting_size(dataset: Any, batch_size: int) -> int:
         )
     if not len(dataset):
         raise InputError("dataset is empty. Check the filters that made it.")
-    if len(dataset) < batch_size:
+    share = len(dataset) // processes
+    if not share:
+        raise InputError(f"dataset has {len(dataset)} rows for {processes} processes. Add rows.")
+    if share < batch_size:
+        each = f" on each of {processes} processes" if processes > 1 else ""
         warn(
-            f"dataset has {len(dataset)} rows, fewer than batch_size ({batch_size}), so each pass "
-            "over it is one smaller batch. Add rows or lower batch_size."
+            f"dataset has {len(dataset)} rows, fewer than batch_size ({batch_size}){each}, so each "
+            "pass over it is one smaller batch. Add rows or lower batch_size."
         )
-    return min(batch_size, len(dataset))
+    return min(batch_size, share)

@@ -1,6 +1,7 @@
 """The trainer's `generate`: from the caller's queries to tensors in the form that they expect."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +17,7 @@ from ppotune.sampling.memory import SampleMemory
 from ppotune.sampling.options import SamplingOptions
 from ppotune.sampling.sampler import sample
 from ppotune.scoring.scorer import Scorer
+from ppotune.trainer.backends.local import Backend
 from ppotune.trainer.inputs import InputChecker, is_single_row
 from ppotune.trainer.runtime import Runtime
 
@@ -30,6 +32,7 @@ class Generator:
     checker: InputChecker
     memory: SampleMemory
     runtime: Runtime
+    backend: Backend
     notices: Notices
 
     def __call__(
@@ -60,8 +63,8 @@ class Generator:
             for row, prompt in enumerate(prompts)
         ]
         size = batch_size or _DEFAULT_BATCH_SIZE
-        with self.runtime.autocast():
-            drawn = [sample(policy, self.scorer.value_head, jobs, options, size, budget)]
+        with self.runtime.autocast(), self._reading():
+            drawn = [sample(policy, self.scorer.policy_values, jobs, options, size, budget)]
             if generate_ref_response:
                 drawn.append(sample(self.scorer.reference, None, jobs, options, size, budget))
         self.memory.remember(drawn[0])
@@ -77,6 +80,13 @@ class Generator:
             else:
                 outputs.append(tensors)
         return tuple(outputs) if generate_ref_response else outputs[0]
+
+    def _reading(self) -> AbstractContextManager[None]:
+        models = [self.scorer.policy.model, self.scorer.reference.model]
+        if decoder_start(models[0]) is None:
+            return self.backend.reading(models, whole=[])
+        # transformers runs an encoder by itself, outside its model's forward.
+        return self.backend.reading([], whole=[torch.nn.ModuleList(models)])
 
     def _mention_overruled(self, options: SamplingOptions, given: dict[str, Any]) -> None:
         if options.do_sample and (names := [key for key in options.overruled if key not in given]):

@@ -1,8 +1,8 @@
 """Checks what the caller gives and converts it. Nothing here changes any state of training."""
 
 import reprlib
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import compress
 from numbers import Integral, Real
 from typing import Any
@@ -12,12 +12,33 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from ppotune.errors import InputError, Notices, warn
+from ppotune.errors import InputError, Notices
 from ppotune.models.anatomy import LanguageModel, context_length, decoder_start, vocabulary_size
 from ppotune.rollout import Rollout, Row, Tokens
+from ppotune.trainer.joining import Outline
 
 # Beyond this, the squares in the value loss and in Adam's moments overflow fp32.
 _LARGEST_SCORE = 1e12
+_LOGPROB_ROUNDING = 1e-3
+
+
+@dataclass(frozen=True)
+class Given:
+    """The arguments of `step`, as they came."""
+
+    queries: Any
+    responses: Any
+    scores: Any
+    response_masks: Any
+    group_ids: Any
+    sampling_logprobs: Any
+
+
+@dataclass(frozen=True)
+class CheckedBatch:
+    outline: Outline
+    rollout: Rollout | None
+    """The rows that have something to train on, if any has."""
 
 
 @dataclass(frozen=True)
@@ -61,36 +82,44 @@ class InputChecker:
                 )
         return checked
 
-    def rollout(
+    def batch(
         self,
-        queries: Any,
-        responses: Any,
-        scores: Any,
-        response_masks: Any,
+        given: Given,
         recall: Callable[[list[tuple[Tokens, Tokens]]], list[Row]],
+        owner: int,
         device: torch.device,
-    ) -> Rollout:
-        """The rows that have something to train on. `recall` adds what sampling knows of them."""
-        prompts = self.queries(queries)
-        answers = self._token_rows(responses, "responses")
-        numbers = checked_scores(scores, "scores")
+    ) -> CheckedBatch:
+        """`recall` adds what sampling knows of the rows, and `owner` is this process."""
+        prompts = self.queries(given.queries)
+        answers = self._token_rows(given.responses, "responses")
+        numbers = checked_scores(given.scores, "scores")
         _require_count("responses", answers, len(prompts))
         _require_count("scores", numbers, len(prompts))
-        if response_masks is None:
+        if given.response_masks is None:
             masks = [[True] * len(answer) for answer in answers]
         else:
-            masks = _masks(response_masks, answers, "response_masks")
+            masks = _masks(given.response_masks, answers, "response_masks")
         for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
             if answer and answer[0] == self._limits.decoder_start:
                 answers[row], masks[row] = answer[1:], masks[row][1:]
             self._check_length(row, prompt, answers[row])
         self._check_for_echo(prompts, answers)
+        groups = _groups(given.group_ids, prompts, owner)
+        foreign = _sampling_logprobs(given.sampling_logprobs, masks)
 
-        kept = _usable_rows(masks)
-        rows = recall([(prompts[row], answers[row]) for row in kept])
-        mask = pad_sequence([torch.tensor(masks[row]) for row in kept], batch_first=True)
-        paid = [_token_scores(row, numbers[row], masks[row]) for row in kept]
-        return Rollout(tuple(rows), mask.to(device), pad_sequence(paid, True).to(device))
+        kept = [row for row, mask in enumerate(masks) if any(mask)]
+        outline = Outline(groups, [sum(each) for each in numbers], kept)
+        if not kept:
+            return CheckedBatch(outline, None)
+        known = recall([(prompts[row], answers[row]) for row in kept])
+        rows = [replace(k, group=groups[i], owner=owner) for i, k in zip(kept, known, strict=True)]
+        columns = (
+            [torch.tensor(masks[row]) for row in kept],
+            [_token_scores(row, numbers[row], masks[row]) for row in kept],
+            [foreign[row] for row in kept],
+        )
+        grids = (pad_sequence(column, batch_first=True).to(device) for column in columns)
+        return CheckedBatch(outline, Rollout(tuple(rows), *grids))
 
     def _token_rows(self, rows: Any, name: str) -> list[Tokens]:
         return [self._tokens(row, f"{name}[{i}]") for i, row in enumerate(_as_list(rows, name))]
@@ -233,13 +262,35 @@ def _masks(masks: Any, rows: list[Tokens], name: str) -> list[list[bool]]:
     return checked
 
 
-def _usable_rows(masks: list[list[bool]]) -> list[int]:
-    usable = [row for row, mask in enumerate(masks) if any(mask)]
-    if not usable:
-        raise InputError(
-            "No row has a token to train on: every response is empty or masked out. Check how "
-            "the responses are cut, and response_masks."
-        )
-    if unusable := [row for row, mask in enumerate(masks) if not any(mask)]:
-        warn(f"Rows {unusable} are left out, since their responses are empty or wholly masked.")
-    return usable
+def _groups(ids: Any, prompts: list[Tokens], owner: int) -> list[Hashable]:
+    """An id means something to its own process alone, and a prompt to all."""
+    if ids is None:
+        return list(prompts)
+    listed = [x.tolist() if hasattr(x, "tolist") else x for x in _as_list(ids, "group_ids")]
+    _require_count("group_ids", listed, len(prompts))
+    for row, name in enumerate(listed):
+        if not isinstance(name, int | str):
+            raise InputError(
+                f"group_ids[{row}] is {reprlib.repr(name)}. Give a whole number or a text."
+            )
+    return [("id", owner, name) for name in listed]
+
+
+def _sampling_logprobs(given: Any, masks: list[list[bool]]) -> list[Tensor]:
+    """NaN stands where there is none, and at masked tokens, which no sampler drew."""
+    listed = [None] * len(masks) if given is None else _as_list(given, "sampling_logprobs")
+    _require_count("sampling_logprobs", listed, len(masks))
+    checked = []
+    for row, (entry, mask) in enumerate(zip(listed, masks, strict=True)):
+        name = f"sampling_logprobs[{row}]"
+        remedy = f"Give the log-prob of each of its {len(mask)} generated tokens, or None."
+        numbers = np.full(len(mask), np.nan) if entry is None else _vector(entry, name, remedy)
+        if len(numbers) != len(mask):
+            raise InputError(f"{name} has {len(numbers)} entries. {remedy}")
+        flags = np.array(mask, dtype=bool)
+        trained = numbers[flags]
+        is_valid = np.isfinite(trained) & (trained <= _LOGPROB_ROUNDING)
+        if entry is not None and not is_valid.all():
+            raise InputError(f"{name} holds {trained[~is_valid][0]}. {remedy}")
+        checked.append(torch.tensor(np.where(flags, numbers, np.nan), dtype=torch.float32))
+    return checked

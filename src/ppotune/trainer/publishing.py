@@ -8,12 +8,14 @@ from typing import Any
 from ppotune.config import PPOConfig
 from ppotune.errors import InputError, warn
 from ppotune.models.wrappers import PreTrainedModelWrapper
+from ppotune.trainer.peers import Peers
 
 
 @dataclass
 class BestPublisher:
     config: PPOConfig
     model: PreTrainedModelWrapper
+    peers: Peers
     best_score: float = -math.inf
 
     def __post_init__(self) -> None:
@@ -30,9 +32,13 @@ class BestPublisher:
         options: dict[str, Any] = self.config.push_to_hub_if_best_kwargs
         if not options or steps_done % self.config.compare_steps or mean_score <= self.best_score:
             return
+        if all(self.peers.together("a push", lambda: self._pushed(options))):
+            self.best_score = mean_score
+
+    def _pushed(self, options: dict[str, Any]) -> bool:
         try:
             self.model.push_to_hub(**options)
         except OSError as failure:
             warn(f"{failure}\nTraining goes on.")
-        else:
-            self.best_score = mean_score
+            return False
+        return True

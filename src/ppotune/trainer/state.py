@@ -15,33 +15,41 @@ from ppotune.trainer.checkpoint import Checkpoint
 
 
 def capture(trainer: Any, extra: Any) -> Checkpoint:
+    backend = trainer._backend
+    backend.settle()
     state = {name: part.state_dict() for name, part in _stateful_parts(trainer).items()} | {
-        "make": _make(trainer),
         "kl_coef": float(trainer.kl_ctl.value),
         "moments": asdict(trainer._estimator.moments),
         "shuffler": trainer._updater.shuffler.get_state(),
-        "random": random_states(),
         "steps": trainer._steps,
         "log_entries": trainer._tracking.entries,
         "best_score": trainer._publisher.best_score,
         "results": trainer.model.training_notes.results,
-        "extra": extra,
     }
-    return Checkpoint(_weights_to_store(trainer.model, trainer.ref_model), state)
+    own = {"make": _make(trainer), "random": random_states(), "extra": extra}
+    (own if backend.shards_optimizer else state)["optimizer"] = backend.optimizer_state()
+    weights = _weights_to_store(backend.learner)
+    if backend.shards_weights:
+        own["shards"], weights = {name: w.to("cpu", copy=True) for name, w in weights.items()}, {}
+    return Checkpoint(weights, state, own)
 
 
-def restore(trainer: Any, checkpoint: Checkpoint) -> Any:
-    """Changes nothing unless the checkpoint fits."""
-    state = checkpoint.state
+def check_fit(trainer: Any, checkpoint: Checkpoint) -> None:
     for aspect, own in _make(trainer).items():
-        if state["make"][aspect] != own:
+        if checkpoint.own["make"][aspect] != own:
             raise InputError(
                 f"The checkpoint and this trainer differ in their {aspect}. Build the trainer as "
                 "the one that saved it was built, from the same starting model."
             )
-    with torch.no_grad():
-        for name, weight in _weights_to_store(trainer.model, trainer.ref_model).items():
-            weight.copy_(checkpoint.weights[name])
+
+
+def restore(trainer: Any, checkpoint: Checkpoint) -> Any:
+    backend, state = trainer._backend, checkpoint.state | checkpoint.own
+    backend.settle()
+    saved = state.get("shards", checkpoint.weights)
+    for name, weight in _weights_to_store(backend.learner).items():
+        weight.copy_(saved[name])
+    backend.load_optimizer_state(state["optimizer"])
     for name, part in _stateful_parts(trainer).items():
         if name in state:
             part.load_state_dict(state[name])
@@ -58,7 +66,6 @@ def restore(trainer: Any, checkpoint: Checkpoint) -> Any:
 
 def _stateful_parts(trainer: Any) -> dict[str, Any]:
     parts = {
-        "optimizer": trainer.optimizer,
         "scheduler": trainer.lr_scheduler,
         "loader": trainer.dataloader,
         "scaler": trainer.accelerator.scaler,
@@ -68,9 +75,10 @@ def _stateful_parts(trainer: Any) -> dict[str, Any]:
 
 def _make(trainer: Any) -> dict[str, Any]:
     """What must be the same in a trainer that loads the checkpoint."""
-    weights = _weights_to_store(trainer.model, trainer.ref_model)
-    optimizer = getattr(trainer.optimizer, "optimizer", trainer.optimizer)
+    backend = trainer._backend
+    weights, optimizer = _weights_to_store(backend.learner), backend.bare_optimizer
     return {
+        "sharding": backend.name,
         "trained weights": {name: list(weight.shape) for name, weight in weights.items()},
         "frozen weights": _frozen_checksum(trainer.model),
         "optimizer": [
@@ -81,12 +89,19 @@ def _make(trainer: Any) -> dict[str, Any]:
     }
 
 
-def _weights_to_store(model: nn.Module, reference: nn.Module) -> dict[str, Tensor]:
-    """What trains in the policy, and what the reference has of its own."""
-    shared = set(model.parameters())
-    own = {f"reference.{n}": p for n, p in reference.named_parameters() if p not in shared}
-    trained = {f"policy.{n}": p for n, p in model.named_parameters() if p.requires_grad}
-    return trained | {name: p for name, p in own.items() if _is_plain(p)}
+def _weights_to_store(learner: nn.Module) -> dict[str, Tensor]:
+    """What trains, and what the reference has of its own."""
+    return {
+        name: _held(p)
+        for name, p in learner.named_parameters()
+        if (_is_plain(p) if name.startswith("reference.") else p.requires_grad)
+    }
+
+
+def _held(parameter: Tensor) -> Tensor:
+    """The part that this process holds."""
+    part: Tensor = getattr(parameter, "ds_tensor", parameter)
+    return part.detach()
 
 
 def _is_plain(parameter: Tensor) -> bool:
@@ -99,7 +114,7 @@ def _frozen_checksum(model: nn.Module) -> int:
     checksum = 0
     for parameter in model.parameters():
         if not parameter.requires_grad and _is_plain(parameter):
-            data = parameter.detach().cpu().reshape(-1).view(torch.uint8).numpy()
+            data = _held(parameter).cpu().reshape(-1).view(torch.uint8).numpy()
             checksum = zlib.crc32(data.data, checksum)
     return checksum
 

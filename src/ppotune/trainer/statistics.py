@@ -41,9 +41,12 @@ def row_kl(old: Assessment) -> Tensor:
 
 
 def step_statistics(
-    experience: Experience, updates: list[Update], kl_coef: float, learning_rate: float
+    experience: Experience, importance: Tensor, updates: list[Update], learning_rate: float
 ) -> Statistics:
+    kl_coef, rollout = experience.kl_coef, experience.old.rollout
     tensors = _rollout_figures(experience, kl_coef) | _training_figures(updates)
+    if (foreign := rollout.mask & ~rollout.sampling_logprobs.isnan()).any():
+        tensors["objective/importance_weight"] = masked_mean(importance, foreign)
     figures = {k: v.item() if v.ndim == 0 else v.cpu().numpy() for k, v in tensors.items()}
     return figures | {
         "objective/kl_coef": float(kl_coef),
@@ -75,10 +78,11 @@ def _rollout_figures(experience: Experience, kl_coef: float) -> dict[str, Tensor
 def _training_figures(updates: list[Update]) -> dict[str, Tensor]:
     each = [update.figures for update in updates]
     means = {name: torch.stack([figures[name] for figures in each]).mean() for name in each[0]}
-    spread = means["ppo/returns/var"]
+    if "ppo/val/error" in means:
+        spread, error = means["ppo/returns/var"], means["ppo/val/error"]
+        means["ppo/val/var_explained"] = torch.where(spread > 0, 1 - error / spread, 0)
     everything = Terms.joined([update.terms for update in updates])
     return means | {
-        "ppo/val/var_explained": torch.where(spread > 0, 1 - means["ppo/val/error"] / spread, 0),
         "ppo/policy/advantages": everything.advantages,
         "ppo/policy/ratio": everything.log_ratio.exp(),
     }

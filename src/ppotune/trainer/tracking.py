@@ -42,6 +42,8 @@ class Tracking:
         self._accelerator = accelerator
         self._notices = notices
         self.entries = 0
+        self._own_scores: list[float] = []
+        self._all_scores: list[float] = []
         if config.log_with:
             accelerator.init_trackers(
                 config.tracker_project_name, public_settings(config), config.tracker_kwargs
@@ -49,16 +51,21 @@ class Tracking:
             if not accelerator.trackers and accelerator.is_main_process:
                 raise InputError(f"log_with={config.log_with!r} did not start. Is it installed?")
 
+    def note_scores(self, own: list[float], everyones: list[float]) -> None:
+        """Those of the latest step, so that the main process can log them without asking."""
+        self._own_scores, self._all_scores = own, everyones
+
     def log(
         self, stats: Statistics, batch: Mapping[str, Any], rewards: Any, columns: Sequence[str]
     ) -> None:
         scores = np.array([sum(row) for row in checked_scores(rewards, "rewards")])
+        spread = np.array(self._all_scores) if scores.tolist() == self._own_scores else scores
         figures = stats_to_np(stats) | {
-            "env/reward_mean": float(scores.mean()),
-            "env/reward_std": float(scores.std(ddof=1)) if len(scores) > 1 else 0.0,
-            "env/reward_dist": scores,
+            "env/reward_mean": float(spread.mean()),
+            "env/reward_std": float(spread.std(ddof=1)) if len(spread) > 1 else 0.0,
+            "env/reward_dist": spread,
         }
-        if not self._accelerator.trackers:
+        if not self._accelerator.trackers or not self._accelerator.is_main_process:
             return
         table = self._table(batch, scores, columns)
         scalars = {k: v for k, v in figures.items() if isinstance(v, int | float)}
@@ -72,7 +79,7 @@ class Tracking:
         self._write(scalars, {}, {})
 
     def _write(self, scalars: Statistics, arrays: Statistics, table: Statistics) -> None:
-        for tracker in self._accelerator.trackers:
+        for tracker in self._accelerator.trackers if self._accelerator.is_main_process else ():
             _WRITERS.get(tracker.name, _write_scalars)(
                 tracker, self.entries, scalars, arrays, table
             )

@@ -1,132 +1,141 @@
 """PPO's epochs of clipped updates."""
 
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from ppotune.algorithm.losses import token_weights
 from ppotune.config import PPOConfig
 from ppotune.errors import warn
-from ppotune.rollout import Experience
-from ppotune.scoring.batching import Group
+from ppotune.rollout import Experience, Row
 from ppotune.scoring.patches import checkpointed_blocks
 from ppotune.scoring.scorer import Scorer
-from ppotune.trainer.runtime import Runtime
+from ppotune.trainer.backends.local import Backend
+from ppotune.trainer.passes import Passes, Seen
 from ppotune.trainer.terms import Terms
 
 
-class Gradient(NamedTuple):
-    """What was seen on the way to one update's gradient, which itself lies in the parameters."""
-
-    terms: Terms
-    figures: dict[str, Tensor]
-
-
 class Update(NamedTuple):
+    """One optimizer update, as all processes together saw it."""
+
     terms: Terms
     figures: dict[str, Tensor]
     applied: bool
 
 
-Accumulate = Callable[[Experience, list[int]], Gradient]
-
-
 @dataclass
 class Updater:
     config: PPOConfig
-    model: nn.Module
     scorer: Scorer
-    runtime: Runtime
+    backend: Backend
     shuffler: torch.Generator
 
     def run(
-        self,
-        experience: Experience,
-        accumulate: Accumulate,
-        optimizer: Any,
-        go_on: Callable[[], bool],
+        self, experience: Experience, passes: Passes, go_on: Callable[[], bool], *, warming_up: bool
     ) -> list[Update]:
-        """`go_on` is asked after each update."""
+        """`go_on` is asked after each update. While `warming_up`, the policy stands still."""
         config = self.config
         updates: list[Update] = []
-        checkpointing = checkpointed_blocks(self.scorer.policy.model)
-        with torch.enable_grad(), checkpointing if config.gradient_checkpointing else nullcontext():
+        with torch.enable_grad(), ExitStack() as contexts:
+            for reader in filter(None, (self.scorer.policy, self.scorer.critic)):
+                if config.gradient_checkpointing:
+                    contexts.enter_context(checkpointed_blocks(reader.model))
+            if warming_up:
+                contexts.enter_context(_frozen(self.scorer.policy.model))
             for _ in range(config.ppo_epochs):
-                order = torch.randperm(len(experience.scores), generator=self.shuffler)
-                batches = order.split(config.backward_batch_size)
+                order = self._shuffled(experience.old.rollout.rows)
+                batches = order.split(config.global_backward_batch_size)
                 for rows in batches:
-                    work = partial(accumulate, experience, rows.tolist())
-                    updates.append(self._update(work, optimizer))
+                    updates.append(self._update(experience, rows.tolist(), passes))
                     if not go_on():
                         return updates
                 if config.early_stopping and self._has_strayed(updates[-len(batches) :]):
                     break
         return updates
 
+    def _shuffled(self, rows: tuple[Row, ...]) -> Tensor:
+        """A random order in which each process's rows are spread evenly, so that none waits."""
+        owners = torch.tensor([row.owner for row in rows])
+        places = torch.empty(len(rows), dtype=torch.float64)
+        for owner in owners.unique():
+            own = (owners == owner).nonzero().squeeze(1)
+            order = own[torch.randperm(len(own), generator=self.shuffler)]
+            places[order] = (torch.arange(len(own), dtype=torch.float64) + 0.5) / len(own)
+        return places.argsort(stable=True)
+
     def _has_strayed(self, epoch: list[Update]) -> bool:
         kl = Terms.joined([update.terms for update in epoch]).approximate_kl()
         return bool(kl > 1.5 * self.config.target_kl)
 
-    def _update(self, accumulate: Callable[[], Gradient], optimizer: Any) -> Update:
-        def afresh() -> Gradient:
-            self.model.zero_grad()
-            return accumulate()
-
+    def _update(self, experience: Experience, rows: list[int], passes: Passes) -> Update:
+        backend, device = self.backend, experience.advantages.device
+        accumulate = partial(self._accumulate, experience, rows, passes)
         try:
             # Leaving autocast drops its low-precision copies of the weights, which will be stale.
-            with self.runtime.autocast():
-                gradient = self.scorer.within_memory(afresh)
-            return Update(*gradient, self._apply(gradient.terms, optimizer))
+            with backend.accelerator.autocast():
+                retrying = backend.can_repeat_passes
+                own = self.scorer.within_memory(accumulate) if retrying else accumulate()
+            by_process = backend.peers.exchange_tensors("the end of an update", own, device)
+            seen = Seen.joined([each for passes in by_process for each in passes])
+            figures = seen.terms.figures(self.config) | seen.reported
+            return Update(seen.terms, figures, self._apply(seen.terms))
         finally:
-            self.model.zero_grad()
+            backend.learner.zero_grad()
 
-    def accumulate(self, experience: Experience, rows: list[int]) -> Gradient:
-        """Add up the gradient of the rows' mean loss.
+    def _accumulate(self, experience: Experience, rows: list[int], passes: Passes) -> list[Seen]:
+        """Add up this process's part of the gradient of the rows' mean loss.
 
-        Every pass divides by the token count of all the rows, so the split does not matter.
+        A token's weight in that mean is set beforehand, so the split into passes does not matter.
         """
-        rollout, vf_coef = experience.old.rollout, self.config.vf_coef
-        token_count = rollout.mask[rows].sum()
-        parts = []
-        for group in self.scorer.split(rollout, rows):
-            terms = self._terms(experience, group)
-            self.runtime.backward(terms.loss(vf_coef).sum() / token_count)
-            parts.append(Terms(*(column.detach() for column in terms)))
-        terms = Terms.joined(parts)
-        return Gradient(terms, terms.figures(vf_coef))
+        backend, rollout = self.backend, experience.old.rollout
+        backend.learner.zero_grad()
+        by_sequence = self.config.loss_averaging == "sequence"
+        weights = torch.zeros_like(experience.advantages)
+        weights[rows] = token_weights(rollout.mask[rows], by_sequence=by_sequence)
+        own = [row for row in rows if rollout.rows[row].owner == backend.peers.index]
+        seen: list[Seen] = []
 
-    def _terms(self, experience: Experience, group: Group) -> Terms:
-        old = experience.old
-        rows, columns = group.cells(old.logprobs.device)
-        trained = old.rollout.mask[rows, columns].nonzero().squeeze(1)
-        cells = rows[trained], columns[trained]
-        logprobs, entropy, values = (x.to(rows.device)[trained] for x in self.scorer.score(group))
-        return Terms.of(
-            self.config,
-            entropy,
-            logprobs - old.logprobs[cells],
-            experience.advantages[cells],
-            values,
-            old.values[cells],
-            experience.returns[cells],
-        )
+        def run(work: Callable[[], tuple[Tensor, Seen]]) -> Tensor:
+            loss, what = work()
+            seen.append(what)
+            return loss
 
-    def _apply(self, terms: Terms, optimizer: Any) -> bool:
+        works = [partial(run, work) for work in passes.over(experience, own, weights)]
+        count = backend.passes_to_make(len(works))
+        for number, work in enumerate(works + [passes.idle] * (count - len(works)), 1):
+            backend.backward(work, is_last=number == count)
+        return seen
+
+    def _apply(self, terms: Terms) -> bool:
         ratio = terms.log_ratio.exp().mean().item()
         if ratio > self.config.ratio_threshold:
+            self.backend.skip()
             warn(
                 f"Skipped an update: its mean probability ratio, {ratio:.3g}, is above "
                 f"ratio_threshold ({self.config.ratio_threshold:g}). Lower the learning rate."
             )
             return False
-        applied = self.runtime.step(optimizer, self.config.max_grad_norm)
+        applied = self.backend.step()
         if not applied:
             warn(
-                "Skipped an update: its gradient is not finite. If this goes on, lower the "
-                "learning rate, or tame the scores with use_score_scaling or score_clip."
+                "Skipped an update: its gradient is not finite. Under fp16 a few such are normal. "
+                "If it goes on, lower the learning rate, or tame the scores with "
+                "use_score_scaling or score_clip."
             )
         return applied
+
+
+@contextmanager
+def _frozen(model: torch.nn.Module) -> Iterator[None]:
+    trained = [p for p in model.parameters() if p.requires_grad]
+    model.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in trained:
+            parameter.requires_grad_(True)

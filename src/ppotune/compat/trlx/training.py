@@ -27,6 +27,7 @@ from ppotune.run.prompts.rows import RowReader
 from ppotune.run.rewards import Reward
 from ppotune.run.samples import check_signature
 from ppotune.run.settings import RunSettings
+from ppotune.trainer.runtime import Runtime
 
 
 @dataclass(frozen=True)
@@ -59,9 +60,7 @@ def train(
     dataset: Any = None,
 ) -> Trained:
     """Tune a model with PPO, as trlX's `train` did."""
-    if any(offline is not None for offline in (samples, rewards, dataset)) or not callable(
-        reward_fn
-    ):
+    if any(offline is not None for offline in (samples, rewards, dataset)) or not reward_fn:
         raise InputError(
             "trlX's offline modes (samples, rewards and dataset: ILQL and SFT) are not PPO, and "
             "do not run on ppotune. Give reward_fn and prompts, or see today's TRL."
@@ -76,17 +75,18 @@ def train(
     folder = RunFolder(Path(config.train.checkpoint_dir), best="best_checkpoint/hf_model")
     if resume_from and Path(resume_from).resolve().parent == folder.path.resolve():
         settings.resume, settings.overwrite = True, False
-    folder.check(
-        settings, remedy='set train.trainer_kwargs={"resume": True} or {"overwrite": True}'
-    )
+    remedy = 'set train.trainer_kwargs={"resume": True} or {"overwrite": True}'
+    peers = Runtime(settings, trackers=[]).peers
+    peers.on_main("the start of a run", lambda: folder.check(settings, remedy))
 
     training = PromptSet.load(prompts, "prompts", RowReader())
     evaluation = training.first(config.train.batch_size)
     if eval_prompts is not None:
         evaluation = PromptSet.load(eval_prompts, "eval_prompts", RowReader())
-    if metric_fn is not None:
+    if metric_fn is not None and peers.is_main:
         check_signature(metric_fn, "metric_fn", training.columns | evaluation.columns)
-    reward = Reward.build(reward_fn, settings, training.columns)
+    # On the other processes, scripts pass any true value in the function's place.
+    reward = Reward.build(reward_fn, settings, training.columns) if peers.is_main else None
 
     set_seed(settings.seed)
     policy, tokenizer = _load(config, settings)
@@ -113,7 +113,7 @@ def train(
     try:
         run.run()
     finally:
-        if rollouts and (folder.path / SAMPLES).is_file():
+        if rollouts and peers.is_main and (folder.path / SAMPLES).is_file():
             Path(rollouts).mkdir(parents=True, exist_ok=True)
             with suppress(shutil.SameFileError):
                 shutil.copy(folder.path / SAMPLES, rollouts)

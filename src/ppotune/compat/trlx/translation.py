@@ -81,6 +81,8 @@ def run_settings(config: TRLConfig, stop_sequences: Sequence[str]) -> RunSetting
         "learning_rate": optimizer_kwargs.pop("lr", _TORCH_DEFAULT_RATE),
         "optimizer_kwargs": optimizer_kwargs,
         "use_score_scaling": method.scale_reward == "running",
+        "num_value_layers": method.num_value_layers_unfrozen,
+        "reward_on_main": True,
         # trlX never skips an update.
         "ratio_threshold": math.inf,
     }
@@ -102,8 +104,6 @@ def _check(config: TRLConfig) -> None:
             f"train.trainer is {train.trainer!r} and train.pipeline {train.pipeline!r}, but only "
             'PPO runs on ppotune\'s engine. Use "AcceleratePPOTrainer" and "PromptPipeline".'
         )
-    if method.num_value_layers_unfrozen:
-        raise InputError("method.num_value_layers_unfrozen is not supported. Set it to 0.")
     require_known(train.trainer_kwargs, list(_FROM_TRAINER_KWARGS), "train.trainer_kwargs has")
     for name in ("seq_length", "epochs", "batch_size", "checkpoint_interval", "eval_interval"):
         COUNT.enforce(f"train.{name}", getattr(train, name))

@@ -44,9 +44,9 @@ def open_table(source: Any, label: str, prompt_columns: tuple[str, ...]) -> Tabl
             f"{label} is a {type(source).__name__}. Give a list, a file, or one split of a data "
             'set, such as dataset["train"].'
         )
-    rows: Any = (
-        source if isinstance(source, Sized) and hasattr(source, "__getitem__") else list(source)
-    )
+    rows: Any = source
+    if not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
+        rows = list(rows)
     return Table(rows, lambda row: f"{label}[{row}]")
 
 

@@ -1,0 +1,1 @@
+"""How gradients and weights get between processes: not at all, by DDP, or by DeepSpeed."""

@@ -1,0 +1,335 @@
+"""What each process of a launch runs: many checks, since starting takes longer than they do.
+
+    launched.py FOLDER CHECK...
+
+An update case runs the same function as the test does alone, on its share of the rows. Each check
+that passes leaves its result in FOLDER/CHECK/result_PROCESS.json.
+"""
+
+import json
+import os
+import signal
+import sys
+import warnings
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import runs
+import tiny
+import torch
+from transformers import AutoModelForCausalLM, pipeline
+
+import ppotune
+from ppotune import AutoModelForSeq2SeqLMWithValueHead, PPOConfig, PPOTrainer
+from ppotune.compat import trlx
+from ppotune.errors import InputError
+from ppotune.run import charts
+from ppotune.trainer import peers
+
+RANK = int(os.environ.get("RANK", 0))
+COUNT = int(os.environ.get("WORLD_SIZE", 1))
+CASES = {
+    "all weights": {"use_score_scaling": True, "whiten_rewards": True, "max_grad_norm": 0.5},
+    "adam": {"sgd": None, "architecture": "llama"},
+    "separate reference": {"reference": True, "kl_penalty": "full"},
+    "shared layers": {"num_shared_layers": 1, "gradient_checkpointing": True},
+    "lora": {"lora": True, "architecture": "llama"},
+    "t5": {"architecture": "t5"},
+    "grpo": {"advantage_estimator": "grpo", "loss_averaging": "sequence", "entropy_coef": 0.1},
+    "rloo": {"advantage_estimator": "rloo", "off_policy": True},
+    "reinforce++": {"advantage_estimator": "reinforce++", "kl_penalty": "k3"},
+    "value model": {"critic": True, "critic_warmup_steps": 1},
+    "value layers": {"num_value_layers": 1},
+    "subclass": {"subclass": True},
+    "no usable row on one": {"empty": True},
+    "subclass without a row": {"subclass": True, "empty": True},
+    "early stop": {"early_stopping": True, "target_kl": 1e-6, "ppo_epochs": 4},
+    "skipped update": {"ratio_threshold": 1.001, "sgd": 0.5, "ppo_epochs": 3},
+}
+
+
+class Subclass(PPOTrainer):
+    def loss(self, *arguments):
+        policy, value, stats = super().loss(*arguments)
+        return policy, 2 * value, stats
+
+    def compute_advantages(self, *arguments):
+        return super().compute_advantages(*arguments)
+
+
+def build(architecture="gpt2", sgd=0.05, **options):
+    special = {n: options.pop(n, False) for n in ("lora", "reference", "critic", "subclass")}
+    if architecture == "t5":
+        model = AutoModelForSeq2SeqLMWithValueHead(tiny.seq2seq_model())
+    else:
+        adapter = tiny.lora(init_lora_weights=False) if special["lora"] else None
+        model = tiny.policy(architecture, peft_config=adapter)
+    critic = tiny.classifier(["reward"]) if special["critic"] else None
+    trained = torch.nn.ModuleList(filter(None, [model, critic])).parameters()
+    arguments = {
+        "ref_model": tiny.language_model("llama", seed=2) if special["reference"] else None,
+        "optimizer": sgd and torch.optim.SGD(trained, lr=sgd, momentum=0.5),
+        "num_shared_layers": options.pop("num_shared_layers", None),
+        "dataset": options.pop("dataset", None),
+    }
+    defaults = {"batch_size": 6 // COUNT, "ppo_epochs": 2, "token_budget": 24, "horizon": 20}
+    config = PPOConfig(**defaults | {"learning_rate": 1e-3} | options)
+    kind = Subclass if special["subclass"] else PPOTrainer
+    ppo = kind(config, model, tokenizer=tiny.tokenizer(), value_model=critic, **arguments)
+    assert ppo.accelerator.num_processes == COUNT
+    return ppo
+
+
+def update(name, folder):
+    """Two steps on six uneven rows, of which one process has four long ones."""
+    options = dict(CASES[name])
+    is_empty, is_off_policy = options.pop("empty", False), options.pop("off_policy", False)
+    ppo, history = build(**options), []
+    ppo.save_pretrained(folder / "before")
+    for seed in range(2):
+        queries, responses, scores = tiny.batch((9, 12, 7, 11, 1, 2), seed)
+        if "advantage_estimator" in options:
+            queries[3:] = queries[:3]
+        if is_empty:
+            responses[4:] = [[], []]
+        own = slice(None) if COUNT == 1 else (slice(4), slice(4, 6))[RANK]
+        sampled = [[-4.0] * len(r) for r in responses[own]] if is_off_policy else None
+        stats = ppo.step(queries[own], responses[own], scores[own], sampling_logprobs=sampled)
+        history.append({k: v for k, v in stats.items() if type(v) is float and "time/" not in k})
+    ppo.save_pretrained(folder / "after")
+    return history
+
+
+def draw(ppo, queries, **options):
+    options = {"do_sample": True, "max_new_tokens": 6, "return_prompt": False} | options
+    return ppo.generate(queries, **options)
+
+
+def sampling(folder):
+    """Processes differ in their prompts, lengths, batches and routes."""
+    queries = tiny.batch((1,) * (2 + 3 * RANK), seed=RANK)[0]
+    greedy = {"do_sample": False, "max_new_tokens": 3 + 4 * RANK, "eos_token_id": None}
+    if os.environ["ACCELERATE_MIXED_PRECISION"] == "no":
+        plain = tiny.language_model()
+        expected = [plain.generate(q[None], **greedy)[0, len(q) :].tolist() for q in queries]
+        routes = {"batch_size": 2}, {"max_time": 1e6} if RANK else {}
+        for ppo in (build(), build(fast_paths=False)):
+            for route in routes:
+                for rows in draw(ppo, queries, generate_ref_response=True, **greedy | route):
+                    assert [row.tolist() for row in rows] == expected
+    for options in ({"architecture": "t5"}, {"lora": True}):
+        ppo = build(**options)
+        for route in ({}, {"repetition_penalty": 1.1} if RANK else {}):
+            ppo.step(queries, draw(ppo, queries, **route), list(range(len(queries))))
+    drawn = draw(build(), [[1, 2]], max_new_tokens=20, eos_token_id=-1)[0].tolist()
+    everyones = ppo._peers.exchange("a check", drawn)
+    assert everyones[0] != everyones[1]
+
+
+def learning(folder):
+    model = tiny.language_model("llama", initializer_range=0.02)
+    model = ppotune.AutoModelForCausalLMWithValueHead(model)
+    ppo = tiny.trainer(model, batch_size=8, ppo_epochs=2, learning_rate=1e-2, init_kl_coef=0.01)
+    for _ in range(20):
+        responses = draw(ppo, [[1, 2]] * 8, max_new_tokens=4, eos_token_id=-1)
+        stats = ppo.step([[1, 2]] * 8, responses, [(r >= 48).float().mean() for r in responses])
+    assert stats["ppo/mean_scores"] > 0.7
+    for name in ("objective/logprobs", "ppo/policy/advantages", "ppo/policy/ratio"):
+        assert stats[name].dtype == "float32"
+    ppo.save_pretrained(folder)
+
+
+def resuming(folder):
+    rows = [[1 + row, 2] for row in range(13)]
+    for options in ({}, {"lora": True}, {"num_shared_layers": 1, "num_value_layers": 1}):
+        options |= {"sgd": None, "dataset": rows, "mini_batch_size": 1, "use_score_scaling": True}
+
+        def go(ppo, steps):
+            for _, queries in zip(range(steps), ppo.dataloader, strict=False):
+                responses = draw(ppo, queries)
+                ppo.step(queries, responses, [row.float().mean() for row in responses])
+            return queries
+
+        first = build(**options)
+        seen = first._peers.exchange("a check", go(first, 1))
+        assert not set(map(tuple, seen[0])) & set(map(tuple, seen[1]))
+        first.save_checkpoint(folder / "checkpoint", extra=RANK)
+        first.dataloader.load_state_dict(first.dataloader.state_dict())
+        go(first, 1)
+        first.save_pretrained(folder / "whole")
+        second = build(**options)
+        assert second.load_checkpoint(folder / "checkpoint") == RANK
+        go(second, 1)
+        second.save_pretrained(folder / "resumed")
+        second.accelerator.wait_for_everyone()
+        assert runs.saved_weights(folder / "whole").equal(runs.saved_weights(folder / "resumed"))
+        second.accelerator.wait_for_everyone()
+
+
+def bad_input(folder):
+    ppo, (queries, responses, scores) = build(), tiny.batch()
+    with pytest.raises(InputError, match=r"scores\[0\] is nan"):
+        ppo.step(queries, responses, [float("nan")] * 4 if RANK else scores)
+    assert ppo.step(queries, responses, scores)["ppo/updates"] == 4
+
+
+def overflow(folder):
+    """A gradient that is not finite on one process skips the update on all."""
+    ppo = build(ppo_epochs=1)
+    ppo.save_pretrained(folder / "before")
+
+    def poison(_, __, output):
+        return output if not (RANK and output.requires_grad) else Poison.apply(output)
+
+    with ppo.model.pretrained_model.transformer.ln_f.register_forward_hook(poison):
+        assert ppo.step(*tiny.batch((3, 4, 5)))["ppo/updates"] == 0
+    ppo.save_pretrained(folder / "after")
+    ppo.accelerator.wait_for_everyone()
+    assert runs.saved_weights(folder / "before").equal(runs.saved_weights(folder / "after"))
+    updates = [ppo.step(*tiny.batch((3, 4, 5)))["ppo/updates"] for _ in range(12)]
+    assert updates[-1] == 1
+
+
+class Poison(torch.autograd.Function):
+    @staticmethod
+    def forward(_, states):
+        return states.clone()
+
+    @staticmethod
+    def backward(_, grad):
+        return grad * torch.nan
+
+
+def main_alone(folder):
+    logging = {"log_with": "tensorboard", "project_kwargs": {"logging_dir": str(folder)}}
+    ppo, (queries, responses, _) = build(**logging), tiny.batch((2, 3, 4))
+    scores = [10.0 * RANK] * 3
+    stats = ppo.step(queries, responses, scores)
+    if not ppo._backend.shards_weights and ppo.accelerator.is_main_process:
+        draw(ppo, queries)
+        ppo.save_pretrained(folder / "model")
+        AutoModelForCausalLM.from_pretrained(folder / "model")
+    if ppo.accelerator.is_main_process:
+        from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+        ppo.log_stats(stats, {}, scores)
+        events = EventAccumulator(str(folder / "ppotune")).Reload()
+        assert events.Scalars("env/reward_mean")[0].value == 5
+    ppo.accelerator.wait_for_everyone()
+
+
+def main_saves_alone_under_zero3(folder):
+    """The last check of a launch, since the processes cannot talk after it."""
+    peers._WAIT_TO_SAVE = timedelta(seconds=2)
+    ppo = build()
+    if ppo.accelerator.is_main_process:
+        with pytest.raises(InputError, match="every process must call save_pretrained"):
+            ppo.save_pretrained(folder)
+    ppo.accelerator.wait_for_everyone()
+
+
+def reward_models(folder):
+    judge, ppo = folder.parent / "judge", build()
+    with ppo.accelerator.state.deepspeed_plugin.zero3_init_context_manager(enable=False):
+        sentiment = pipeline("text-classification", str(judge))
+    # Unequal numbers of calls would hang if the model were sharded.
+    for _ in range(1 + RANK):
+        scores = {each["label"]: each["score"] for each in sentiment("w5 w6 <eos>", top_k=None)}
+        ours = ppotune.RewardModel(judge, "POSITIVE")(["w5 w6"])
+        assert ours == pytest.approx([scores["POSITIVE"]])
+
+
+def whole_run(folder):
+    model, sizes = folder.parent / "model", []
+    options = {"checkpoint_every": 2, "eval_size": 1, "eval_every": 2, "lora": True}
+
+    def high_words(outputs):
+        sizes.append(len(outputs))
+        return runs.high_words(outputs)
+
+    def failing(outputs):
+        if RANK and len(sizes) >= 3:
+            raise KeyError("only here")
+        return high_words(outputs)
+
+    result = runs.train(model, folder / "whole", high_words, **options)
+    assert max(sizes) == 4
+    assert len(result.metrics) == 4
+    sizes.clear()
+    failing.__name__ = "high_words"
+    with pytest.raises(InputError, match="only here"):
+        runs.train(model, folder / "resumed", failing, **options)
+    runs.train(model, folder / "resumed", high_words, resume=True, **options)
+
+    def interrupted(outputs):
+        if RANK and len(sizes) == 2:
+            signal.raise_signal(signal.SIGTERM)
+        return high_words(outputs)
+
+    sizes.clear()
+    interrupted.__name__ = "high_words"
+    with pytest.raises(SystemExit):
+        runs.train(model, folder / "stopped", interrupted, **options)
+    runs.train(model, folder / "stopped", high_words, resume=True, **options)
+    for other in ("resumed", "stopped"):
+        runs.assert_same_run(folder / "whole", folder / other)
+    texts = [text for text in runs.log(folder / "whole", "samples") if text["stage"] == "train"]
+    assert len({text["prompt"] for text in texts[:8]}) == 8
+
+
+def trlx_script(folder):
+    sizes = []
+
+    def reward_fn(samples, outputs, **_):
+        sizes.append(len(samples))
+        return runs.high_words(outputs)
+
+    model = str(folder.parent / "model")
+    train = {"total_steps": 4, "batch_size": 2, "seq_length": 32, "eval_interval": 3}
+    config = trlx.default_ppo_config().evolve(
+        train=train | {"tracker": None, "checkpoint_dir": str(folder), "checkpoint_interval": 2},
+        model={"model_path": model, "num_layers_unfrozen": 1},
+        tokenizer={"tokenizer_path": model},
+        method={"num_rollouts": 4, "ppo_epochs": 1, "gen_kwargs": {"max_new_tokens": 4}},
+    )
+    trained = trlx.train(reward_fn=True if RANK else reward_fn, prompts=runs.PROMPTS, config=config)
+    assert sizes == ([] if RANK else [2, 8, 8, 2, 2])
+    trained.accelerator.unwrap_model(trained.model).save_pretrained(folder / "final")
+    trained.accelerator.wait_for_everyone()
+    assert runs.saved_weights(folder / "final").equal(
+        runs.saved_weights(folder / "checkpoint_4" / "hf_model")
+    )
+
+
+def crash(folder):
+    """One process fails in the middle of an update, while the other waits in a collective."""
+    peers._WAIT_TO_REPORT_A_FAILURE = timedelta(seconds=2)
+    ppo = build()
+
+    def fail(*_):
+        if RANK and torch.is_grad_enabled():
+            raise ArithmeticError("the planted fault")
+
+    ppo.model.pretrained_model.transformer.h[1].register_forward_hook(fail)
+    ppo.step(*tiny.batch())
+
+
+def main(root, names):
+    if "ACCELERATE_USE_DEEPSPEED" in os.environ:
+        import deepspeed
+
+        # Compiling it takes minutes, and gloo does its work.
+        deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    warnings.simplefilter("ignore")
+    charts.CHARTS = {}
+    for name in names:
+        folder = root / name
+        folder.mkdir(parents=True, exist_ok=True)
+        print("Checking", name, flush=True)
+        result = update(name, folder) if name in CASES else globals()[name](folder)
+        (folder / f"result_{RANK}.json").write_text(json.dumps([COUNT, result]))
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]), sys.argv[2:])
