@@ -16,6 +16,7 @@ import tiny
 import torch
 from accelerate.state import AcceleratorState
 from huggingface_hub import constants, hf_api
+from transformers.utils import hub as transformers_hub
 
 from ppotune import set_seed
 
@@ -61,6 +62,7 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_XET", True)
         monkeypatch.setattr(hf_api.api, "endpoint", server.address)
+        monkeypatch.setattr(transformers_hub.hf_api(), "endpoint", server.address)
         yield server
 
 

@@ -6,6 +6,7 @@ An update case runs the same function as the test does alone, on its share of th
 that passes leaves its result in FOLDER/CHECK/result_PROCESS.json.
 """
 
+import faulthandler
 import json
 import os
 import signal
@@ -26,6 +27,7 @@ from ppotune.compat import trlx
 from ppotune.errors import InputError
 from ppotune.run import charts
 from ppotune.trainer import peers
+from ppotune.trainer.runtime import Runtime
 
 RANK = int(os.environ.get("RANK", 0))
 COUNT = int(os.environ.get("WORLD_SIZE", 1))
@@ -321,12 +323,17 @@ def main(root, names):
 
         # Compiling it takes minutes, and gloo does its work.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+        # By default, weights this small would stay on every process.
+        plugin = Runtime(PPOConfig(), []).accelerator.state.deepspeed_plugin
+        plugin.deepspeed_config["zero_optimization"]["stage3_param_persistence_threshold"] = 40
     warnings.simplefilter("ignore")
     charts.CHARTS = {}
     for name in names:
         folder = root / name
         folder.mkdir(parents=True, exist_ok=True)
         print("Checking", name, flush=True)
+        # A hang then ends with the place where each process stood.
+        faulthandler.dump_traceback_later(int(os.environ.get("CHECK_SECONDS", 180)), exit=True)
         result = update(name, folder) if name in CASES else globals()[name](folder)
         (folder / f"result_{RANK}.json").write_text(json.dumps([COUNT, result]))
 

@@ -6,7 +6,7 @@ import torch
 from naive_ppo import NaivePPO
 
 from ppotune.config import FastPath
-from ppotune.scoring import head
+from ppotune.scoring import attention, head, products
 
 RATE = 0.05
 MODES = {
@@ -16,9 +16,28 @@ MODES = {
 }
 NEEDS = {
     FastPath.PACKED_PREFILL: [FastPath.DECODE_LOOP, FastPath.PACKING],
+    FastPath.KEPT_PREFIX: [FastPath.DECODE_LOOP, FastPath.PACKING, FastPath.PACKED_PREFILL],
+    FastPath.TILED_ATTENTION: [FastPath.PACKING],
+    FastPath.CPU_PRODUCTS: [FastPath.DECODE_LOOP, FastPath.CHUNKED_HEAD],
+    FastPath.IN_PLACE_GRADIENTS: [FastPath.CHUNKED_HEAD],
     FastPath.SAMPLE_REUSE: [FastPath.DECODE_LOOP, FastPath.FROZEN_TRUNK],
 }
+NEED_PACKING = {"packing", "packed_prefill", "tiled_attention", "kept_prefix"}
+NOT_HERE = set() if products.is_available(tiny.language_model()) else {"cpu_products"}
+if torch.accelerator.is_available():
+    NOT_HERE = {"cpu_products", "in_place_gradients"}
 pytestmark = pytest.mark.filterwarnings("ignore:KL is negative")
+
+
+@pytest.fixture(autouse=True)
+def at_a_tiny_scale(monkeypatch):
+    """Paths that wait for large work are made to take small work too."""
+    monkeypatch.setattr(products, "_SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr(products, "_FEW_ROWS", 8)
+    monkeypatch.setattr(products, "_MOST_PACKED_WEIGHTS", 6000)
+    monkeypatch.setattr(products, "_PASSES_THAT_PAY_FOR_A_COPY", 2)
+    monkeypatch.setattr(attention, "_TILE", 4)
+    monkeypatch.setattr(attention, "_LARGEST_SHARE_OF_KEYS", 1)
 
 
 CRITICS = {
@@ -55,6 +74,9 @@ def compare(
         if ppo.config.compares_in_groups:
             queries[2], queries[4] = queries[1], queries[1]
             queries[0] = queries[3]
+        # The earlier call leaves a prefix behind, which the later one takes up.
+        queries = [torch.cat([torch.tensor([9, 8]), query]) for query in queries]
+        ppo.generate(queries[1], do_sample=True, temperature=temperature, max_new_tokens=1)
         responses = ppo.generate(
             queries,
             return_prompt=False,
@@ -80,7 +102,7 @@ def compare(
 def test_all_paths_together(architecture, mode):
     ppo = compare(architecture, **MODES[mode])
     off = {"fused_optimizer"} | ({"frozen_trunk"} if mode != "shared layers" else set())
-    off |= {"packing", "packed_prefill"} if architecture == "bloom" else set()
+    off |= NOT_HERE | (NEED_PACKING if architecture == "bloom" else set())
     assert set(FastPath) - set(ppo.fast_paths) == off
 
 
@@ -88,9 +110,10 @@ def test_all_paths_together(architecture, mode):
 @pytest.mark.parametrize("architecture", tiny.MAIN_ARCHITECTURES)
 def test_each_path_alone(architecture, path):
     disabled = list(set(FastPath) - {path, *NEEDS.get(path, [])})
-    ppo = compare(architecture, steps=1, num_shared_layers=1, disabled_fast_paths=disabled)
-    cannot_pack = architecture == "bloom" and "pack" in path
-    assert (path in ppo.fast_paths) != cannot_pack
+    shared = None if path == FastPath.IN_PLACE_GRADIENTS else 1
+    ppo = compare(architecture, steps=1, num_shared_layers=shared, disabled_fast_paths=disabled)
+    is_barred = path in NOT_HERE or (architecture == "bloom" and path in NEED_PACKING)
+    assert (path in ppo.fast_paths) != is_barred
 
 
 @pytest.mark.parametrize("architecture", tiny.MAIN_ARCHITECTURES)

@@ -252,3 +252,25 @@ def test_training_on_greedy_responses_by_accident_gets_a_warning():
     ppo = tiny.trainer()
     with pytest.warns(PPOWarning, match="do_sample=True"):
         ppo.step([[1]], ppo.generate([[1]], return_prompt=False), [1])
+
+
+@pytest.mark.parametrize("shared_layers", [None, 1])
+def test_what_is_kept_between_calls_follows_the_weights(shared_layers, monkeypatch):
+    """The prefix and the packed weights both, after an edit that moves no version counter."""
+    monkeypatch.setattr("ppotune.scoring.products._SMALLEST_WEIGHT", 1)
+    ppo, read = tiny.trainer(tiny.policy("llama"), num_shared_layers=shared_layers), []
+    model = ppo.model.pretrained_model
+    embeddings, system = model.get_input_embeddings(), list(range(1, 21))
+    options = {"do_sample": False, "max_new_tokens": 32, "eos_token_id": None}
+
+    def tokens_read_for(prompt):
+        ids = torch.tensor([prompt], device=ppo.current_device)
+        expected = model.generate(ids, **options)
+        with embeddings.register_forward_pre_hook(lambda _, args: read.append(args[0].numel())):
+            read.clear()
+            assert ppo.generate(ids, **options).equal(expected)
+        return read[0]
+
+    assert [tokens_read_for([*system, last, 5]) for last in (30, 31, 31)] == [22, 2, 1]
+    model.model.layers[0].mlp.down_proj.weight.data.mul_(-3)
+    assert tokens_read_for([*system, 31, 5]) == 22

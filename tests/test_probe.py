@@ -7,7 +7,8 @@ from transformers import LlamaForCausalLM
 
 from ppotune import AutoModelForCausalLMWithValueHead
 from ppotune.sampling.cache import PreallocatedLayer
-from ppotune.scoring import layout, patches
+from ppotune.sampling.kept import Kept
+from ppotune.scoring import attention, layout, patches
 from ppotune.scoring.layout import Placement
 
 
@@ -26,7 +27,7 @@ def assert_falls_back(path, make_policy=tiny.policy):
     assert tiny.relative_error(*updates) < 1e-4
 
 
-def leaky_mask(paths, size, device, dtype):
+def leaky_mask(paths, size, device, dtype, tiled):
     return torch.full((1, 1, size, size), -1e9, dtype=dtype, device=device).triu(1)
 
 
@@ -36,6 +37,9 @@ def leaky_mask(paths, size, device, dtype):
         ("packing", layout, "_ancestor_mask", leaky_mask),
         ("fused_activations", patches, "_UNFUSED_GELUS", ("GPT2MLP",)),
         ("frozen_trunk", Placement, "spread", lambda self, rows: rows[0].new_ones(*self.shape, 32)),
+        ("tiled_attention", attention, "_attend", lambda query, *_, **__: query),
+        ("lean_last_block", patches, "feed_forward_of", lambda block: block.ln_1),
+        ("kept_prefix", Kept, "shared_with", lambda kept, _: max(len(kept.tokens) - 1, 0)),
         (
             "packed_prefill",
             PreallocatedLayer,

@@ -25,7 +25,8 @@ def text_config(model: LanguageModel) -> Any:
 
 
 def input_device(model: LanguageModel) -> torch.device:
-    device: torch.device = model.get_input_embeddings().weight.device
+    # Under ZeRO stage 3, asking for `.weight` within a pass would make one process gather it alone.
+    device: torch.device = next(model.get_input_embeddings().parameters()).device
     # Weights that a device_map has offloaded wait on "meta", and hooks move the inputs.
     return torch.device("cpu") if device.type == "meta" else device
 
@@ -128,3 +129,11 @@ def parameters_below(model: LanguageModel, blocks: nn.ModuleList, depth: int) ->
     feeding = ran[: ran.index(blocks[0])]
     below = {p for module in feeding for p in module.parameters(recurse=False)}
     return below | set(blocks[:depth].parameters())
+
+
+def checksum(weight: Tensor) -> Tensor:
+    """Changes when the weight does. An edit through `.data` would move no version counter."""
+    flat = weight.detach().reshape(-1)
+    bits = flat.view(torch.int32 if flat.element_size() >= 4 else torch.uint8)
+    # An even number of sign flips cancels in a wrapping sum, so one entry stands beside it.
+    return torch.stack([bits.sum(dtype=torch.int32), bits[-1].int()])

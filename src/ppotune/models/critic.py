@@ -56,7 +56,7 @@ def _from_classifier(model: Any) -> Critic:
             "from the tokens before it. Give an AutoModelForCausalLMWithValueHead, or a causal "
             "sequence classifier with one output, such as a reward model."
         )
-    head = ValueHead(score.weight.shape[1], None, None, 0.0)
+    head = ValueHead(1, None, None, 0.0)
     head.summary = score
     return Critic(base.base_model, head)
 

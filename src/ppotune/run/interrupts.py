@@ -10,8 +10,8 @@ from types import FrameType
 class Terminated(SystemExit):
     """SIGTERM, with the exit status that shells give it."""
 
-    def __init__(self) -> None:
-        super().__init__(128 + signal.SIGTERM)
+    def __init__(self, status: int = 128 + signal.SIGTERM) -> None:
+        super().__init__(status)
 
 
 class Interrupts:

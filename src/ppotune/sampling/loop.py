@@ -1,6 +1,7 @@
 """The decode loop. Finished rows leave it, and it keeps what `step` would compute again."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from itertools import count
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ppotune.config import FastPath
 from ppotune.models.anatomy import input_device
 from ppotune.rollout import Tokens
 from ppotune.sampling.cache import PreallocatedLayer
-from ppotune.sampling.prefill import cache_argument, prefill, step_inputs
+from ppotune.sampling.kept import Kept
+from ppotune.sampling.prefill import Prefill, cache_argument, prefill, step_inputs
 from ppotune.scoring.layout import Layout, Placement, pad_rows
 from ppotune.scoring.reader import Reader
 
@@ -46,32 +49,44 @@ class _Step:
 
 @torch.no_grad()
 def decode(
-    reader: Reader, prompts: Sequence[Tokens], choose: Choose, max_new_tokens: int, budget: int
+    reader: Reader,
+    prompts: Sequence[Tokens],
+    choose: Choose,
+    max_new_tokens: int,
+    budget: int,
+    kept: Kept,
 ) -> list[Decoded]:
     """Continue each prompt until `choose` ends it, which it must within `max_new_tokens`."""
+    packs = FastPath.CPU_PRODUCTS in reader.paths
+    with kept.packed.in_use(reader.model, max_new_tokens) if packs else nullcontext():
+        read = prefill(reader, prompts, max_new_tokens, budget, kept)
+        steps = list(_steps(reader, prompts, read, choose, max_new_tokens))
+    return list(_by_row(steps, read.trunks))
+
+
+def _steps(
+    reader: Reader, prompts: Sequence[Tokens], read: Prefill, choose: Choose, most: int
+) -> Iterator[_Step]:
     device = input_device(reader.model)
-    read = prefill(reader, prompts, max_new_tokens, budget)
     _, mask, _ = pad_rows(prompts, device, side="left")
     cache, states, logits, trunk = read.cache, read.states, read.logits, None
     rows = torch.arange(len(prompts), device=device)
     running = torch.ones_like(rows, dtype=torch.bool)
-    steps = []
     for step in count():
         tokens, logprobs, is_last = choose(logits.to(device), rows, step)
-        steps.append(_Step(rows, running, tokens, logprobs, states, trunk))
+        yield _Step(rows, running, tokens, logprobs, states, trunk)
         running = running & ~is_last
-        if step + 1 == max_new_tokens:
-            break
+        if step + 1 == most:
+            return
         if (step + 1) % _steps_between_syncs(device) == 0:
             order = _survivors(running.tolist())
             if not order:
-                break
+                return
             if len(order) < len(rows):
                 _keep_rows(cache, order, device)
                 rows, running, tokens, mask = (x[order] for x in (rows, running, tokens, mask))
         mask = torch.nn.functional.pad(mask, (0, 1), value=1)
         states, logits, trunk = _advance(reader, cache, tokens, mask)
-    return list(_by_row(steps, read.trunks))
 
 
 def _steps_between_syncs(device: torch.device) -> int:
@@ -84,6 +99,10 @@ def _advance(
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     inputs = step_inputs(reader.model, tokens[:, None], mask)
     inputs[cache_argument(reader.model)] = cache
+    if _is_ours(cache):
+        # transformers would look into a plain mask, and so wait for the device at every token.
+        dtype = cache.layers[0].dtype
+        inputs["attention_mask"] = (1 - mask[:, None, None]).to(dtype) * torch.finfo(dtype).min
     every_row = torch.arange(len(tokens), device=tokens.device)
     layout = Layout(inputs, every_row, (Placement((len(tokens), 1), []),))
     readout, trunk = reader.read_keeping_trunk(layout)
@@ -97,8 +116,12 @@ def _survivors(running: list[bool]) -> list[int]:
     return [row if running[row] else next(movers) for row in range(kept)]
 
 
+def _is_ours(cache: Any) -> bool:
+    return isinstance(cache.layers[0], PreallocatedLayer)
+
+
 def _keep_rows(cache: Any, order: list[int], device: torch.device) -> None:
-    if isinstance(cache.layers[0], PreallocatedLayer):
+    if _is_ours(cache):
         for layer in cache.layers:
             layer.keep(order)
     else:

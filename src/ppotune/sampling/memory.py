@@ -7,23 +7,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from ppotune.models.anatomy import checksum
 from ppotune.rollout import Recording, Row, Tokens
+from ppotune.sampling.kept import Kept
 
 
 def fingerprint(model: nn.Module) -> list[Any]:
-    """Changes when the weights do.
-
-    It reads every weight, since an edit through `.data` moves no version counter.
-    """
+    """Changes when the weights do."""
     weights = [p for p in model.parameters() if not p.is_meta and p.numel()]
-    sums = []
-    for weight in weights:
-        flat = weight.detach().reshape(-1)
-        bits = flat.view(torch.int32 if flat.element_size() >= 4 else torch.uint8)
-        # An even number of sign flips cancels in a wrapping sum, so one weight stands beside it.
-        sums.append(
-            torch.stack([bits.sum(dtype=torch.int32), bits[-1].int()]).to(weights[0].device)
-        )
+    sums = [checksum(weight).to(weights[0].device) for weight in weights]
     # PEFT turns requires_grad off in the adapters that it disables.
     return [torch.stack(sums).tolist(), [p.requires_grad for p in weights]]
 
@@ -35,14 +27,19 @@ class SampleMemory:
         self._model = model
         self._rows: deque[Row] = deque(maxlen=capacity)
         self._weights: list[Any] | None = None
+        self._kept = Kept()
         self._trained_since = False
 
-    def remember(self, rows: list[Row]) -> None:
+    def before_sampling(self, *, records: bool) -> Kept:
+        """Gives what earlier calls kept. `records` says that sampling will keep more."""
         if self._trained_since:
             self._rows.clear()
             self._trained_since = False
-        if any(row.recording for row in rows):
+        if records:
             self._forget_if_stale()
+        return self._kept
+
+    def remember(self, rows: list[Row]) -> None:
         self._rows.extend(rows)
 
     def recall(self, pairs: list[tuple[Tokens, Tokens]], temperature: float | None) -> list[Row]:
@@ -67,6 +64,10 @@ class SampleMemory:
         default = temperature or (self._rows[-1].temperature if self._rows else 1.0)
         return [_match(*pair, by_prompt.get(pair[0], []), default) for pair in pairs]
 
+    def drop_trained_copies(self) -> None:
+        """A step needs the room."""
+        self._kept.packed.drop_trained()
+
     def note_training(self) -> None:
         """Drop the recordings. Temperatures hold until new responses are sampled."""
         self._forget_recordings()
@@ -79,6 +80,7 @@ class SampleMemory:
             self._weights = weights
 
     def _forget_recordings(self) -> None:
+        self._kept = self._kept.after_a_change()
         self._rows = deque(map(Row.bare, self._rows), maxlen=self._rows.maxlen)
 
 

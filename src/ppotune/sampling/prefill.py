@@ -12,7 +12,9 @@ from ppotune.config import FastPath
 from ppotune.models.anatomy import LanguageModel, attention_reach, forward_arguments, input_device
 from ppotune.rollout import Row, Tokens
 from ppotune.sampling.cache import PreallocatedLayer
-from ppotune.scoring.layout import Layout, pad_rows
+from ppotune.sampling.kept import Kept
+from ppotune.scoring.batching import Group
+from ppotune.scoring.layout import Layout, packed_layout, pad_rows, sent
 from ppotune.scoring.reader import Reader
 
 
@@ -45,14 +47,20 @@ def step_inputs(model: LanguageModel, ids: Tensor, mask: Tensor) -> dict[str, An
     return inputs
 
 
-def prefill(reader: Reader, prompts: Sequence[Tokens], new_tokens: int, budget: int) -> Prefill:
+def prefill(
+    reader: Reader, prompts: Sequence[Tokens], new_tokens: int, budget: int, kept: Kept
+) -> Prefill:
     """Leave room for `new_tokens` more tokens in each row."""
     distinct = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
     places = [distinct[prompt] for prompt in prompts]
     capacity = max(map(len, prompts)) + new_tokens
     fits_window = capacity <= (attention_reach(reader.model) or capacity)
     if FastPath.PACKED_PREFILL in reader.paths and fits_window:
-        read = _packed(reader, list(distinct), places, capacity, budget)
+        read = _packed(reader, list(distinct), places, capacity, budget, kept)
+        if FastPath.KEPT_PREFIX in reader.paths:
+            kept.tokens, kept.trunk = prompts[0], read.trunks[0] if read.trunks else None
+            parts = _keys_and_values(read.cache)
+            kept.keys_and_values = [part[:1, :, -len(prompts[0]) :].clone() for part in parts]
     else:
         read = _padded(reader, list(distinct), places)
     trunks = [read.trunks[place] for place in places] if read.trunks else []
@@ -74,30 +82,39 @@ def _padded(reader: Reader, prompts: list[Tokens], places: list[int]) -> Prefill
 
 
 def _packed(
-    reader: Reader, prompts: list[Tokens], places: list[int], capacity: int, budget: int
+    reader: Reader,
+    prompts: list[Tokens],
+    places: list[int],
+    capacity: int,
+    budget: int,
+    kept: Kept,
 ) -> Prefill:
     """Passes without padding, in which a common prefix is read once, copied into our own cache."""
-    width = max(map(len, prompts))
+    width, known = max(map(len, prompts)), kept.shared_with(prompts)
     buffers: list[Tensor] = []
     results: dict[int, tuple[Tensor, Tensor]] = {}
     trunks: dict[int, Tensor] = {}
     # Any one-token response has the whole prompt as its context.
-    rows = {place: Row(prompt, (0,)) for place, prompt in enumerate(prompts)}
+    rows = {place: Row(prompt[known:], (0,)) for place, prompt in enumerate(prompts)}
     for group in reader.split(rows, budget):
-        layout, scratch = group.layout(reader.model), DynamicCache()
+        layout, scratch = _after_prefix(reader, group, kept, known)
         cached = {cache_argument(reader.model): scratch, "use_cache": True}
         readout, trunk = reader.read_keeping_trunk(replace(layout, inputs=layout.inputs | cached))
         (placement,) = layout.placements
         pairs = zip(readout.states, readout.logits(), strict=True)
         results.update(zip(group.indices, pairs, strict=True))
         if trunk:
-            trunks.update(zip(group.indices, placement.collect(trunk[0]), strict=True))
+            lead = [kept.trunk[:known]] if kept.trunk is not None else []
+            wholes = (torch.cat([*lead, tail]) for tail in placement.collect(trunk[0]))
+            trunks.update(zip(group.indices, wholes, strict=True))
 
         computed = _keys_and_values(scratch)
         buffers = buffers or [
             part.new_zeros(len(places), part.shape[1], capacity, part.shape[3]) for part in computed
         ]
-        slots = dict(zip(group.indices, placement.slots, strict=True))
+        lead_slots = torch.arange(known, device=layout.predictors.device)
+        paths = (torch.cat([lead_slots, own + known]) for own in placement.slots)
+        slots = dict(zip(group.indices, paths, strict=True))
         _copy_rows(
             computed, buffers, {r: slots[p] for r, p in enumerate(places) if p in slots}, width
         )
@@ -111,6 +128,24 @@ def _packed(
     return Prefill(Cache(layers=list(layers)), states, logits, [trunks[p] for p in sorted(trunks)])
 
 
+def _after_prefix(
+    reader: Reader, group: Group, kept: Kept, known: int
+) -> tuple[Layout, DynamicCache]:
+    """A pass whose rows all follow the first `known` tokens of `kept`, and a cache with those."""
+    cache = DynamicCache()
+    if not known:
+        return reader.layout(group), cache
+    parts = [part[:, :, :known] for part in kept.keys_and_values]
+    for layer, (keys, values) in enumerate(zip(parts[::2], parts[1::2], strict=True)):
+        cache.update(keys, values, layer)
+    layout = packed_layout(group.rows, input_device(reader.model), reader.model.dtype)
+    shifted = {
+        "position_ids": layout.inputs["position_ids"] + known,
+        "attention_mask": torch.nn.functional.pad(layout.inputs["attention_mask"], (known, 0)),
+    }
+    return replace(layout, inputs=layout.inputs | shifted), cache
+
+
 def _keys_and_values(cache: Any) -> list[Tensor]:
     return [part for layer in cache.layers for part in (layer.keys, layer.values)]
 
@@ -122,7 +157,7 @@ def _copy_rows(
     sources = torch.cat(list(slots.values()))
     rows = torch.cat([torch.full_like(each, row) for row, each in slots.items()])
     columns = torch.cat([torch.arange(width - len(each), width) for each in slots.values()])
-    columns = columns.to(rows.device)
+    columns = sent(columns, rows.device)
     for part, buffer in zip(computed, buffers, strict=True):
         by_slot = part.transpose(1, 2).flatten(0, 1)
         device = buffer.device

@@ -10,6 +10,7 @@ from ppotune.config import FastPath
 from ppotune.models.anatomy import decoder_start
 from ppotune.models.precision import computes_in_fp32
 from ppotune.rollout import Row
+from ppotune.sampling.kept import Kept
 from ppotune.sampling.loop import decode
 from ppotune.scoring.probe import Observation, Probe, observe
 from ppotune.scoring.reader import Reader
@@ -20,6 +21,7 @@ def with_sampling_paths(reader: Reader, probe: Probe, wanted: frozenset[FastPath
     attempts = {
         FastPath.DECODE_LOOP: _observe_decoding,
         FastPath.PACKED_PREFILL: _observe_packed_prefill,
+        FastPath.KEPT_PREFIX: _observe_kept_prefix,
         FastPath.SAMPLE_REUSE: _observe_reuse,
     }
     for path, attempt in attempts.items():
@@ -31,7 +33,9 @@ def with_sampling_paths(reader: Reader, probe: Probe, wanted: frozenset[FastPath
     return reader
 
 
-def _forced(reader: Reader, rows: list[Row]) -> tuple[Observation, list[Tensor | None]]:
+def _forced(
+    reader: Reader, rows: list[Row], kept: Kept | None = None
+) -> tuple[Observation, list[Tensor | None]]:
     """Make the loop "draw" the rows' own responses; give what it saw and its trunk states."""
     if decoder_start(reader.model) is not None:
         raise TypeError("the model has an encoder")
@@ -46,8 +50,11 @@ def _forced(reader: Reader, rows: list[Row]) -> tuple[Observation, list[Tensor |
         return numbers.new_tensor(tokens), logits[:, 0], numbers.new_tensor(is_last).bool()
 
     longest = max(len(row.response) for row in rows)
+    # The products have their own probe, and packing every weight would take seconds.
+    reader = replace(reader, paths=reader.paths - {FastPath.CPU_PRODUCTS})
     with reader.active():
-        decoded = decode(reader, [row.prompt for row in rows], choose, longest, budget=1024)
+        prompts = [row.prompt for row in rows]
+        decoded = decode(reader, prompts, choose, longest, 1024, kept or Kept())
     observation = [
         (each.states, torch.stack(logits[: len(each.tokens)]))
         for each, logits in zip(decoded, seen, strict=True)
@@ -63,6 +70,17 @@ def _observe_packed_prefill(reader: Reader, rows: list[Row]) -> Observation:
     if FastPath.PACKING not in reader.paths:
         raise TypeError("packing is off")
     return _observe_decoding(reader, rows)
+
+
+def _observe_kept_prefix(reader: Reader, rows: list[Row]) -> Observation:
+    if FastPath.PACKED_PREFILL not in reader.paths:
+        raise TypeError("packed prefill is off")
+    # Of the probe's rows, the third alone begins differently.
+    kept = Kept()
+    (third,), _ = _forced(reader, rows[2:3], kept)
+    (first,), _ = _forced(reader, rows[:1], kept)
+    (second, fourth), _ = _forced(reader, rows[1::2], kept)
+    return [first, second, third, fourth]
 
 
 def _observe_reuse(reader: Reader, rows: list[Row]) -> Observation:

@@ -12,6 +12,7 @@ from ppotune.models.anatomy import decoder_start, input_device
 from ppotune.rollout import Recording, Row
 from ppotune.sampling.choice import Chooser
 from ppotune.sampling.fallback import generate_with_transformers
+from ppotune.sampling.kept import Kept
 from ppotune.sampling.loop import decode
 from ppotune.sampling.options import Job, SamplingOptions
 from ppotune.scoring.reader import Reader
@@ -25,6 +26,7 @@ def sample(
     options: SamplingOptions,
     batch_size: int,
     budget: int,
+    kept: Kept,
 ) -> list[Row]:
     """`options.copies` rows for each job, in order. With `values_of` they may carry recordings."""
     uses_loop = FastPath.DECODE_LOOP in reader.paths and not options.foreign
@@ -36,7 +38,7 @@ def sample(
             indices = order[start : start + batch_size]
             batch = [jobs[index] for index in indices]
             if uses_loop:
-                drawn = _from_loop(reader, values_of, batch, options, budget)
+                drawn = _from_loop(reader, values_of, batch, options, budget, kept)
             else:
                 drawn = _from_transformers(reader, batch, options)
             for place, index in enumerate(indices):
@@ -61,11 +63,14 @@ def _from_loop(
     jobs: list[Job],
     options: SamplingOptions,
     budget: int,
+    kept: Kept,
 ) -> list[Row]:
     jobs = [job for job in jobs for _ in range(options.copies)]
     prompts = [job.prompt for job in jobs]
     chooser = Chooser(options, jobs, input_device(reader.model))
-    decoded = decode(reader, prompts, chooser, max(job.max_new_tokens for job in jobs), budget)
+    decoded = decode(
+        reader, prompts, chooser, max(job.max_new_tokens for job in jobs), budget, kept
+    )
     if torch.cat([each.logprobs for each in decoded]).isnan().any():
         raise InputError(
             "The model gives NaN logits, so nothing can be sampled. Check its weights, and if it "

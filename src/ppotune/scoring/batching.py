@@ -7,16 +7,8 @@ import torch
 from torch import Tensor
 
 from ppotune.config import FastPath
-from ppotune.models.anatomy import LanguageModel, decoder_start, input_device
 from ppotune.rollout import Row, Tokens
-from ppotune.scoring.layout import (
-    Layout,
-    common_prefix_length,
-    context,
-    packed_layout,
-    padded_layout,
-    sent,
-)
+from ppotune.scoring.layout import common_prefix_length, context, sent
 
 
 @dataclass(frozen=True)
@@ -26,12 +18,6 @@ class Group:
     indices: list[int]
     rows: list[Row]
     packed: bool
-
-    def layout(self, model: LanguageModel) -> Layout:
-        device = input_device(model)
-        if self.packed:
-            return packed_layout(self.rows, device, model.dtype)
-        return padded_layout(self.rows, device, decoder_start(model))
 
     def cells(self, device: torch.device) -> tuple[Tensor, Tensor]:
         """The index of these rows' response tokens in a (batch rows, longest response) tensor."""

@@ -7,10 +7,13 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
+from ppotune.config import FastPath
 from ppotune.core import entropy_from_logits, logprobs_from_logits
 from ppotune.models.anatomy import LanguageModel, text_config
+from ppotune.scoring.products import product
 
 _LOGITS_IN_A_CHUNK = 2**24
+_LOGITS_IN_A_CACHE = 2**19
 
 
 def chunks(tokens: int, vocabulary: int) -> list[slice]:
@@ -53,15 +56,27 @@ class ChunkedHead:
     layer: nn.Linear
     scale: float
     cap: float | None
+    paths: frozenset[FastPath]
 
     @classmethod
-    def of(cls, model: LanguageModel) -> "ChunkedHead":
+    def of(cls, model: LanguageModel, paths: frozenset[FastPath] = frozenset()) -> "ChunkedHead":
         layer, config = model.get_output_embeddings(), text_config(model)
         if type(layer) is not nn.Linear:
             raise TypeError(f"the output head is a {type(layer).__name__}")
         scale = getattr(config, "logit_scale", None) or 1.0
         scale /= getattr(config, "logits_scaling", None) or 1.0
-        return cls(layer, scale, getattr(config, "final_logit_softcapping", None))
+        return cls(layer, scale, getattr(config, "final_logit_softcapping", None), paths)
+
+    def multiply(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        if FastPath.CPU_PRODUCTS in self.paths and not torch.is_grad_enabled():
+            return product(features, weight, bias)
+        return nn.functional.linear(features, weight, bias)
+
+    def gradient_to_add_to(self) -> Tensor | None:
+        """Adding to the weight's own gradient spares a temporary as large as the weight."""
+        weight = self.layer.weight
+        is_watched = bool(weight._backward_hooks)
+        return weight.grad if FastPath.IN_PLACE_GRADIENTS in self.paths and not is_watched else None
 
     def finish(self, products: Tensor) -> Tensor:
         """From the linear layer's output to logits, in place where it is fp32."""
@@ -73,7 +88,8 @@ class ChunkedHead:
         return logits
 
     def logits(self, features: Tensor) -> Tensor:
-        return self.finish(nn.functional.linear(features, self.layer.weight, self.layer.bias))
+        # Not through the layer's hooks, but through any faster forward that it has been given.
+        return self.finish(self.layer.forward(features))
 
     def score(
         self, features: Tensor, targets: Tensor, temperatures: Tensor, *, trains_entropy: bool
@@ -113,10 +129,9 @@ class _Score(torch.autograd.Function):
                 features[chunk], weight, bias, temperatures[chunk], head
             )
             logprobs[chunk] = all_logprobs.gather(1, targets[chunk, None]).squeeze(1)
-            probabilities = all_logprobs.exp()
-            entropy[chunk] = -all_logprobs.mul_(probabilities).sum(1)
-            ctx.last = probabilities, slope
-            del all_logprobs, probabilities, slope
+            entropy[chunk] = _entropy_leaving_probabilities(all_logprobs)
+            ctx.last = all_logprobs, slope
+            del all_logprobs, slope
         ctx.head = head
         ctx.save_for_backward(features, weight, bias, targets, temperatures, entropy)
         ctx.set_materialize_grads(False)
@@ -132,7 +147,8 @@ class _Score(torch.autograd.Function):
             grad_entropy = grad_entropy * ctx.head.scale / temperatures
             pull = grad + grad_entropy * entropy
         grad_features = torch.empty_like(features)
-        grad_weight = None
+        held = ctx.head.gradient_to_add_to() if ctx.needs_input_grad[1] else None
+        grad_weight = held if held is not None and held.dtype == weight.dtype else None
         grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
         for chunk in reversed(chunks(len(features), len(weight))):
             if ctx.last is None:
@@ -159,14 +175,32 @@ class _Score(torch.autograd.Function):
                 grad_weight = grad_logits.T @ features[chunk]
             if grad_bias is not None:
                 grad_bias += grad_logits.sum(0)
-        return grad_features, grad_weight, grad_bias, None, None, None
+        return (
+            grad_features,
+            None if grad_weight is held else grad_weight,
+            grad_bias,
+            None,
+            None,
+            None,
+        )
+
+
+def _entropy_leaving_probabilities(logprobs: Tensor) -> Tensor:
+    """In place. A CPU takes a few rows at a time, since fresh memory is slow to touch there."""
+    rows = max(1, _LOGITS_IN_A_CACHE // logprobs.shape[1]) if logprobs.is_cpu else len(logprobs)
+    entropies = []
+    for part in logprobs.split(rows):
+        probabilities = part.exp()
+        entropies.append(-part.mul_(probabilities).sum(1))
+        part.copy_(probabilities)
+    return torch.cat(entropies)
 
 
 def _distribution(
     features: Tensor, weight: Tensor, bias: Tensor | None, temperatures: Tensor, head: ChunkedHead
 ) -> tuple[Tensor, Tensor | None]:
     """All log-probs of a chunk, and the derivative of the soft cap if there is one."""
-    logits = head.finish(nn.functional.linear(features, weight, bias))
+    logits = head.finish(head.multiply(features, weight, bias))
     slope = (logits / head.cap).square_().neg_().add_(1) if head.cap else None
     logits.div_(temperatures[:, None])
     return torch.log_softmax(logits, 1, out=logits), slope

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from ppotune.rollout import Row, Tokens
+from ppotune.scoring.attention import TiledMask
 
 
 @dataclass(frozen=True)
@@ -88,7 +89,9 @@ def padded_layout(rows: Sequence[Row], device: torch.device, decoder_start: int 
     return Layout(inputs, _predictors(rows, decoder), (encoder, decoder))
 
 
-def packed_layout(rows: Sequence[Row], device: torch.device, dtype: torch.dtype) -> Layout:
+def packed_layout(
+    rows: Sequence[Row], device: torch.device, dtype: torch.dtype, *, tiled: bool = False
+) -> Layout:
     """All rows in one lane, as a tree: what a row has in common with the last is stored once.
 
     Sorted rows share the most. A token attends to its ancestors in the tree.
@@ -109,13 +112,13 @@ def packed_layout(rows: Sequence[Row], device: torch.device, dtype: torch.dtype)
     inputs = {
         "input_ids": sent([tokens], device),
         "position_ids": sent([positions], device),
-        "attention_mask": _ancestor_mask(paths, len(tokens), device, dtype),
+        "attention_mask": _ancestor_mask(paths, len(tokens), device, dtype, tiled),
     }
     return Layout(inputs, _predictors(rows, placement), (placement,))
 
 
 def _ancestor_mask(
-    paths: list[list[int]], size: int, device: torch.device, dtype: torch.dtype
+    paths: list[list[int]], size: int, device: torch.device, dtype: torch.dtype, tiled: bool
 ) -> Tensor:
     # Slots are in depth-first order, so a token's descendants are the run of slots after it.
     last_descendant = torch.zeros(size, dtype=torch.long)
@@ -126,4 +129,5 @@ def _ancestor_mask(
     slot = torch.arange(size, device=device)
     visible = (slot <= slot[:, None]) & (slot[:, None] <= sent(last_descendant, device))
     mask = torch.zeros(1, 1, size, size, dtype=dtype, device=device)
-    return mask.masked_fill_(~visible, torch.finfo(dtype).min)
+    mask.masked_fill_(~visible, torch.finfo(dtype).min)
+    return TiledMask.of(mask, last_descendant) if tiled else mask

@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from ppotune.models.anatomy import LanguageModel, block_stacks
@@ -36,6 +36,35 @@ def fused_activations(model: LanguageModel) -> Iterator[None]:
         for module in model.modules():
             if type(module).__name__ in _UNFUSED_GELUS:
                 patches.enter_context(replaced_forward(module, gelu))
+        yield
+
+
+def feed_forward_of(block: nn.Module) -> nn.Module | None:
+    return getattr(block, "mlp", None) or getattr(block, "feed_forward", None)
+
+
+@contextmanager
+def lean_block(block: nn.Module, shape: tuple[int, int], wanted: Tensor) -> Iterator[None]:
+    """A last block's feed-forward part reads only the `wanted` slots of a grid of this shape."""
+    part = feed_forward_of(block)
+    # A block that is checkpointed runs again later, and must then do the same.
+    if part is None or "forward" in vars(block):
+        yield
+        return
+    forward = part.forward
+
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if args[0].shape[:2] != shape:
+            return forward(*args, **kwargs)
+        slots = wanted.to(args[0].device)
+        chosen = (grid.flatten(0, 1).index_select(0, slots)[None] for grid in args)
+        output = forward(*chosen, **kwargs)[0]
+        # Rows with a common prefix may want the same slot, which then takes their mean.
+        grid = output.new_zeros(shape[0] * shape[1], output.shape[-1]).index_add(0, slots, output)
+        counts = grid.new_zeros(len(grid)).index_add(0, slots, grid.new_ones(len(slots)))
+        return (grid / counts.clamp(min=1)[:, None]).view(*shape, -1)
+
+    with replaced_forward(part, run):
         yield
 
 

@@ -13,15 +13,19 @@ from ppotune.config import FastPath
 from ppotune.models.anatomy import (
     LanguageModel,
     attention_reach,
+    block_stacks,
     decoder_start,
     forward_arguments,
+    input_device,
     run_briefly,
     vocabulary_size,
 )
 from ppotune.models.precision import computes_in_fp32
 from ppotune.rollout import Row
+from ppotune.scoring import products
 from ppotune.scoring.batching import Group
 from ppotune.scoring.head import ChunkedHead
+from ppotune.scoring.patches import feed_forward_of
 from ppotune.scoring.reader import Reader
 from ppotune.scoring.trunk import Trunk
 
@@ -75,7 +79,7 @@ def observe(reader: Reader, rows: list[Row]) -> Observation:
     seen: dict[int, tuple[Tensor, Tensor]] = {}
     with reader.active():
         for group in reader.split(dict(enumerate(rows)), budget=1024):
-            readout = reader.read(group.layout(reader.model), group.rows)
+            readout = reader.read(reader.layout(group), group.rows)
             lengths = [len(row.response) for row in group.rows]
             parts = zip(readout.states.split(lengths), readout.logits().split(lengths), strict=True)
             seen.update(zip(group.indices, parts, strict=True))
@@ -117,10 +121,45 @@ def _observe_replayed(reader: Reader, rows: list[Row]) -> Observation:
     known = []
     with reader.active():
         for row in rows:
-            layout = Group([0], [row], packed=False).layout(reader.model)
+            layout = reader.layout(Group([0], [row], packed=False))
             _, outputs = reader.read_keeping_trunk(layout)
             known.append(replace(row, trunk=tuple(output[0] for output in outputs)))
     return observe(reader, known)
+
+
+def _observe_tiled(reader: Reader, rows: list[Row]) -> Observation:
+    if FastPath.PACKING not in reader.paths:
+        raise TypeError("packing is off")
+    # Only a pack of several tiles is tiled, so short rows that share nothing are added.
+    vocabulary = vocabulary_size(reader.model)
+    fillers = [Row((token % vocabulary,) * 3, (0,)) for token in range(24)]
+    return observe(reader, rows + fillers)[: len(rows)]
+
+
+def _observe_lean(reader: Reader, rows: list[Row]) -> Observation:
+    if feed_forward_of(block_stacks(reader.model)[-1][-1]) is None:
+        raise TypeError("the last block has no feed-forward module")
+    return observe(reader, rows)
+
+
+def _observe_products(reader: Reader, rows: list[Row]) -> Observation:
+    if not products.is_available(reader.model):
+        raise TypeError("the model is not on an x86 CPU")
+    # Packing every weight would take seconds, so the kernels are tried on a small one.
+    weight = torch.linspace(-1, 1, 2**18).view(512, 512)
+    layer = torch.nn.utils.skip_init(torch.nn.Linear, 512, 512, bias=False).requires_grad_(False)
+    layer.weight.copy_(weight)
+    with products.PackedWeights().in_use(layer, passes=1):
+        found = layer(weight[:3]), products.product(weight[:3], weight, None)
+    if not all(torch.allclose(each, weight[:3] @ weight.T, atol=1e-2) for each in found):
+        raise TypeError("oneDNN gives other products")
+    return observe(reader, rows)
+
+
+def _observe_on_cpu(reader: Reader, rows: list[Row]) -> Observation:
+    if input_device(reader.model).type != "cpu":
+        raise TypeError("an accelerator's allocator reuses its memory anyway")
+    return observe(reader, rows)
 
 
 _ATTEMPTS: dict[FastPath, Callable[[Reader, list[Row]], Observation]] = {
@@ -128,6 +167,10 @@ _ATTEMPTS: dict[FastPath, Callable[[Reader, list[Row]], Observation]] = {
     FastPath.PACKING: _observe_packed,
     FastPath.RESPONSE_HEAD: observe,
     FastPath.CHUNKED_HEAD: _observe_head,
+    FastPath.TILED_ATTENTION: _observe_tiled,
+    FastPath.LEAN_LAST_BLOCK: _observe_lean,
+    FastPath.CPU_PRODUCTS: _observe_products,
+    FastPath.IN_PLACE_GRADIENTS: _observe_on_cpu,
     FastPath.FUSED_ACTIVATIONS: observe,
     FastPath.FROZEN_TRUNK: _observe_replayed,
 }

@@ -1,9 +1,10 @@
 """Runs a model's own forward, with the fast paths that are on."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from torch import Tensor, nn
@@ -12,15 +13,18 @@ from ppotune.config import FastPath
 from ppotune.models.anatomy import (
     LanguageModel,
     attention_reach,
+    block_stacks,
+    decoder_start,
     evaluating,
+    input_device,
     last_hidden_state,
     without_peft,
 )
 from ppotune.rollout import Row
 from ppotune.scoring.batching import Group, split
 from ppotune.scoring.head import ChunkedHead, Head, PlainHead
-from ppotune.scoring.layout import Layout
-from ppotune.scoring.patches import fused_activations
+from ppotune.scoring.layout import Layout, packed_layout, padded_layout
+from ppotune.scoring.patches import fused_activations, lean_block
 from ppotune.scoring.trunk import Trunk, keep_hidden_states
 
 
@@ -62,10 +66,17 @@ class Reader:
         reach = min(attention_reach(reader.model) or budget for reader in readers)
         return split(rows, paths, budget, reach)
 
+    def layout(self, group: Group) -> Layout:
+        device = input_device(self.model)
+        if not group.packed:
+            return padded_layout(group.rows, device, decoder_start(self.model))
+        tiled = FastPath.TILED_ATTENTION in self.paths
+        return packed_layout(group.rows, device, self.model.dtype, tiled=tiled)
+
     def read(self, layout: Layout, rows: Sequence[Row] = ()) -> Readout:
         """One forward pass. If all the layout's `rows` know their trunk states, it starts there."""
         inputs = {"use_cache": False, "return_dict": True} | layout.inputs
-        with self._replaying_trunk(layout, rows):
+        with self._replaying_trunk(layout, rows), self._lean_last_block(layout):
             if self.model.get_output_embeddings() is None:
                 return self._read_without_head(layout, inputs)
             if self.paths & {FastPath.RESPONSE_HEAD, FastPath.CHUNKED_HEAD}:
@@ -88,6 +99,16 @@ class Reader:
         by_stack = zip(layout.placements, zip(*known, strict=True), strict=True)
         return self.trunk.replaying([placement.spread(states) for placement, states in by_stack])
 
+    def _lean_last_block(self, layout: Layout) -> Any:
+        shape = layout.placements[-1].shape
+        if FastPath.LEAN_LAST_BLOCK not in self.paths or len(layout.predictors) >= math.prod(shape):
+            return nullcontext()
+        return lean_block(self._last_block, shape, layout.predictors)
+
+    @cached_property
+    def _last_block(self) -> nn.Module:
+        return block_stacks(self.model)[-1][-1]
+
     def _read_without_head(self, layout: Layout, inputs: dict[str, Any]) -> Readout:
         """The body of a classifier that serves as a critic."""
         output = self.model(**inputs)
@@ -96,7 +117,9 @@ class Reader:
 
     def _read_before_head(self, layout: Layout, inputs: dict[str, Any]) -> Readout:
         """The model's own head gets the predictors alone, or nothing if ours takes over."""
-        chunked = ChunkedHead.of(self.model) if FastPath.CHUNKED_HEAD in self.paths else None
+        chunked = (
+            ChunkedHead.of(self.model, self.paths) if FastPath.CHUNKED_HEAD in self.paths else None
+        )
         states: list[Tensor] = []
         features: list[Tensor] = []
 

@@ -124,7 +124,7 @@ class Scorer:
 
     def _recorded(self, group: Group) -> list[Row]:
         """The rows with what sampling would have recorded."""
-        layout = group.layout(self.policy.model)
+        layout = self.policy.layout(group)
         readout, trunk = self.policy.read_keeping_trunk(layout)
         logprobs, values = _target_scores(group, readout)[0], self.policy_values(readout.states)
         lengths = [len(row.response) for row in group.rows]
@@ -170,7 +170,7 @@ class Scorer:
 
 
 def _read(reader: Reader, group: Group) -> Readout:
-    return reader.read(group.layout(reader.model), group.rows)
+    return reader.read(reader.layout(group), group.rows)
 
 
 def _target_scores(

@@ -169,6 +169,7 @@ def probed_scorer(config: PPOConfig, runtime: Runtime, learner: Any) -> Scorer:
             return _probed_reader(other, wanted, None)
         return _probed_reader(other, wanted, Trunk.of(other, trunk.depth))
 
+    wanted -= {FastPath.IN_PLACE_GRADIENTS, FastPath.KEPT_PREFIX, FastPath.SAMPLE_REUSE}
     reference = beside_the_policy(language_model(learner.reference), wanted)
     head, critic = learner.policy.v_head if config.has_critic else None, None
     if learner.critic is not None:

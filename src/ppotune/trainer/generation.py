@@ -8,11 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ppotune.config import PPOConfig
+from ppotune.config import FastPath, PPOConfig
 from ppotune.errors import Notices
 from ppotune.models.anatomy import decoder_start
 from ppotune.rollout import Row
 from ppotune.rules import COUNT
+from ppotune.sampling.kept import Kept
 from ppotune.sampling.memory import SampleMemory
 from ppotune.sampling.options import SamplingOptions
 from ppotune.sampling.sampler import sample
@@ -63,10 +64,13 @@ class Generator:
             for row, prompt in enumerate(prompts)
         ]
         size = batch_size or _DEFAULT_BATCH_SIZE
+        records = not policy.paths.isdisjoint({FastPath.SAMPLE_REUSE, FastPath.KEPT_PREFIX})
+        kept = self.memory.before_sampling(records=records)
         with self.runtime.autocast(), self._reading():
-            drawn = [sample(policy, self.scorer.policy_values, jobs, options, size, budget)]
+            drawn = [sample(policy, self.scorer.policy_values, jobs, options, size, budget, kept)]
             if generate_ref_response:
-                drawn.append(sample(self.scorer.reference, None, jobs, options, size, budget))
+                reference = self.scorer.reference
+                drawn.append(sample(reference, None, jobs, options, size, budget, Kept()))
         self.memory.remember(drawn[0])
 
         outputs: list[Any] = []

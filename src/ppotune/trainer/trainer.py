@@ -219,6 +219,7 @@ class PPOTrainer:
         with self._peers.sharing_failures(), self._scorer.active():
             stages = self._stages()
             rollout = self._checked_rollout(given)
+            self._memory.drop_trained_copies()
             with timed("forward_pass"):
                 old = self._assessed(rollout, stages)
             warn_of_biased_sampling(old, self._notices)

@@ -10,9 +10,10 @@ import torch
 from torch import Tensor
 
 from ppotune.algorithm.losses import token_weights
-from ppotune.config import PPOConfig
+from ppotune.config import FastPath, PPOConfig
 from ppotune.errors import warn
 from ppotune.rollout import Experience, Row
+from ppotune.scoring.gradients import in_place_gradients
 from ppotune.scoring.patches import checkpointed_blocks
 from ppotune.scoring.scorer import Scorer
 from ppotune.trainer.backends.local import Backend
@@ -47,11 +48,15 @@ class Updater:
                     contexts.enter_context(checkpointed_blocks(reader.model))
             if warming_up:
                 contexts.enter_context(_frozen(self.scorer.policy.model))
+            policy, prepare = self.scorer.policy, lambda: None
+            if FastPath.IN_PLACE_GRADIENTS in policy.paths:
+                prepare = contexts.enter_context(in_place_gradients(policy.model))
             for _ in range(config.ppo_epochs):
                 order = self._shuffled(experience.old.rollout.rows)
                 batches = order.split(config.global_backward_batch_size)
                 for rows in batches:
-                    updates.append(self._update(experience, rows.tolist(), passes))
+                    work = partial(self._accumulate, experience, rows.tolist(), passes, prepare)
+                    updates.append(self._update(work, experience.advantages.device))
                     if not go_on():
                         return updates
                 if config.early_stopping and self._has_strayed(updates[-len(batches) :]):
@@ -72,9 +77,8 @@ class Updater:
         kl = Terms.joined([update.terms for update in epoch]).approximate_kl()
         return bool(kl > 1.5 * self.config.target_kl)
 
-    def _update(self, experience: Experience, rows: list[int], passes: Passes) -> Update:
-        backend, device = self.backend, experience.advantages.device
-        accumulate = partial(self._accumulate, experience, rows, passes)
+    def _update(self, accumulate: Callable[[], list[Seen]], device: torch.device) -> Update:
+        backend = self.backend
         try:
             # Leaving autocast drops its low-precision copies of the weights, which will be stale.
             with backend.accelerator.autocast():
@@ -87,13 +91,16 @@ class Updater:
         finally:
             backend.learner.zero_grad()
 
-    def _accumulate(self, experience: Experience, rows: list[int], passes: Passes) -> list[Seen]:
+    def _accumulate(
+        self, experience: Experience, rows: list[int], passes: Passes, prepare: Callable[[], None]
+    ) -> list[Seen]:
         """Add up this process's part of the gradient of the rows' mean loss.
 
         A token's weight in that mean is set beforehand, so the split into passes does not matter.
         """
         backend, rollout = self.backend, experience.old.rollout
         backend.learner.zero_grad()
+        prepare()
         by_sequence = self.config.loss_averaging == "sequence"
         weights = torch.zeros_like(experience.advantages)
         weights[rows] = token_weights(rollout.mask[rows], by_sequence=by_sequence)

@@ -7,10 +7,13 @@ from typing import Any
 from accelerate import DistributedDataParallelKwargs
 from torch import Tensor
 
+from ppotune.config import FastPath
 from ppotune.trainer.backends.local import Backend
 
 
 class DataParallel(Backend):
+    # It would pass by the hooks that send gradients on.
+    barred_paths = frozenset({FastPath.IN_PLACE_GRADIENTS})
     can_repeat_passes = False
 
     def _prepare(self) -> tuple[Any, Any]:

@@ -30,9 +30,7 @@ def in_lockstep(peers: Peers, models: Sequence[LanguageModel]) -> Iterator[None]
 
     with ExitStack() as hooks:
         for number, model in enumerate(models):
-            # PEFT's forward passes over its base model's hooks, and its generate over its own.
-            for entry in {model, without_peft(model)}:
-                hook = partial(await_turn, number)
-                hooks.enter_context(entry.register_forward_pre_hook(hook, prepend=True))
+            hook = partial(await_turn, number)
+            hooks.enter_context(without_peft(model).register_forward_pre_hook(hook, prepend=True))
         yield
         await_turn(None)

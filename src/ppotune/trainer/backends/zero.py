@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
+from ppotune.config import FastPath
 from ppotune.errors import InputError
 from ppotune.models.precision import widen_to_fp32
 from ppotune.trainer.backends.local import Backend
@@ -40,6 +41,8 @@ def take_over(plugin: Any) -> int:
 
 
 class Zero(Backend):
+    # It would pass by the hooks that send gradients on.
+    barred_paths = frozenset({FastPath.IN_PLACE_GRADIENTS})
     shards_optimizer = True
     can_repeat_passes = False
 

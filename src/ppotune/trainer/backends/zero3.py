@@ -20,7 +20,13 @@ _DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 class Zero3(Zero):
     # Each of these reads weights outside their module's forward, or skips modules.
-    barred_paths = frozenset({FastPath.CHUNKED_HEAD, FastPath.FROZEN_TRUNK, FastPath.SAMPLE_REUSE})
+    barred_paths = Zero.barred_paths | {
+        FastPath.CHUNKED_HEAD,
+        FastPath.FROZEN_TRUNK,
+        FastPath.CPU_PRODUCTS,
+        FastPath.KEPT_PREFIX,
+        FastPath.SAMPLE_REUSE,
+    }
     shards_weights = True
 
     def _shard_weights(self) -> None:
