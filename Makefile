@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow lint benchmark record
+.PHONY: demo test test-slow test-lowest lint benchmark record
 
 demo: .venv/installed
 	$(BIN)/ppotune demo --overwrite
@@ -13,6 +13,9 @@ test: .venv/installed-dev
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow
 
+test-lowest: .lowest/installed
+	.lowest/bin/pytest -q -n 2 -m "not slow"
+
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -20,7 +23,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 benchmark: .venv/installed .peer/installed
-	$(BIN)/python benchmarks/compare.py --ours $(BIN)/python --peer .peer/bin/python
+	$(BIN)/python benchmarks/compare.py peer --peer .peer/bin/python
 
 record: .peer/installed
 	.peer/bin/python tests/recorded/record_trl.py
@@ -35,6 +38,11 @@ $(BIN)/pip:
 .venv/installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) ".[dev]"
 	touch $@ .venv/installed
+
+.lowest/installed: pyproject.toml constraints-lowest.txt
+	$(PYTHON) -m venv .lowest
+	.lowest/bin/pip install --quiet --constraint constraints-lowest.txt --editable ".[dev]"
+	touch $@
 
 .peer/installed: benchmarks/peer-requirements.txt
 	$(PYTHON) -m venv .peer

@@ -1,58 +1,138 @@
-"""Run each workload on ppotune and on TRL 0.11.4 in turn, and print a table of the ratios.
+"""Measure speed and memory, and print a table. Run nothing else meanwhile.
 
-    make benchmark
-
-A workload takes one to five minutes on two cores. Run nothing else meanwhile.
+python benchmarks/compare.py peer --peer PYTHON   # beside TRL 0.11.4, as `make benchmark` does
+python benchmarks/compare.py peer --peer PYTHON --workloads 0.5b 1.5b   # on a GPU
+python benchmarks/compare.py paths                # what each fast path contributes
+python benchmarks/compare.py scale                # ten times the batch, and the length
 """
 
 import argparse
+import gc
 import json
+import random
 import subprocess
 import sys
-from pathlib import Path
+import timeit
 
-WORKLOAD = Path(__file__).with_name("workload.py")
-NAMES = ["full", "top2", "lora", "sample", "memory"]
-COLUMNS = ["Workload", "TRL, s", "ppotune, s", "Times as fast", "TRL, GB", "ppotune, GB", "Share"]
+import torch
+import workload
+from workload import WORKLOADS
+
+import ppotune
+
+# For each workload, the paths that it shows best. Turning one off takes those built on it along.
+ABLATIONS = {
+    "top2": [
+        ["packing"],
+        ["packing", "batching"],
+        ["chunked_head", "response_head"],
+        ["frozen_trunk"],
+        ["tiled_attention"],
+        ["lean_last_block"],
+        ["fused_activations"],
+        ["sample_reuse"],
+    ],
+    "full": [["chunked_head"], ["in_place_gradients"], ["fused_optimizer"]],
+    "sample": [["decode_loop"], ["packed_prefill"], ["cpu_products"]],
+    "singly": [["kept_prefix"]],
+}
 
 
-def measure(python, library, workload, options):
-    done = subprocess.run(
-        [python, WORKLOAD, library, workload, *options], capture_output=True, text=True
-    )
+def measure(python, library, name, *options):
+    command = [python, workload.__file__, library, name, *map(str, options)]
+    done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        raise SystemExit(f"{done.stderr[-2000:]}\n{library} failed on {workload}")
-    result = done.stdout.splitlines()[-1]
-    print(result, file=sys.stderr)
-    return json.loads(result)
+        raise SystemExit(f"{done.stderr[-2000:]}\n{library} failed on {name}")
+    print(done.stdout.splitlines()[-1], file=sys.stderr)
+    result = json.loads(done.stdout.splitlines()[-1])
+    return result | {"seconds": result["sample_s"] + result["step_s"]}
 
 
-def row(workload, ours, peer):
+def machine_gflops():
+    """The rate of a large matrix product on the CPU."""
+    matrix, out = torch.randn(2048, 2048), torch.empty(2048, 2048)
+    seconds = min(timeit.repeat(lambda: torch.mm(matrix, matrix, out=out), number=1, repeat=10))
+    return 2 * 2048**3 / seconds / 1e9
+
+
+def peer(arguments):
     """Speed is compared in tokens a second, since sampled replies differ in length."""
-    return [
-        f"`{workload}`",
-        *(f"{each['sample_s'] + each['step_s']:.1f}" for each in (peer, ours)),
-        f"{ours['tokens_per_s'] / peer['tokens_per_s']:.2f}",
-        *(f"{each['peak_gb']:.2f}" for each in (peer, ours)),
-        f"{ours['peak_gb'] / peer['peak_gb']:.2f}",
-    ]
+    rate = machine_gflops()
+    print(f"A large product runs at {rate:.0f} GFLOP/s.\n")
+    times = ["TRL, s", "ppotune, s", "Times as fast", "Share of the limit"]
+    yield ["Workload", *times, "TRL, GB", "ppotune, GB", "Share of TRL's memory"]
+    options = "--iterations", arguments.iterations, "--seed", arguments.seed
+    for name in arguments.workloads:
+        ours = measure(sys.executable, "ppotune", name, *options)
+        theirs = measure(arguments.peer, "trl", name, *options)
+        needed = None if torch.cuda.is_available() else WORKLOADS[name].needed_gflop
+        yield [
+            f"`{name}`",
+            *(f"{each['seconds']:.1f}" for each in (theirs, ours)),
+            f"{ours['tokens_per_s'] / theirs['tokens_per_s']:.2f}",
+            f"{needed / rate / ours['seconds']:.0%}" if needed else "",
+            *(f"{each['peak_gb']:.2f}" for each in (theirs, ours)),
+            f"{ours['peak_gb'] / theirs['peak_gb']:.2f}",
+        ]
+
+
+def paths(arguments):
+    """The same batch on a trainer with all paths and on one without some, in turn."""
+
+    def warmed(work, off):
+        trainer = workload.build_trainer(ppotune, work, disabled_fast_paths=off)
+        small = workload.replace(work, batch_size=4, prompt_tokens=(2, 4), common_prefix=0)
+        workload.iterate(trainer, small, random.Random(-1))
+        return trainer
+
+    def seconds_a_token(trainer, work, seed):
+        torch.manual_seed(seed)
+        sampling, learning, tokens = workload.iterate(trainer, work, random.Random(seed))
+        return (sampling + learning) / tokens
+
+    yield ["Turned off", "Workload", "Times as slow"]
+    for name, choices in ABLATIONS.items():
+        work = WORKLOADS[name]
+        whole = warmed(work, [])
+        for number, off in enumerate(choices):
+            pair = warmed(work, off), whole
+            seeds = [arguments.seed + number * 100 + i for i in range(arguments.iterations)]
+            times = [[seconds_a_token(trainer, work, seed) for trainer in pair] for seed in seeds]
+            slow, fast = map(sum, zip(*times, strict=True))
+            yield [", ".join(f"`{path}`" for path in off), f"`{name}`", f"{slow / fast:.2f}"]
+            del pair
+            gc.collect()
+
+
+def scale(arguments):
+    yield ["`full`, with", "Response tokens", "Seconds", "Tokens a second", "Peak, GB"]
+    sizes = {"its own size": (1, 1), "10 times the batch": (10, 1), "10 times the length": (1, 10)}
+    for label, (batch, length) in sizes.items():
+        options = ["--iterations", arguments.iterations, "--seed", arguments.seed]
+        options += ["--batch-times", batch, "--length-times", length]
+        found = measure(sys.executable, "ppotune", "full", *options)
+        figures = (f"{found[name]:.0f}" for name in ("tokens", "seconds", "tokens_per_s"))
+        yield [label, *figures, f"{found['peak_gb']:.2f}"]
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--ours", required=True, help="a Python that has ppotune")
-    parser.add_argument("--peer", required=True, help="a Python that has peer-requirements.txt")
-    parser.add_argument("--iterations", default="2")
-    parser.add_argument("--seed", default="0")
-    parser.add_argument("workloads", nargs="*", default=NAMES)
-    args = parser.parse_args()
+    tables = {"peer": peer, "paths": paths, "scale": scale}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("table", choices=tables)
+    parser.add_argument("--peer", help="a Python that has peer-requirements.txt")
+    parser.add_argument("--iterations", type=int, default=2)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:5])
+    arguments = parser.parse_args()
+    if arguments.table == "peer" and not arguments.peer:
+        parser.error("the table peer needs --peer")
 
-    options = ["--iterations", args.iterations, "--seed", args.seed]
-    table = [COLUMNS, ["---"] * len(COLUMNS)]
-    for name in args.workloads:
-        ours = measure(args.ours, "ppotune", name, options)
-        table.append(row(name, ours, measure(args.peer, "trl", name, options)))
-    print("\n".join(f"| {' | '.join(cells)} |" for cells in table))
+    for number, cells in enumerate(tables[arguments.table](arguments)):
+        print(f"| {' | '.join(cells)} |", flush=True)
+        if number == 0:
+            print("|" + "---|" * len(cells))
 
 
 if __name__ == "__main__":

@@ -56,6 +56,16 @@ def test_t5(example, capsys):
     assert Path("wordy-t5/adapter_model.safetensors").is_file()
 
 
+def test_answer_format(example, model_folder):
+    example("answer_format.py", "--model", model_folder, "--iterations", 1)
+    assert "metrics/in format" in runs.log("answer-format", "evaluations")[-1]
+
+
+def test_multi_turn(example, model_folder, capsys):
+    example("multi_turn.py", "--model", model_folder, "--steps", 2)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("step 2: reward")
+
+
 def test_instructions(example, classifier_folder):
     model = tiny.saved(tiny.language_model("llama", layers=6), Path("model"))
     overrides = {"model.model_path": model, "train.total_steps": 4, "train.tracker": None}

@@ -1,0 +1,140 @@
+"""Run the learning experiments of docs/learning.md, and draw and tabulate their results.
+
+    python benchmarks/learning.py peer --peer PYTHON   # timed, so run nothing else meanwhile
+    python benchmarks/learning.py variants
+    python benchmarks/learning.py report
+
+The results are kept in learning.json, so that the report can be made again without the runs.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+from matplotlib.figure import Figure
+
+HERE = Path(__file__).parent
+RESULTS = HERE / "learning.json"
+SEEDS = (0, 1, 2)
+TIMED = {"iterations": 16, "eval_every": 2}
+SCALED = {"reward_times": 100, "use_score_scaling": True}
+VARIANTS = {
+    "grpo": {"advantage_estimator": "grpo", "repeats": 4},
+    "rloo": {"advantage_estimator": "rloo", "repeats": 4},
+    "reinforce++": {"advantage_estimator": "reinforce++"},
+    "x100": {"reward_times": 100},
+    "x100, scaled": SCALED,
+    "x100, scaled, centred, clipped": SCALED | {"use_score_norm": True, "score_clip": 0.5},
+    "lion": {"lion": True},
+}
+PLOTS = {
+    "Beside TRL": ("ppotune", "trl"),
+    "Estimators": ("ppotune", "grpo", "rloo", "reinforce++"),
+    "Reward scale and optimizer": ("ppotune", *list(VARIANTS)[3:]),
+}
+
+
+def runs(python, library, settings, seeds, **variables):
+    command = [python, HERE / "sentiment.py", library]
+    command.append(json.dumps([settings | {"seed": seed} for seed in seeds]))
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+    if done.returncode:
+        raise SystemExit(f"{done.stderr[-2000:]}\n{library} failed with {settings}")
+    return [json.loads(line) for line in done.stdout.splitlines()[-len(seeds) :]]
+
+
+def store(name, histories):
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    lines = (f"{json.dumps(k)}: {json.dumps(v)}" for k, v in (results | {name: histories}).items())
+    RESULTS.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def peer(arguments):
+    for library, python in (("ppotune", sys.executable), ("trl", arguments.peer)):
+        histories = runs(python, library, TIMED, SEEDS)
+        store(library, histories)
+
+
+def variants(_):
+    def run(name):
+        return runs(sys.executable, "ppotune", VARIANTS[name], SEEDS, OMP_NUM_THREADS="1")
+
+    names = list(VARIANTS)
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        for name, histories in zip(names, pool.map(run, names), strict=True):
+            store(name, histories)
+
+
+def column(histories, name):
+    return np.array([[record[name] for record in history] for history in histories])
+
+
+def spread(values, digits=2):
+    return f"{np.mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+
+
+def seconds_to(history, share):
+    reached = (record["seconds"] for record in history if record.get("held_out", 0) >= share)
+    return next((f"{seconds:.0f}" for seconds in reached), "never")
+
+
+def reward_at(histories, low, high):
+    """The mean reward of the batches whose KL lies in this band."""
+    kl, rewards = column(histories, "kl"), column(histories, "reward")
+    chosen = rewards[(low <= kl) & (kl < high)]
+    return f"{chosen.mean():.2f} ({len(chosen)})" if len(chosen) else "none"
+
+
+def report(_):
+    results = json.loads(RESULTS.read_text())
+    print("| Run | Held-out share positive | Reward | KL | Entropy |\n|---|---|---|---|---|")
+    for name, histories in results.items():
+        ends = [column(histories, key)[:, -3:].mean(1) for key in ("reward", "kl", "entropy")]
+        held_out = spread([history[-1]["held_out"] for history in histories])
+        cells = held_out, spread(ends[0]), spread(ends[1], 1), f"{ends[2].mean():.1f}"
+        print(f"| {name} | {' | '.join(cells)} |")
+    for name in PLOTS["Beside TRL"]:
+        histories = results[name]
+        bands = [reward_at(histories, *band) for band in ((1, 2), (2, 4), (4, 6), (6, 9))]
+        times = [seconds_to(history, 0.9) for history in histories]
+        each = column(histories, "seconds")[:, -1].mean() / len(histories[0])
+        print(f"{name}: reward by KL {bands}; seconds to 0.9 {times}; {each:.1f} s an iteration")
+    draw(results)
+
+
+def draw(results):
+    figure = Figure(figsize=(11, 6), layout="constrained")
+    for (title, names), (top, bottom) in zip(PLOTS.items(), figure.subplots(2, 3).T, strict=True):
+        along = "seconds" if "trl" in names else "iteration"
+        for name in names:
+            kl, rewards, seconds = (column(results[name], k) for k in ("kl", "reward", "seconds"))
+            places = seconds.mean(0) if along == "seconds" else np.arange(kl.shape[1]) + 1
+            top.plot(
+                places,
+                rewards.mean(0),
+                label="gae" if name == "ppotune" and along == "iteration" else name,
+            )
+            top.fill_between(places, rewards.min(0), rewards.max(0), alpha=0.15)
+            bottom.plot(kl.mean(0), rewards.mean(0), marker=".")
+        top.set(title=title, xlabel=along, ylabel="reward")
+        bottom.set(xlabel="KL", ylabel="reward")
+        top.legend(frameon=False, fontsize="small", loc="lower right")
+    figure.savefig(HERE.parent / "docs" / "learning.png", dpi=90, metadata={"Software": None})
+
+
+if __name__ == "__main__":
+    tasks = {"peer": peer, "variants": variants, "report": report}
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
+    parser.add_argument("task", choices=tasks)
+    parser.add_argument("--peer", help="a Python that has peer-requirements.txt")
+    arguments = parser.parse_args()
+    if arguments.task == "peer" and not arguments.peer:
+        parser.error("the task peer needs --peer")
+    tasks[arguments.task](arguments)
