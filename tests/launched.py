@@ -49,6 +49,9 @@ CASES = {
     "early stop": {"early_stopping": True, "target_kl": 1e-6, "ppo_epochs": 4},
     "skipped update": {"ratio_threshold": 1.001, "sgd": 0.5, "ppo_epochs": 3},
 }
+# Fetching is slow over gloo, so the other checks do it once an update.
+FETCHING_EVERY_WEIGHT = {"all weights", "lora", "t5", "value model", "subclass without a row"}
+FETCHING_EVERY_WEIGHT |= {"no usable row on one", "sampling"}
 
 
 class Subclass(PPOTrainer):
@@ -318,19 +321,23 @@ def crash(folder):
 
 
 def main(root, names):
+    sharding = {"zero_optimization": {}}
     if "ACCELERATE_USE_DEEPSPEED" in os.environ:
         import deepspeed
 
         # Compiling it takes minutes, and gloo does its work.
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-        # By default, weights this small would stay on every process.
-        plugin = Runtime(PPOConfig(), []).accelerator.state.deepspeed_plugin
-        plugin.deepspeed_config["zero_optimization"]["stage3_param_persistence_threshold"] = 40
+        # It wants a CPU with fp16 instructions, though torch does without.
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True
+        sharding = Runtime(PPOConfig(), []).accelerator.state.deepspeed_plugin.deepspeed_config
     warnings.simplefilter("ignore")
     charts.CHARTS = {}
     for name in names:
         folder = root / name
         folder.mkdir(parents=True, exist_ok=True)
+        # ZeRO stage 3 keeps weights below this size on every process between updates.
+        kept = 40 if name in FETCHING_EVERY_WEIGHT else 10**5
+        sharding["zero_optimization"]["stage3_param_persistence_threshold"] = kept
         print("Checking", name, flush=True)
         # A hang then ends with the place where each process stood.
         faulthandler.dump_traceback_later(int(os.environ.get("CHECK_SECONDS", 180)), exit=True)

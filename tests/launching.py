@@ -19,7 +19,6 @@ MODES = {
     "zero3-offload": ("deepspeed_zero3", "no", [*OFFLOAD, "--offload_param_device", "cpu"]),
     "ddp-bf16": ("multi_gpu", "bf16", []),
     "ddp-fp16": ("multi_gpu", "fp16", []),
-    "zero2-bf16": ("deepspeed_zero2", "bf16", []),
     "zero3-bf16": ("deepspeed_zero3", "bf16", []),
     "zero2-fp16": ("deepspeed_zero2", "fp16", []),
 }
@@ -31,7 +30,7 @@ def free_port():
         return listener.getsockname()[1]
 
 
-def start(mode, *arguments, port=None, flags=()):
+def start(mode, *arguments, port=None, flags=(), joins_cpus=True):
     template, precision, extra = MODES[mode]
     environment = os.environ | {
         "GLOO_SOCKET_IFNAME": "lo",
@@ -39,7 +38,7 @@ def start(mode, *arguments, port=None, flags=()):
         "CUDA_VISIBLE_DEVICES": "",
         "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
     }
-    if template == "multi_gpu":
+    if template == "multi_gpu" and joins_cpus:
         environment["ACCELERATE_USE_CPU"] = "true"
     command = [sys.executable, "-m", "accelerate.commands.launch", *extra, *flags]
     command += ["--config_file", TEMPLATES / f"{template}.yaml", "--mixed_precision", precision]

@@ -9,10 +9,18 @@ import torch
 
 def read(model, query, response, temperature):
     """Log-probs over the vocabulary, and the value, where each response token is predicted."""
-    tokens = torch.cat([query, response])[None].to(model.pretrained_model.device)
-    output = model.pretrained_model(input_ids=tokens, output_hidden_states=True, use_cache=False)
-    positions = slice(len(query) - 1, -1)
-    logits, states = output.logits[0, positions], output.hidden_states[-1][0, positions]
+    inner = model.pretrained_model
+    options = {"output_hidden_states": True, "use_cache": False}
+    query, response = query.to(inner.device), response.to(inner.device)
+    if inner.config.is_encoder_decoder:
+        start = response.new_tensor([inner.config.decoder_start_token_id])
+        decoder = torch.cat([start, response[:-1]])[None]
+        output = inner(input_ids=query[None], decoder_input_ids=decoder, **options)
+        logits, states = output.logits[0], output.decoder_hidden_states[-1][0]
+    else:
+        output = inner(input_ids=torch.cat([query, response])[None], **options)
+        positions = slice(len(query) - 1, -1)
+        logits, states = output.logits[0, positions], output.hidden_states[-1][0, positions]
     return (logits / temperature).log_softmax(-1), model.v_head.summary(states)[:, 0]
 
 
@@ -27,8 +35,8 @@ def read_critic(critic, query, response):
 class NaivePPO:
     """Each epoch is one update on the whole batch, by SGD."""
 
-    def __init__(self, config, model, reference, rate, read=read, critic=None):
-        self.config, self.rate, self.read = config, rate, read
+    def __init__(self, config, model, reference, rate, critic=None):
+        self.config, self.rate = config, rate
         self.model, self.critic = copy.deepcopy((model, critic))
         self.reference = copy.deepcopy(reference).eval()
         self.trained = torch.nn.ModuleList(filter(None, [self.model, self.critic])).eval()
@@ -40,7 +48,7 @@ class NaivePPO:
         self.scores_seen, self.steps = [], 0
 
     def look(self, query, response, temperature):
-        logprobs, values = self.read(self.model, query, response, temperature)
+        logprobs, values = read(self.model, query, response, temperature)
         if self.critic is not None:
             values = read_critic(self.critic, query, response)
         return logprobs, values if self.estimator == "gae" else torch.zeros_like(values)
@@ -56,7 +64,7 @@ class NaivePPO:
         for (query, response, steps), score in zip(rows, scores, strict=True):
             with torch.no_grad():
                 ours, values = self.look(query, response, temperature)
-                theirs, _ = self.read(self.reference, query, response, temperature)
+                theirs, _ = read(self.reference, query, response, temperature)
             penalties = [self.penalty(ours[t], theirs[t], response[t]) for t in steps]
             old_logprobs += [ours[t, response[t]].item() for t in steps]
             ref_logprobs += [theirs[t, response[t]].item() for t in steps]

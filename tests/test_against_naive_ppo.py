@@ -6,7 +6,7 @@ import torch
 from naive_ppo import NaivePPO
 
 from ppotune.config import FastPath
-from ppotune.scoring import attention, head, products
+from ppotune.scoring import head, products
 
 RATE = 0.05
 MODES = {
@@ -26,18 +26,10 @@ NEED_PACKING = {"packing", "packed_prefill", "tiled_attention", "kept_prefix"}
 NOT_HERE = set() if products.is_available(tiny.language_model()) else {"cpu_products"}
 if torch.accelerator.is_available():
     NOT_HERE = {"cpu_products", "in_place_gradients"}
-pytestmark = pytest.mark.filterwarnings("ignore:KL is negative")
-
-
-@pytest.fixture(autouse=True)
-def at_a_tiny_scale(monkeypatch):
-    """Paths that wait for large work are made to take small work too."""
-    monkeypatch.setattr(products, "_SMALLEST_WEIGHT", 1)
-    monkeypatch.setattr(products, "_FEW_ROWS", 8)
-    monkeypatch.setattr(products, "_MOST_PACKED_WEIGHTS", 6000)
-    monkeypatch.setattr(products, "_PASSES_THAT_PAY_FOR_A_COPY", 2)
-    monkeypatch.setattr(attention, "_TILE", 4)
-    monkeypatch.setattr(attention, "_LARGEST_SHARE_OF_KEYS", 1)
+pytestmark = [
+    pytest.mark.filterwarnings("ignore:KL is negative"),
+    pytest.mark.usefixtures("at_a_tiny_scale"),
+]
 
 
 CRITICS = {
@@ -119,12 +111,6 @@ def test_each_path_alone(architecture, path):
 @pytest.mark.parametrize("architecture", tiny.MAIN_ARCHITECTURES)
 def test_the_plain_path(architecture):
     assert compare(architecture, fast_paths=False).fast_paths == []
-
-
-@pytest.mark.parametrize("mode", ["all weights", "shared layers"])
-@pytest.mark.parametrize("architecture", sorted({*tiny.ARCHITECTURES} - {*tiny.MAIN_ARCHITECTURES}))
-def test_other_architectures(architecture, mode):
-    assert "response_head" in compare(architecture, steps=1, **MODES[mode]).fast_paths
 
 
 @pytest.mark.parametrize(

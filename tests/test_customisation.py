@@ -138,16 +138,7 @@ def test_a_missing_dependency_names_its_extra(monkeypatch, model_folder):
         tiny.trainer(log_with="wandbb")
 
 
-@pytest.mark.parametrize(
-    ("variables", "message"),
-    [
-        ({"ACCELERATE_USE_FSDP": "true"}, "FSDP is not supported"),
-        ({"WORLD_SIZE": "2", "LOCAL_RANK": "0"}, "each would train alone"),
-    ],
-)
-@pytest.mark.skipif(torch.accelerator.is_available(), reason="It would wait for the other process.")
-def test_a_launch_that_cannot_work_is_refused(variables, message, monkeypatch):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
-    with pytest.raises(ValueError, match=message):
+def test_fsdp_is_refused(monkeypatch):
+    monkeypatch.setenv("ACCELERATE_USE_FSDP", "true")
+    with pytest.raises(ValueError, match="FSDP is not supported"):
         tiny.trainer()

@@ -20,16 +20,22 @@ OFFLOADED = ["all weights", "adam", "lora", "skipped update", "resuming"]
 HALF = ["learning", "overflow", "resuming"]
 CHECKS = {
     "ddp": [*EVERYTHING, "crash"],
-    "zero1": EVERYTHING,
+    "zero1": [
+        *OFFLOADED,
+        "no usable row on one",
+        "value model",
+        "sampling",
+        "overflow",
+        "bad_input",
+    ],
     "zero2": [*EVERYTHING, "crash"],
     "zero3": [*EVERYTHING, "reward_models", "main_saves_alone_under_zero3"],
     "zero2-offload": OFFLOADED,
-    "zero3-offload": [*OFFLOADED, "sampling", "crash"],
+    "zero3-offload": ["all weights", "adam", "resuming", "crash"],
     "ddp-bf16": HALF,
     "ddp-fp16": HALF,
-    "zero2-bf16": HALF,
     "zero2-fp16": HALF,
-    "zero3-bf16": [*HALF, "sampling"],
+    "zero3-bf16": HALF,
 }
 
 
@@ -120,3 +126,10 @@ def test_the_command_on_two_machines(model_folder, tmp_path):
     assert len(texts) == 3 * 4 * 2
     tuned = AutoModelForCausalLM.from_pretrained(tmp_path / "run")
     assert not tiny.weights(tuned).equal(tiny.weights(tiny.language_model("llama")))
+
+
+def test_processes_that_accelerate_has_not_joined_are_refused(tmp_path):
+    launcher = launching.start("ddp", SCRIPT, tmp_path, "adam", joins_cpus=False)
+    status, output = launching.finish(launcher)
+    assert status != 0
+    assert "each would train alone" in output

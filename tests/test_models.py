@@ -141,16 +141,6 @@ def test_options_that_cannot_take_effect_are_named():
         Causal(tiny.seq2seq_model())
 
 
-def read_seq2seq(model, query, response, temperature):
-    inner = model.pretrained_model
-    decoder = torch.cat([torch.tensor([inner.config.decoder_start_token_id]), response[:-1]])
-    inputs = {"input_ids": query[None], "decoder_input_ids": decoder[None]}
-    inputs = {key: ids.to(inner.device) for key, ids in inputs.items()}
-    output = inner(**inputs, output_hidden_states=True, use_cache=False)
-    values = model.v_head.summary(output.decoder_hidden_states[-1][0])[:, 0]
-    return (output.logits[0] / temperature).log_softmax(-1), values
-
-
 @pytest.mark.parametrize(
     "settings",
     [{}, {"num_shared_layers": 2}, {"gradient_checkpointing": True, "kl_penalty": "full"}],
@@ -173,10 +163,7 @@ def test_encoder_decoder_models_against_the_naive_ppo(architecture, lora, settin
     responses[0] = responses[0][:2]
     assert {row[0].item() for row in responses} == {model.config.decoder_start_token_id}
 
-    naive, start = (
-        NaivePPO(ppo.config, model, ppo.ref_model, 0.02, read_seq2seq),
-        tiny.weights(model),
-    )
+    naive, start = NaivePPO(ppo.config, model, ppo.ref_model, 0.02), tiny.weights(model)
     naive.step(queries, [row[1:].cpu() for row in responses], scores, temperature=1.5)
     found = tiny.update_of(ppo, queries, responses, scores)
     assert tiny.relative_error(found, tiny.weights(naive.model) - start) < 1e-3

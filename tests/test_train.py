@@ -83,9 +83,9 @@ def test_training_uses_the_sampled_ids_and_stops_at_stop_sequences(
         judged.extend(zip(outputs, output_ids, strict=True))
         return list(map(len, outputs))
 
-    def spy(trainer, queries, responses, scores):
+    def spy(trainer, queries, responses, scores, **options):
         trained.extend(responses)
-        return step(trainer, queries, responses, scores)
+        return step(trainer, queries, responses, scores, **options)
 
     monkeypatch.setattr(ppotune.trainer.trainer.PPOTrainer, "step", spy)
     runs.train(
@@ -104,7 +104,8 @@ def test_a_weighted_sum_is_logged_in_parts_with_the_penalty(model_folder, tmp_pa
         "two": (lambda outputs: [2] * len(outputs), 0.5),
         "tokens": lambda output_ids: [[1] * len(i) for i in output_ids],
     }
-    for record in runs.train(model_folder, tmp_path, rewards, unfinished_penalty=3).metrics:
+    raw = {"use_score_scaling": False, "use_score_norm": False}
+    for record in runs.train(model_folder, tmp_path, rewards, unfinished_penalty=3, **raw).metrics:
         assert (record["reward/two"], record["reward/tokens"]) == (2, record["reply_tokens"])
         expected = 1 + record["reply_tokens"] - 3 * record["unfinished"]
         assert (record["reward"], record["ppo/mean_scores"]) == pytest.approx((expected, expected))

@@ -57,6 +57,12 @@ def test_epochs_end_a_run_too_and_a_last_update_may_be_short(config):
     assert [record["updates"] for record in runs.log("ckpts")] == [6]
 
 
+def test_value_layers_take_the_critic_off_the_policy(config):
+    trained = train(config, {"method.num_value_layers_unfrozen": 1})
+    assert runs.log("ckpts")[-1]["ppo/val/var"] > 0
+    assert not trained.model.v_head.summary.weight.any()
+
+
 def test_only_the_top_blocks_train_and_keys_are_standard(config, model_folder):
     train(config).save_pretrained("tuned")
     tuned, info = AutoModelForCausalLM.from_pretrained("tuned", output_loading_info=True)
@@ -169,7 +175,7 @@ def test_tensorboard_gets_training_and_evaluation(config):
         ({"train.trainer": "NeMoPPOTrainer"}, {}, "train.trainer"),
         ({"train.trainer_kwargs.megatron": 1}, {}, "trainer_kwargs has no setting named megatron"),
         ({"train.batchsize": 1}, {}, "Did you mean batch_size"),
-        ({"method.num_value_layers_unfrozen": 1}, {}, "num_value_layers_unfrozen"),
+        ({"method.num_value_layers_unfrozen": 3}, {}, "num_value_layers is 3"),
         ({"method.gen_kwargs.temperature": [0.5, 1]}, {}, "temperature is a list"),
         ({"method.target": 6, "method.horizon": None}, {}, "method.horizon"),
         ({"optimizer.name": "lamb"}, {}, "optimizer.name"),

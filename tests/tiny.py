@@ -35,6 +35,14 @@ ARCHITECTURES = {
     "mixtral": _LLAMA | _WIDE | {"num_local_experts": 3, "num_experts_per_tok": 2},
     "mamba": {"hidden_size": 32, "state_size": 4},
     "lfm2": _LLAMA | _WIDE | {"full_attn_idxs": [1], "block_multiple_of": 8},
+    # Nothing in the engine was written with these in mind.
+    "falcon": _SIZES | _WIDE | {"alibi": True},
+    "gptj": _SIZES | _WIDE | {"rotary_dim": 4},
+    "mpt": {"d_model": 32, "n_heads": 4, "max_seq_len": 128} | _WIDE,
+    "olmo2": _LLAMA | _WIDE,
+    "gemma3_text": _LLAMA | _WIDE | {"head_dim": 8, "sliding_window": 6},
+    "xglm": _SIZES | {"ffn_dim": 48, "init_std": 0.2},
+    "rwkv": {"hidden_size": 32, "context_length": 128},
 }
 MAIN_ARCHITECTURES = ["gpt2", "llama", "bloom", "gemma2"]
 

@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ppotune.compat.trainer import PPOTrainer
     from ppotune.config import PPOConfig
     from ppotune.core import set_seed
+    from ppotune.errors import InputError, PPOWarning
     from ppotune.models.reference import create_reference_model
     from ppotune.models.wrappers import (
         SUPPORTED_ARCHITECTURES,
@@ -14,17 +15,20 @@ if TYPE_CHECKING:
         AutoModelForSeq2SeqLMWithValueHead,
         PreTrainedModelWrapper,
     )
-    from ppotune.run.api import train
+    from ppotune.run.api import TrainResult, train
     from ppotune.run.reward_model import RewardModel
 
 __all__ = [
     "SUPPORTED_ARCHITECTURES",
     "AutoModelForCausalLMWithValueHead",
     "AutoModelForSeq2SeqLMWithValueHead",
+    "InputError",
     "PPOConfig",
     "PPOTrainer",
+    "PPOWarning",
     "PreTrainedModelWrapper",
     "RewardModel",
+    "TrainResult",
     "create_reference_model",
     "set_seed",
     "train",
@@ -35,6 +39,9 @@ _HOMES = {
     "SUPPORTED_ARCHITECTURES": "models.wrappers",
     "AutoModelForCausalLMWithValueHead": "models.wrappers",
     "AutoModelForSeq2SeqLMWithValueHead": "models.wrappers",
+    "InputError": "errors",
+    "PPOWarning": "errors",
+    "TrainResult": "run.api",
     "PPOConfig": "config",
     "PPOTrainer": "compat.trainer",
     "PreTrainedModelWrapper": "models.wrappers",

@@ -257,7 +257,9 @@ class PPOConfig:
         self.check_each_field()
         self.check_horizon(self.global_batch_size)
         if self.use_score_norm and not self.use_score_scaling:
-            raise InputError("use_score_norm works only with use_score_scaling. Set that too.")
+            raise InputError(
+                "use_score_norm works only with use_score_scaling. Turn that on, or this off."
+            )
         if self.kl_in_loss and self.kl_penalty == "full":
             raise InputError('kl_in_loss needs a sampled penalty, not "full". Use kl_penalty="k3".')
         for name in _NEED_A_CRITIC:

@@ -57,7 +57,12 @@ SEED = Rule("a whole number from 0 to 2**32 - 1", lambda v: is_whole(v) and 0 <=
 
 
 def enforce_all(rules: Mapping[Rule, str], settings: object) -> None:
-    """`rules` gives, for each rule, the names of the fields that it holds for."""
+    """`rules` gives, for each rule, the names of the fields that it holds for.
+
+    A field whose default is None may be left at that.
+    """
     for rule, names in rules.items():
         for name in names.split():
-            rule.enforce(name, getattr(settings, name))
+            is_unset = getattr(settings, name) is getattr(type(settings), name, ...) is None
+            if not is_unset:
+                rule.enforce(name, getattr(settings, name))

@@ -67,14 +67,8 @@ def demo(output_dir: str = "ppotune-demo", iterations: int = 30, overwrite: bool
         keep_best=False,
         max_new_tokens=12,
         num_layers_unfrozen=2,
-        batch_size=32,
-        mini_batch_size=16,
-        ppo_epochs=2,
-        learning_rate=2e-4,
         init_kl_coef=0.04,
         lam=1.0,
-        use_score_scaling=True,
-        use_score_norm=True,
     )
     run = engine()
     judge = ppotune.RewardModel(_JUDGE, "POSITIVE", form="log_odds")

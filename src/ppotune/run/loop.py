@@ -58,7 +58,9 @@ class Run:
     def run(self) -> History:
         self._restore()
         # A prompt or an option that cannot work is refused before the folder is touched.
-        self._peers.together("a rehearsal", self.trainer.rehearse)
+        with self._peers.sharing_failures():
+            self.trainer.rehearse()
+        self._peers.exchange("the end of the rehearsal", None)
         history = self._peers.on_main("the folder", self._begin)
         with self._interrupts.caught(), self.journal.open(history, self._count):
             try:

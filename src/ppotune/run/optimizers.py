@@ -8,10 +8,12 @@ import torch
 from torch import nn
 
 from ppotune.errors import InputError, optional_import
+from ppotune.models.anatomy import hidden_size
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.run.settings import RunSettings
 from ppotune.trainer.optimizer import can_fuse, parameter_groups
 
+_MEASURED_WIDTH = 768
 _TORCH = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
 _BITSANDBYTES = {"adam_8bit": "Adam8bit", "adamw_8bit": "AdamW8bit", "lion": "Lion"}
 _DECAYS: dict[str, Callable[[float], float]] = {
@@ -19,6 +21,16 @@ _DECAYS: dict[str, Callable[[float], float]] = {
     "linear": lambda done: 1 - done,
     "cosine": lambda done: (1 + math.cos(math.pi * done)) / 2,
 }
+
+
+def default_rate(policy: PreTrainedModelWrapper) -> float:
+    """Adam moves each weight by about the rate, so its effect grows with their number."""
+    model = policy.pretrained_model
+    if policy.is_peft_model:
+        rate = 5e-4
+    else:
+        rate = 3e-5 if all(p.requires_grad for p in model.parameters()) else 2e-4
+    return rate * min(1, _MEASURED_WIDTH / hidden_size(model))
 
 
 def named_optimizer(

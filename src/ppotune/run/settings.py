@@ -147,6 +147,32 @@ class RunSettings(PPOConfig, _Run):
     reward_model: str | None = None
     """A sequence classifier to use as a reward: a Hub name or a folder."""
 
+    # A run without tuning flags should learn, so these differ from PPOConfig's old defaults.
+    batch_size: int = 32
+    """Replies in one iteration, on each process."""
+    mini_batch_size: int | None = None
+    """Rows in one optimizer update, before accumulation. Unset: about half the batch."""
+    ppo_epochs: int = 2
+    """Passes over each batch."""
+    steps: int = 1600
+    """Replies to train on in all, on each process."""
+    learning_rate: float | None = None  # type: ignore[assignment]
+    """Unset: 5e-4 for an adapter, 2e-4 for top blocks and 3e-5 for all weights, and less for a
+    model that is wider than 768."""
+    init_kl_coef: float = 0.1
+    """The KL coefficient at the start."""
+    horizon: float = 2000.0
+    """Rows over which the adaptive controller moves the coefficient by about a fifth."""
+    use_score_scaling: bool = True
+    """Divide scores by their running standard deviation."""
+    use_score_norm: bool = True
+    """Subtract the running mean too. To turn use_score_scaling off, turn this off with it."""
+
+    def _default_mini_batch_size(self) -> int:
+        size = super()._default_mini_batch_size()
+        is_whole_batch = size * self.gradient_accumulation_steps == self.batch_size
+        return size // 2 if is_whole_batch and size % 2 == 0 else size
+
     def check_each_field(self) -> None:
         super().check_each_field()
         enforce_all(_RULES, self)

@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import shutil
 import zlib
 from dataclasses import dataclass
@@ -82,10 +83,7 @@ class Checkpoint:
         if not directory.is_dir():
             raise InputError(f"There is no checkpoint at {directory}. Check the path.")
         _verify(directory, peers)
-        state, own = (
-            torch.load(directory / name, map_location="cpu", weights_only=True)
-            for name in (_STATE_FILE, _own_file(peers))
-        )
+        state, own = (_load_state(directory / name) for name in (_STATE_FILE, _own_file(peers)))
         return cls(load_file(directory / _WEIGHTS_FILE), state, own)
 
 
@@ -123,6 +121,16 @@ def _save_state(state: dict[str, Any], path: Path) -> None:
             f"The state of the optimizer or scheduler, or `extra`, holds {', '.join(unsafe)}, "
             "which cannot be loaded without running code. Keep only numbers and tensors in it."
         )
+
+
+def _load_state(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} cannot be read without running code, so ppotune did not write it. Load a "
+            "checkpoint that you trust."
+        ) from None
 
 
 def _sync(path: Path) -> None:

@@ -82,7 +82,7 @@ class Peers:
 
     def together(self, purpose: str, work: Callable[[], Value]) -> list[Value]:
         """Each process does its own work. All get all results, or all raise the first error."""
-        with self.sharing_failures():
+        with self.sharing_failures(may_block_others=False):
             value = work()
         return self.exchange(purpose, value)
 
@@ -92,14 +92,19 @@ class Peers:
         return result  # type: ignore[no-any-return]
 
     @contextmanager
-    def sharing_failures(self) -> Iterator[None]:
-        """An error in here is raised in the other processes too, at their next exchange."""
+    def sharing_failures(self, *, may_block_others: bool = True) -> Iterator[None]:
+        """An error in here is raised in the other processes too, at their next exchange.
+
+        Args:
+            may_block_others: Whether they may be stuck in a collective that this work has left.
+                The wait for them is then short, since only this process's end can stop them.
+        """
+        wait = _WAIT_TO_REPORT_A_FAILURE if may_block_others else _WAIT
         try:
             yield
         except BaseException as failure:
             if self.count > 1 and not is_known_to_all(failure):
-                # If the others are stuck in a collective, this process's end is what stops them.
-                with suppress(RuntimeError), self._waiting(_WAIT_TO_REPORT_A_FAILURE):
+                with suppress(RuntimeError), self._waiting(wait):
                     self._all_gather("a failure", _Failure.of(failure))
                     _known_to_all(failure)
             raise

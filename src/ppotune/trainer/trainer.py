@@ -216,10 +216,11 @@ class PPOTrainer:
         """
         timed = Stopwatch()
         given = Given(queries, responses, scores, response_masks, group_ids, sampling_logprobs)
-        with self._peers.sharing_failures(), self._scorer.active():
+        with self._peers.sharing_failures(may_block_others=False):
             stages = self._stages()
             rollout = self._checked_rollout(given)
-            self._memory.drop_trained_copies()
+        self._memory.drop_trained_copies()
+        with self._peers.sharing_failures(), self._scorer.active():
             with timed("forward_pass"):
                 old = self._assessed(rollout, stages)
             warn_of_biased_sampling(old, self._notices)
@@ -331,7 +332,7 @@ class PPOTrainer:
 
     def load_checkpoint(self, directory: str | os.PathLike[str]) -> Any:
         """Restore a trainer that is built like the one that saved. Gives back `extra`."""
-        with self._peers.sharing_failures():
+        with self._peers.sharing_failures(may_block_others=False):
             checkpoint = Checkpoint.read(Path(directory), self._peers)
             state.check_fit(self, checkpoint)
         self._peers.exchange("load_checkpoint", None)

@@ -26,6 +26,8 @@ class _Section:
 
 @dataclass
 class TrainConfig(_Section):
+    """The run's length, intervals, folders and tracker."""
+
     total_steps: int
     seq_length: int
     epochs: int
@@ -53,6 +55,8 @@ class TrainConfig(_Section):
 
 @dataclass
 class ModelConfig(_Section):
+    """The model, and what trains in it."""
+
     model_path: str | None
     model_arch_type: str = "causal"
     num_layers_unfrozen: int = -1
@@ -62,6 +66,8 @@ class ModelConfig(_Section):
 
 @dataclass
 class TokenizerConfig(_Section):
+    """The tokenizer, and the side on which prompts are cut."""
+
     tokenizer_path: str | None
     padding_side: str = "left"
     truncation_side: str = "right"
@@ -70,18 +76,24 @@ class TokenizerConfig(_Section):
 
 @dataclass
 class OptimizerConfig(_Section):
+    """The optimizer's name and arguments."""
+
     name: str
     kwargs: Options = field(default_factory=dict)
 
 
 @dataclass
 class SchedulerConfig(_Section):
+    """The schedule's name and arguments."""
+
     name: str
     kwargs: Options = field(default_factory=dict)
 
 
 @dataclass
 class PPOConfig(_Section):
+    """PPO's settings, under trlX's names."""
+
     name: str
     ppo_epochs: int
     num_rollouts: int
@@ -118,6 +130,8 @@ def require_ppo(method_name: Any) -> None:
 
 @dataclass
 class TRLConfig:
+    """All sections of a trlX config."""
+
     train: TrainConfig
     model: ModelConfig
     tokenizer: TokenizerConfig
@@ -169,6 +183,7 @@ def _merged(base: Options, changes: Mapping[str, Any]) -> Options:
 
 
 def default_ppo_config() -> TRLConfig:
+    """trlX's defaults: GPT-2 on film reviews, with its top two blocks training."""
     return TRLConfig(
         TrainConfig(
             total_steps=10_000,

@@ -81,6 +81,7 @@ def run_settings(config: TRLConfig, stop_sequences: Sequence[str]) -> RunSetting
         "learning_rate": optimizer_kwargs.pop("lr", _TORCH_DEFAULT_RATE),
         "optimizer_kwargs": optimizer_kwargs,
         "use_score_scaling": method.scale_reward == "running",
+        "use_score_norm": False,
         "num_value_layers": method.num_value_layers_unfrozen,
         "reward_on_main": True,
         # trlX never skips an update.
