@@ -22,6 +22,8 @@ HERE = Path(__file__).parent
 RESULTS = HERE / "learning.json"
 SEEDS = (0, 1, 2)
 TIMED = {"iterations": 16, "eval_every": 2}
+# Short enough that a quicker learner is still ahead.
+VARIANT_ITERATIONS = 10
 SCALED = {"reward_times": 100, "use_score_scaling": True}
 VARIANTS = {
     "grpo": {"advantage_estimator": "grpo", "repeats": 4},
@@ -34,8 +36,8 @@ VARIANTS = {
 }
 PLOTS = {
     "Beside TRL": ("ppotune", "trl"),
-    "Estimators": ("ppotune", "grpo", "rloo", "reinforce++"),
-    "Reward scale and optimizer": ("ppotune", *list(VARIANTS)[3:]),
+    "Estimators": ("gae", "grpo", "rloo", "reinforce++"),
+    "Reward scale and optimizer": ("gae", *list(VARIANTS)[3:]),
 }
 
 
@@ -62,7 +64,8 @@ def peer(arguments):
 
 def variants(_):
     def run(name):
-        return runs(sys.executable, "ppotune", VARIANTS[name], SEEDS, OMP_NUM_THREADS="1")
+        settings = VARIANTS[name] | {"iterations": VARIANT_ITERATIONS}
+        return runs(sys.executable, "ppotune", settings, SEEDS, OMP_NUM_THREADS="1")
 
     names = list(VARIANTS)
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -92,6 +95,8 @@ def reward_at(histories, low, high):
 
 def report(_):
     results = json.loads(RESULTS.read_text())
+    # The timed runs begin as the plain variant's would.
+    results["gae"] = [history[:VARIANT_ITERATIONS] for history in results["ppotune"]]
     print("| Run | Held-out share positive | Reward | KL | Entropy |\n|---|---|---|---|---|")
     for name, histories in results.items():
         ends = [column(histories, key)[:, -3:].mean(1) for key in ("reward", "kl", "entropy")]
@@ -114,11 +119,7 @@ def draw(results):
         for name in names:
             kl, rewards, seconds = (column(results[name], k) for k in ("kl", "reward", "seconds"))
             places = seconds.mean(0) if along == "seconds" else np.arange(kl.shape[1]) + 1
-            top.plot(
-                places,
-                rewards.mean(0),
-                label="gae" if name == "ppotune" and along == "iteration" else name,
-            )
+            top.plot(places, rewards.mean(0), label=name)
             top.fill_between(places, rewards.min(0), rewards.max(0), alpha=0.15)
             bottom.plot(kl.mean(0), rewards.mean(0), marker=".")
         top.set(title=title, xlabel=along, ylabel="reward")

@@ -172,8 +172,32 @@ def resuming(folder):
         second.accelerator.wait_for_everyone()
 
 
+def own_seeds(folder):
+    """Scripts add the rank to the seed, which must not change how the rows are shuffled."""
+    queries, responses, scores = tiny.batch((9, 2, 5), seed=RANK)
+    trainers = (build(seed=seed, mini_batch_size=1) for seed in (0, RANK))
+    first, second = (ppo.step(queries, responses, scores)["ppo/loss/total"] for ppo in trainers)
+    assert first == second
+
+
+def warm_up_with_adam(folder):
+    """Adam's first step moves a weight by the rate, however long the policy has stood still."""
+    ppo = build("llama", sgd=None, critic_warmup_steps=4, ppo_epochs=1)
+    ppo.save_pretrained(folder / "before")
+    for _ in range(5):
+        ppo.step(*tiny.batch((3, 4, 5)))
+    ppo.save_pretrained(folder / "after")
+    ppo.accelerator.wait_for_everyone()
+    before, after = (runs.saved_weights(folder / name) for name in ("before", "after"))
+    assert (after - before).abs().median().item() == pytest.approx(1e-3, rel=0.01)
+
+
 def bad_input(folder):
     ppo, (queries, responses, scores) = build(), tiny.batch()
+    if ppo._backend.shards_weights:
+        with pytest.raises(InputError, match="is empty"):
+            draw(ppo, [[]] if RANK else queries)
+        ppo.model.generate(queries[0][None], max_new_tokens=2 + 3 * RANK)
     with pytest.raises(InputError, match=r"scores\[0\] is nan"):
         ppo.step(queries, responses, [float("nan")] * 4 if RANK else scores)
     assert ppo.step(queries, responses, scores)["ppo/updates"] == 4

@@ -15,11 +15,11 @@ from ppotune.errors import InputError
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ppotune.errors.PPOWarning")]
 SCRIPT = launching.TESTS / "launched.py"
 EVERYTHING = [*launched.CASES, "sampling", "resuming", "bad_input", "overflow", "main_alone"]
-EVERYTHING += ["whole_run", "trlx_script"]
+EVERYTHING += ["warm_up_with_adam", "whole_run", "trlx_script"]
 OFFLOADED = ["all weights", "adam", "lora", "skipped update", "resuming"]
 HALF = ["learning", "overflow", "resuming"]
 CHECKS = {
-    "ddp": [*EVERYTHING, "crash"],
+    "ddp": [*EVERYTHING, "own_seeds", "crash"],
     "zero1": [
         *OFFLOADED,
         "no usable row on one",

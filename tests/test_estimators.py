@@ -7,6 +7,7 @@ import pytest
 import runs
 import tiny
 import torch
+import yaml
 
 from ppotune import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
 from ppotune.algorithm.advantages import grpo, importance_weights, reinforce_plus_plus, rloo
@@ -287,3 +288,11 @@ def test_train_starts_its_critic_from_a_reward_model(model_folder, tmp_path):
     result = runs.train(model_folder, tmp_path / "run", judge, **options)
     assert result.metrics[0]["ppo/val/var"] > 0
     assert not result.model.v_head.summary.weight.any()
+
+
+@pytest.mark.usefixtures("without_charts")
+def test_each_model_gets_the_default_rate_for_what_trains_in_it(model_folder, tmp_path):
+    options = {"lora": True, "value_model": model_folder, "learning_rate": None, "iterations": 1}
+    runs.train(model_folder, tmp_path, **options)
+    saved = yaml.safe_load((tmp_path / "settings.yaml").read_text())
+    assert (saved["learning_rate"], saved["value_learning_rate"]) == (5e-4, 3e-5)

@@ -274,3 +274,11 @@ def test_what_is_kept_between_calls_follows_the_weights(shared_layers, monkeypat
     assert [tokens_read_for([*system, last, 5]) for last in (30, 31, 31)] == [22, 2, 1]
     model.model.layers[0].mlp.down_proj.weight.data.mul_(-3)
     assert tokens_read_for([*system, 31, 5]) == 22
+
+
+def test_a_row_that_ends_with_the_context_may_wait_in_the_loop(monkeypatch):
+    monkeypatch.setattr("ppotune.sampling.loop._steps_between_syncs", lambda _: 8)
+    options = {"return_prompt": False, "do_sample": True, "max_new_tokens": 12, "eos_token_id": -1}
+    with pytest.warns(PPOWarning, match="context ends"):
+        responses = tiny.trainer().generate([[5] * 126, [6]], **options)
+    assert list(map(len, responses)) == [2, 12]

@@ -31,6 +31,11 @@ def input_device(model: LanguageModel) -> torch.device:
     return torch.device("cpu") if device.type == "meta" else device
 
 
+def is_sharded(model: nn.Module) -> bool:
+    """Whether ZeRO stage 3 has spread its weights over the processes."""
+    return any(hasattr(p, "ds_id") for p in model.parameters())
+
+
 def vocabulary_size(model: LanguageModel) -> int:
     weight = model.get_input_embeddings().weight
     # Under ZeRO stage 3 the weight itself is an empty stub.
@@ -134,6 +139,8 @@ def parameters_below(model: LanguageModel, blocks: nn.ModuleList, depth: int) ->
 def checksum(weight: Tensor) -> Tensor:
     """Changes when the weight does. An edit through `.data` would move no version counter."""
     flat = weight.detach().reshape(-1)
-    bits = flat.view(torch.int32 if flat.element_size() >= 4 else torch.uint8)
+    # Narrower entries would first be widened, into a copy several times the weight's size.
+    is_in_words = (flat.nbytes | flat.storage_offset() * flat.element_size()) % 4 == 0
+    bits = flat.view(torch.int32 if is_in_words else torch.uint8)
     # An even number of sign flips cancels in a wrapping sum, so one entry stands beside it.
     return torch.stack([bits.sum(dtype=torch.int32), bits[-1].int()])

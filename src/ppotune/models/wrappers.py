@@ -18,6 +18,7 @@ from ppotune.models.anatomy import (
     LanguageModel,
     hidden_size,
     input_device,
+    is_sharded,
     last_hidden_state,
     without_peft,
 )
@@ -145,6 +146,9 @@ class PreTrainedModelWrapper(nn.Module):
             options = {k: v for k, v in options.items() if v is not None and k[0] != "_"}
         if isinstance(options.get("top_k"), float):
             options["top_k"] = int(options["top_k"])
+        if is_sharded(self):
+            # A process that has finished must go on lending its shards to the others.
+            options.setdefault("synced_gpus", True)
         if input_ids is not None:
             options["input_ids"] = input_ids
         return self.pretrained_model.generate(**options)

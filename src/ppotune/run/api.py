@@ -13,7 +13,7 @@ from ppotune.errors import InputError, warn
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.run.folder import Record, RunFolder
 from ppotune.run.loop import Run
-from ppotune.run.optimizers import default_rate, named_optimizer, named_schedule
+from ppotune.run.optimizers import choose_rates, named_optimizer, named_schedule
 from ppotune.run.plan import Plan
 from ppotune.run.policy import load_policy, load_tokenizer, load_value_model
 from ppotune.run.prompts.prompt_set import PromptSet
@@ -119,9 +119,8 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
 
     set_seed(settings.seed)
     policy = load_policy(given["model"], settings, given["peft_config"])
-    if settings.learning_rate is None:
-        settings.learning_rate = default_rate(policy)
     value_model = load_value_model(given["value_model"], settings)
+    choose_rates(settings, policy, value_model)
     optimizer = named_optimizer(settings, policy, value_model)
     plan = Plan(
         settings=settings,

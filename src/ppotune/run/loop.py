@@ -58,13 +58,11 @@ class Run:
     def run(self) -> History:
         self._restore()
         # A prompt or an option that cannot work is refused before the folder is touched.
-        with self._peers.sharing_failures():
-            self.trainer.rehearse()
-        self._peers.exchange("the end of the rehearsal", None)
+        self._peers.together("a rehearsal", self.trainer.rehearse)
         history = self._peers.on_main("the folder", self._begin)
         with self._interrupts.caught(), self.journal.open(history, self._count):
             try:
-                with self._peers.sharing_failures():
+                with self._peers.sharing_failures(may_block_others=False):
                     self._train()
             except BaseException as stop:
                 self._save_what_is_finished(stop)
@@ -91,7 +89,7 @@ class Run:
             keeps_checkpoints = self._peers.on_main("the end", self._folder.checkpoints)
             if self._settings.checkpoint_every or keeps_checkpoints:
                 self._checkpoint(self._count)
-            self._peers.together("saving", lambda: self.trainer.save_pretrained(self._folder.path))
+            self._save_model(self._folder.path)
 
     def _in_company(self) -> AbstractContextManager[None]:
         """A signal reaches each process at another moment, so it must not break into their talk."""
@@ -157,7 +155,7 @@ class Run:
         with self._interrupts.deferred():
             if progress.best_reward is None or figures["reward"] > progress.best_reward:
                 if self._settings.keep_best:
-                    self.trainer.save_pretrained(self._folder.best)
+                    self._save_model(self._folder.best)
                 progress.best_reward = figures["reward"]
             figures["time/evaluate"] = time.perf_counter() - started
             self.journal.evaluation(self._stamp(), figures, texts)
@@ -170,7 +168,10 @@ class Run:
         if every and (self._count % every == 0 or self._is_done):
             self._checkpoint_due = self._count
             if self._plan.checkpoints_hold_models:
-                self.trainer.save_pretrained(self._folder.checkpoint(self._count) / "hf_model")
+                self._save_model(self._folder.checkpoint(self._count) / "hf_model")
+
+    def _save_model(self, folder: Path) -> None:
+        self._peers.together("saving", lambda: self.trainer.save_pretrained(folder))
 
     def _checkpoint(self, count: int) -> None:
         self._checkpoint_due = None
@@ -191,7 +192,7 @@ class Run:
             return
         with self._interrupts.deferred():
             self._checkpoint(self._count)
-            self.trainer.save_pretrained(self._folder.path)
+            self._save_model(self._folder.path)
         stop.add_note(
             f"All {self._progress.iterations} finished iterations are saved in "
             f"{self._folder.path}. To go on, run again with --resume (resume=True)."

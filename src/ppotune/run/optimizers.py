@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ppotune.errors import InputError, optional_import
-from ppotune.models.anatomy import hidden_size
-from ppotune.models.wrappers import PreTrainedModelWrapper
+from ppotune.models.anatomy import LanguageModel, hidden_size, without_peft
+from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
 from ppotune.run.settings import RunSettings
 from ppotune.trainer.optimizer import can_fuse, parameter_groups
 
@@ -23,13 +23,20 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 }
 
 
-def default_rate(policy: PreTrainedModelWrapper) -> float:
+def choose_rates(settings: RunSettings, policy: nn.Module, value_model: nn.Module | None) -> None:
+    """Fill in the rates, unless the learning rate is set."""
+    if settings.learning_rate is None:
+        settings.learning_rate = _rate_for(language_model(policy))
+        if isinstance(value_model, nn.Module) and settings.value_learning_rate is None:
+            settings.value_learning_rate = _rate_for(language_model(value_model))
+
+
+def _rate_for(model: LanguageModel) -> float:
     """Adam moves each weight by about the rate, so its effect grows with their number."""
-    model = policy.pretrained_model
-    if policy.is_peft_model:
+    if without_peft(model) is not model:
         rate = 5e-4
     else:
-        rate = 3e-5 if all(p.requires_grad for p in model.parameters()) else 2e-4
+        rate = 3e-5 if model.get_input_embeddings().weight.requires_grad else 2e-4
     return rate * min(1, _MEASURED_WIDTH / hidden_size(model))
 
 

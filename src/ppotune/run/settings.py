@@ -33,6 +33,7 @@ _RULES = {
     DICT: "optimizer_kwargs generation_kwargs",
 }
 _DEFAULT_GROUP_SIZE = 4
+_SET_BY_THE_RUN = {"num_return_sequences", "max_new_tokens", "max_length"}
 _NEEDS = {
     "reward_label": "reward_model",
     "reward_form": "reward_label",
@@ -188,7 +189,7 @@ class RunSettings(PPOConfig, _Run):
         for pair in _EXCLUSIVE:
             if changed.issuperset(pair):
                 raise InputError(f"{pair[0]} and {pair[1]} exclude each other. Give one of them.")
-        for name in self.generation_kwargs.keys() & {"num_return_sequences", "max_new_tokens"}:
+        for name in self.generation_kwargs.keys() & _SET_BY_THE_RUN:
             raise InputError(f"generation_kwargs cannot set {name}: the run does. Leave it out.")
         if self.compares_in_groups and self.group_size == 1:
             raise InputError(

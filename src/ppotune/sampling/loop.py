@@ -85,7 +85,8 @@ def _steps(
             if len(order) < len(rows):
                 _keep_rows(cache, order, device)
                 rows, running, tokens, mask = (x[order] for x in (rows, running, tokens, mask))
-        mask = torch.nn.functional.pad(mask, (0, 1), value=1)
+        # A finished row that has not left yet must not move on, or it could pass the context's end.
+        mask = torch.cat([mask, running[:, None].to(mask.dtype)], 1)
         states, logits, trunk = _advance(reader, cache, tokens, mask)
 
 

@@ -7,7 +7,7 @@ from transformers import PreTrainedModel
 
 from ppotune.config import FastPath, PPOConfig
 from ppotune.errors import InputError
-from ppotune.models.anatomy import LanguageModel, decoder_start, without_peft
+from ppotune.models.anatomy import LanguageModel, decoder_start, is_sharded, without_peft
 from ppotune.models.critic import Critic, own_parameters, with_own_top_blocks
 from ppotune.models.precision import trains_in_half_precision, widen_to_fp32
 from ppotune.models.reference import create_reference_model, freeze_lower_layers
@@ -56,7 +56,7 @@ def check_value_model(
 
 def check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: Any) -> None:
     for each in (model, ref_model, value_model):
-        if isinstance(each, nn.Module) and any(hasattr(p, "ds_id") for p in each.parameters()):
+        if isinstance(each, nn.Module) and is_sharded(each):
             raise InputError(
                 f"A {type(each).__name__} is sharded by ZeRO stage 3 already. Load it again by "
                 "name, with AutoModelForCausalLMWithValueHead.from_pretrained."

@@ -21,6 +21,12 @@ _WAIT = timedelta(days=7)
 _WAIT_TO_REPORT_A_FAILURE = timedelta(seconds=60)
 _WAIT_TO_SAVE = timedelta(seconds=20)
 _SEED_STRIDE = 1_000_003
+# Set on an error once there has been an attempt to tell the others of it.
+_REACH = "_ppotune_reach"
+
+
+class _OutOfStepError(InputError):
+    """The processes are at different calls."""
 
 
 @cache
@@ -64,7 +70,7 @@ class Peers:
         for sender, (other, _) in enumerate(messages):
             if other != purpose:
                 raise _known_to_all(
-                    InputError(
+                    _OutOfStepError(
                         f"Process {self.index} is at {purpose} while process {sender} is at "
                         f"{other}. Every process must make these calls, and in the same order."
                     )
@@ -103,7 +109,8 @@ class Peers:
         try:
             yield
         except BaseException as failure:
-            if self.count > 1 and not is_known_to_all(failure):
+            if self.count > 1 and _REACH not in vars(failure):
+                vars(failure)[_REACH] = "this process"
                 with suppress(RuntimeError), self._waiting(wait):
                     self._all_gather("a failure", _Failure.of(failure))
                     _known_to_all(failure)
@@ -114,7 +121,9 @@ class Peers:
         try:
             with self._waiting(_WAIT_TO_SAVE if self.is_main else _WAIT):
                 self.exchange(call, None)
-        except (RuntimeError, InputError) as failure:
+        except (RuntimeError, _OutOfStepError) as failure:
+            if isinstance(failure, RuntimeError) and is_known_to_all(failure):
+                raise
             raise _known_to_all(
                 InputError(
                     f"{reason}, so every process must call {call}, and the others did not within "
@@ -164,10 +173,10 @@ class _Failure:
 
 
 def _known_to_all(failure: BaseException) -> BaseException:
-    vars(failure)["_is_known_to_all"] = True
+    vars(failure)[_REACH] = "all"
     return failure
 
 
 def is_known_to_all(failure: BaseException) -> bool:
     """Whether every process is raising this error, so that they can still act together."""
-    return bool(vars(failure).get("_is_known_to_all"))
+    return vars(failure).get(_REACH) == "all"

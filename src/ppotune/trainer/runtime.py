@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
 from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 from torch import nn
 
@@ -19,6 +20,7 @@ from ppotune.trainer.backends.local import Backend, Learner
 from ppotune.trainer.backends.zero3 import Zero3
 from ppotune.trainer.peers import Peers
 
+_SHARED = ("seed", "batch_size", "backward_batch_size", "ppo_epochs", "advantage_estimator")
 _UNSUPPORTED = {
     "FSDP": ("ACCELERATE_USE_FSDP", "fsdp_plugin"),
     "Megatron-LM": ("ACCELERATE_USE_MEGATRON_LM", "megatron_lm_plugin"),
@@ -32,6 +34,7 @@ class Runtime:
         self.accelerator = accelerator = _start(config, trackers)
         self.peers = Peers.of_this_launch()
         _require_joined(accelerator)
+        _agree(config, self.peers)
         # The updater accumulates by itself, so accelerate must not divide the loss again.
         accelerator.gradient_accumulation_steps = 1
         self._kind: type[Backend] = DataParallel if self.peers.count > 1 else Backend
@@ -88,6 +91,8 @@ def _start(config: PPOConfig, trackers: list[Any]) -> Any:
         if not torch.accelerator.is_available() and not is_chosen:
             # Otherwise each process would believe that it is the only one.
             options["kwargs_handlers"] = [*handlers, InitProcessGroupKwargs(backend="gloo")]
+        if _is_in_use(options.get("deepspeed_plugin")):
+            del options["deepspeed_plugin"]
     try:
         project = ProjectConfiguration(**config.project_kwargs)
         return Accelerator(**{"log_with": trackers or None, "project_config": project} | options)
@@ -95,6 +100,20 @@ def _start(config: PPOConfig, trackers: list[Any]) -> Any:
         raise InputError(
             f"accelerate refused log_with, project_kwargs or accelerator_kwargs: {refusal}"
         ) from refusal
+
+
+def _is_in_use(plugin: Any) -> bool:
+    """accelerate takes a plugin once in a process, and then keeps it."""
+    return plugin is not None and AcceleratorState._shared_state.get("deepspeed_plugins") is plugin
+
+
+def _agree(config: PPOConfig, peers: Peers) -> None:
+    """All take the main process's seed, since they shuffle alike. Each samples with its own."""
+    first, *others = peers.exchange("building a trainer", {n: getattr(config, n) for n in _SHARED})
+    config.seed = first["seed"]
+    for name in _SHARED[1:]:
+        if any(other[name] != first[name] for other in others):
+            raise InputError(f"The processes differ in {name}. Give all of them the same settings.")
 
 
 def _require_joined(accelerator: Any) -> None:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -183,14 +184,10 @@ class PPOTrainer:
             **generation_kwargs: Options of transformers' `generate`. With `do_sample=True`, the
                 whole distribution is sampled unless these narrow it.
         """
-        return self._generator(
-            query_tensor,
-            length_sampler,
-            batch_size,
-            return_prompt,
-            generate_ref_response,
-            generation_kwargs,
-        )
+        options = length_sampler, batch_size, return_prompt, generate_ref_response
+        # Only processes that hold shards of the weights sample together.
+        with self._peers.sharing_failures() if self._backend.shards_weights else nullcontext():
+            return self._generator(query_tensor, *options, generation_kwargs)
 
     def step(
         self,
@@ -282,6 +279,8 @@ class PPOTrainer:
         self.kl_ctl.update(kl, rows)
         self._advance_schedule(mean_score)
         self._steps += 1
+        if self._steps == self.config.critic_warmup_steps:
+            self._backend.end_warm_up()
         results = {"PPO steps": self._steps, "Mean reward": mean_score, "KL from the reference": kl}
         self.model.training_notes.results = {name: round(x, 4) for name, x in results.items()}
         if self.config.optimize_device_cache or self.config.optimize_cuda_cache:

@@ -50,6 +50,8 @@ def run_settings(config: TRLConfig, stop_sequences: Sequence[str]) -> RunSetting
     train, method = config.train, config.method
     sampling = dict(method.gen_experience_kwargs or method.gen_kwargs)
     new_tokens = sampling.pop("max_new_tokens", None) or method.gen_kwargs["max_new_tokens"]
+    if sampling.pop("max_length", None):
+        warn("method.gen_kwargs.max_length has no effect beside max_new_tokens. Leave it out.")
     longest = max(new_tokens, method.gen_kwargs["max_new_tokens"])
     if train.seq_length <= longest:
         raise InputError(

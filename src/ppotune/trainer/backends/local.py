@@ -80,6 +80,9 @@ class Backend:
     def skip(self) -> None:
         """End an update without applying its gradients."""
 
+    def end_warm_up(self) -> None:
+        """Called before the policy's first update, if the critic has had some before."""
+
     def reading(
         self, models: Sequence[LanguageModel], whole: Sequence[nn.Module]
     ) -> AbstractContextManager[None]:

@@ -110,6 +110,11 @@ class Zero(Backend):
         finally:
             attributes.update(step=own) if own else attributes.pop("step")
 
+    def end_warm_up(self) -> None:
+        # Adam has counted the policy's gradients of zeros as steps, which would skew its next ones.
+        if isinstance(self.bare_optimizer, torch.optim.Adam):
+            self.bare_optimizer.state.clear()
+
     def optimizer_state(self) -> dict[str, Any]:
         state = self.module.optimizer.state_dict()
         scaler = {k: v for k, v in vars(state["loss_scaler"]).items() if isinstance(v, int | float)}
