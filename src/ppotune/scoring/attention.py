@@ -63,7 +63,7 @@ def _attend(
 
     queries = pad(query[0].transpose(0, 1), (0, 0, 0, 0, 0, -slots % _TILE))
     queries = queries.unflatten(0, (-1, _TILE)).transpose(1, 2)
-    outputs = scaled_dot_product_attention(
+    outputs: Tensor = scaled_dot_product_attention(
         queries, by_tile(key), by_tile(value), attn_mask=attn_mask.tiles, **options
     )
     return outputs.transpose(1, 2).flatten(0, 1)[None, :slots].transpose(1, 2)
