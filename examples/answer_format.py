@@ -11,7 +11,7 @@ import ppotune
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-parser.add_argument("--iterations", type=int, default=16)
+parser.add_argument("--iterations", type=int, default=10)
 parser.add_argument("--output-dir", default="answer-format")
 arguments = parser.parse_args()
 
