@@ -24,14 +24,13 @@ SEEDS = (0, 1, 2)
 TIMED = {"iterations": 16, "eval_every": 2}
 # Short enough that a quicker learner is still ahead.
 VARIANT_ITERATIONS = 10
-SCALED = {"reward_times": 100, "use_score_scaling": True}
+TAMED = {"use_score_scaling": True, "use_score_norm": True, "score_clip": 0.5}
 VARIANTS = {
     "grpo": {"advantage_estimator": "grpo", "repeats": 4},
     "rloo": {"advantage_estimator": "rloo", "repeats": 4},
     "reinforce++": {"advantage_estimator": "reinforce++"},
     "x100": {"reward_times": 100},
-    "x100, scaled": SCALED,
-    "x100, scaled, centred, clipped": SCALED | {"use_score_norm": True, "score_clip": 0.5},
+    "x100, scaled, centred, clipped": {"reward_times": 100} | TAMED,
     "lion": {"lion": True},
 }
 PLOTS = {
@@ -62,12 +61,12 @@ def peer(arguments):
         store(library, histories)
 
 
-def variants(_):
+def variants(arguments):
     def run(name):
         settings = VARIANTS[name] | {"iterations": VARIANT_ITERATIONS}
         return runs(sys.executable, "ppotune", settings, SEEDS, OMP_NUM_THREADS="1")
 
-    names = list(VARIANTS)
+    names = arguments.only
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         for name, histories in zip(names, pool.map(run, names), strict=True):
             store(name, histories)
@@ -135,6 +134,7 @@ if __name__ == "__main__":
     )
     parser.add_argument("task", choices=tasks)
     parser.add_argument("--peer", help="a Python that has peer-requirements.txt")
+    parser.add_argument("--only", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     arguments = parser.parse_args()
     if arguments.task == "peer" and not arguments.peer:
         parser.error("the task peer needs --peer")

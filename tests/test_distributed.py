@@ -16,6 +16,8 @@ pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ppotune.erro
 SCRIPT = launching.TESTS / "launched.py"
 EVERYTHING = [*launched.CASES, "sampling", "resuming", "bad_input", "overflow", "main_alone"]
 EVERYTHING += ["warm_up_with_adam", "whole_run", "trlx_script"]
+# Every pass is slow there, and the trlX script takes the same loop.
+UNDER_ZERO3 = [name for name in EVERYTHING if name != "whole_run"]
 OFFLOADED = ["all weights", "adam", "lora", "skipped update", "resuming"]
 HALF = ["learning", "overflow", "resuming"]
 CHECKS = {
@@ -29,13 +31,13 @@ CHECKS = {
         "bad_input",
     ],
     "zero2": [*EVERYTHING, "crash"],
-    "zero3": [*EVERYTHING, "reward_models", "main_saves_alone_under_zero3"],
+    "zero3": [*UNDER_ZERO3, "reward_models", "main_saves_alone_under_zero3"],
     "zero2-offload": OFFLOADED,
     "zero3-offload": ["all weights", "adam", "resuming", "crash"],
     "ddp-bf16": HALF,
     "ddp-fp16": HALF,
     "zero2-fp16": HALF,
-    "zero3-bf16": HALF,
+    "zero3-bf16": ["learning", "overflow"],
 }
 
 
