@@ -36,6 +36,13 @@ def test_greedy_text_equals_transformers_on_each_prompt_alone(architecture, rout
     )
 
 
+def test_copies_stay_apart_in_a_model_whose_cache_mixes_rows():
+    ppo, query = tiny.trainer(tiny.policy("rwkv")), tiny.batch()[0][0]
+    options = {"max_new_tokens": 8, "eos_token_id": -1}
+    copies = ppo.generate([query], do_sample=True, top_k=1, num_return_sequences=3, **options)
+    assert lists(copies) == lists(ppo.generate([query], **options)) * 3
+
+
 @pytest.mark.parametrize(
     "options",
     [

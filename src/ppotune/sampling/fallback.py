@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -15,11 +16,13 @@ from ppotune.scoring.layout import pad_rows
 
 
 def generate_with_transformers(
-    model: LanguageModel, jobs: Sequence[Job], options: SamplingOptions, *, may_pad: bool
+    model: LanguageModel, jobs: Sequence[Job], options: SamplingOptions, *, may_batch: bool
 ) -> list[Tokens]:
     """`options.copies` responses for each job, in order."""
+    if not may_batch:
+        return [response for job in jobs for response in _alone(model, job, options)]
     # transformers takes one pair of limits a call, and processors would see padding as text.
-    may_pad = may_pad and not {"logits_processor", "stopping_criteria"} & options.foreign.keys()
+    may_pad = not {"logits_processor", "stopping_criteria"} & options.foreign.keys()
     alike = defaultdict(list)
     for index, job in enumerate(jobs):
         length = None if may_pad else len(job.prompt)
@@ -30,6 +33,14 @@ def generate_with_transformers(
         for place, index in enumerate(indices):
             responses[index] = drawn[place * options.copies : (place + 1) * options.copies]
     return [response for index in range(len(jobs)) for response in responses[index]]
+
+
+def _alone(model: LanguageModel, job: Job, options: SamplingOptions) -> list[Tokens]:
+    """Some caches mix up the rows of a batch, even where none is padded."""
+    if (options.foreign.get("num_beams") or 1) > 1:
+        return _generate(model, [job], options)
+    single = replace(options, copies=1)
+    return [_generate(model, [job], single)[0] for _ in range(options.copies)]
 
 
 def _generate(model: LanguageModel, jobs: list[Job], options: SamplingOptions) -> list[Tokens]:

@@ -47,10 +47,10 @@ def sample(
 
 
 def _from_transformers(reader: Reader, jobs: list[Job], options: SamplingOptions) -> list[Row]:
-    # These probes have shown that padding, on the side that this model needs, changes nothing.
+    # These probes have shown that neighbours, padded as this model needs, change nothing.
     is_causal = decoder_start(reader.model) is None
-    may_pad = (FastPath.DECODE_LOOP if is_causal else FastPath.BATCHING) in reader.paths
-    responses = generate_with_transformers(reader.model, jobs, options, may_pad=may_pad)
+    may_batch = (FastPath.DECODE_LOOP if is_causal else FastPath.BATCHING) in reader.paths
+    responses = generate_with_transformers(reader.model, jobs, options, may_batch=may_batch)
     return [
         Row(jobs[place // options.copies].prompt, response, options.temperature, options.biases)
         for place, response in enumerate(responses)
