@@ -104,6 +104,18 @@ def test_a_new_save_replaces_the_model_and_keeps_the_users_files(tmp_path, model
     assert (tmp_path / "README.md").read_text() == "Mine"
 
 
+def test_a_new_save_leaves_no_config_or_chat_template_of_the_last(tmp_path, model_folder):
+    first = tiny.trainer()
+    first.tokenizer.chat_template = "{{ messages }}"
+    first.save_pretrained(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template
+    ppo = tiny.trainer(Causal.from_pretrained(model_folder, peft_config=tiny.lora()))
+    ppo.tokenizer.chat_template = None
+    ppo.save_pretrained(tmp_path)
+    assert AutoTokenizer.from_pretrained(tmp_path).chat_template is None
+    assert type(AutoModelForCausalLM.from_pretrained(tmp_path)).__name__ == "LlamaForCausalLM"
+
+
 @pytest.mark.parametrize("stage", ["writing", "moving"])
 def test_a_failed_save_leaves_the_previous_one(stage, tmp_path, monkeypatch):
     tiny.trainer().save_pretrained(tmp_path)

@@ -15,6 +15,8 @@ _SUPERSEDED = [
     "pytorch_model*.bin*",
     "adapter_model.*",
     "adapter_config.json",
+    "config.json",
+    "chat_template.jinja",
 ]
 
 

@@ -16,6 +16,7 @@ from torch import nn
 
 from ppotune.errors import InputError
 from ppotune.models.anatomy import LanguageModel
+from ppotune.models.card import CARD_FILE
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "ppotune.json"
@@ -44,8 +45,21 @@ def write_model(folder: Path, model: LanguageModel, value_head: nn.Module, **opt
     head_file = folder / VALUE_HEAD_FILE
     head_file.parent.mkdir(exist_ok=True)
     save_file({key: value.cpu() for key, value in value_head.state_dict().items()}, head_file)
-    manifest = json.dumps({"format_version": FORMAT_VERSION})
+
+
+def write_manifest(folder: Path) -> None:
+    """It lists the folder's files, so that a later save of another model leaves none behind."""
+    files = sorted(path.name for path in folder.iterdir() if path.name != CARD_FILE)
+    manifest = json.dumps({"format_version": FORMAT_VERSION, "files": files})
     (folder / MANIFEST_FILE).write_text(manifest + "\n", encoding="utf-8")
+
+
+def listed_files(folder: Path) -> list[str]:
+    """What the last save into this folder wrote, apart from the manifest and the card."""
+    try:
+        return list(json.loads((folder / MANIFEST_FILE).read_bytes())["files"])
+    except (OSError, ValueError, LookupError, TypeError):
+        return []
 
 
 def saved_parameters(wrapper: Any) -> list[nn.Parameter]:
@@ -95,7 +109,8 @@ def replacing_model(directory: str | os.PathLike[str]) -> Iterator[Path]:
 
 def _swap_in(new: Path, target: Path, old: Path) -> None:
     names = sorted(path.name for path in new.iterdir())
-    outgoing = [p for p in target.iterdir() if p.name in names or _WEIGHT_FILE.fullmatch(p.name)]
+    stale = [*names, *listed_files(target)]
+    outgoing = [p for p in target.iterdir() if p.name in stale or _WEIGHT_FILE.fullmatch(p.name)]
     moves = [(path, old / path.name) for path in outgoing]
     moves += [(new / name, target / name) for name in names]
     done: list[tuple[Path, Path]] = []

@@ -25,7 +25,7 @@ from ppotune.models.anatomy import (
 from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
 from ppotune.models.loading import Source, load_model, own_tokenizer, ready_for_adapters
 from ppotune.models.reward_adapter import ADAPTER_NAME, attach_reward_adapter, reward_scores
-from ppotune.models.saving import replacing_model, write_model
+from ppotune.models.saving import replacing_model, write_manifest, write_model
 from ppotune.models.value_head import ValueHead
 
 
@@ -223,6 +223,7 @@ class PreTrainedModelWrapper(nn.Module):
         write_model(folder, model, self.v_head, **options)
         if (tokenizer := notes.tokenizer or own_tokenizer(model)) is not None:
             tokenizer.save_pretrained(folder)
+        write_manifest(folder)
         card = card_text(model, notes, Path(location).resolve().name, location)
         (folder / CARD_FILE).write_text(card, encoding="utf-8")
 
