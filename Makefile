@@ -8,13 +8,13 @@ demo: .venv/installed
 	$(BIN)/ppotune demo --overwrite
 
 test: .venv/installed-dev
-	$(BIN)/pytest -q -n 2 -m "not slow"
+	$(BIN)/pytest -q -n 2 --dist worksteal -m "not slow"
 
 test-slow: .venv/installed-dev
 	$(BIN)/pytest -q -m slow
 
 test-lowest: .lowest/installed
-	.lowest/bin/pytest -q -n 2 -m "not slow"
+	.lowest/bin/pytest -q -n 2 --dist worksteal -m "not slow"
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

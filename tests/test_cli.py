@@ -40,6 +40,14 @@ def test_help_imports_nothing_heavy(words):
         assert [name for name in names if f"--{name}" not in done.stdout] == []
 
 
+@pytest.mark.parametrize("slip", ["--prompts absent.txt", "--reward absent.py:f", "--model None"])
+def test_a_wrong_name_is_refused_before_torch_is_imported(slip, command):
+    words = [sys.executable, "-X", "importtime", "-m", "ppotune", *command, *slip.split()]
+    done = subprocess.run(words, capture_output=True, text=True)
+    assert done.stderr.splitlines()[-1].startswith("Error: ")
+    assert "torch" not in {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+
+
 def test_flags_take_either_spelling():
     flags = [
         "--use_score_scaling",
@@ -104,6 +112,8 @@ def test_a_run_shows_progress_and_samples_and_resumes_from_its_own_settings(
         ("--reward reward.py:length --gamma 5", "gamma must be"),
         ("--reward reward.py:length --batch-size many", "batch-size"),
         ("--reward reward.py:length --lerning-rate 1", "lerning-rate"),
+        ("--reward reward.py:length --world-size 2", "world-size"),
+        ("--reward reward.py:length --model-name x", "Use model."),
         ("--reward reward.py:length --prompts absent.txt", "Cannot read absent.txt"),
         ("--reward reward.py:length --model .", "Cannot load the model ."),
         ("--reward reward.py:length --output-dir prompts.txt", "Cannot write into prompts.txt"),

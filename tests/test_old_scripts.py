@@ -31,6 +31,17 @@ def test_a_trlx_script(model_folder, tmp_path):
         assert not any(info.values())
 
 
+def test_bad_input_in_a_script_gets_its_line_and_no_traceback(tmp_path):
+    script = tmp_path / "old.py"
+    script.write_text("from trl import PPOConfig\n\nPPOConfig(gamma=5)\n")
+    command = [sys.executable, "-m", "ppotune", "run", str(script)]
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode == 1
+    assert "Error: gamma must be" in done.stderr
+    assert "old.py, line 3" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
 BESIDE_TODAYS_TRL = """
 import sys, warnings
 import ppotune, ppotune.compat

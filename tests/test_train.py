@@ -243,6 +243,23 @@ def test_another_run_is_never_overwritten_unasked(model_folder, tmp_path):
         runs.train(model_folder, tmp_path, resume=True)
 
 
+@pytest.mark.parametrize("eval_size", [0, 2])
+def test_a_reward_that_never_works_leaves_the_folder_as_it_was(eval_size, model_folder, tmp_path):
+    def contents():
+        return {path: path.read_bytes() for path in tmp_path.rglob("*") if path.is_file()}
+
+    def broken(outputs):
+        return [1 / 0]
+
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        runs.train(model_folder, tmp_path, broken, eval_size=eval_size)
+    runs.train(model_folder, tmp_path, iterations=1)
+    before = contents()
+    with pytest.raises(InputError, match="ZeroDivisionError"):
+        runs.train(model_folder, tmp_path, broken, eval_size=eval_size, overwrite=True)
+    assert contents() == before
+
+
 def test_prompts_are_tokenised_only_when_drawn(model_folder, tmp_path, monkeypatch):
     words, texts = tiny.tokenizer(), []
     call = type(words).__call__

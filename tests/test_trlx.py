@@ -57,6 +57,14 @@ def test_epochs_end_a_run_too_and_a_last_update_may_be_short(config):
     assert [record["updates"] for record in runs.log("ckpts")] == [6]
 
 
+def test_progress_counts_steps_and_the_result_generates(config, capsys):
+    trained = train(config, {"train.total_steps": 2, "train.trainer_kwargs": {"progress": True}})
+    assert "Evaluation at 2/2" in capsys.readouterr().out
+    inputs = trained.tokenizer(["w5 w6"], return_tensors="pt")
+    ids = trained.generate(inputs.input_ids, inputs.attention_mask, do_sample=False)
+    assert ids.equal(trained.model.generate(**inputs.to(ids.device), max_new_tokens=4))
+
+
 def test_value_layers_take_the_critic_off_the_policy(config):
     trained = train(config, {"method.num_value_layers_unfrozen": 1})
     assert runs.log("ckpts")[-1]["ppo/val/var"] > 0

@@ -21,9 +21,10 @@ def optional_import(module: str, extra: str, purpose: str) -> Any:
     try:
         return import_module(module)
     except ImportError as missing:
+        package = module.partition(".")[0]
         raise InputError(
-            f"{purpose} needs {module.partition('.')[0]}. Install ppotune with its {extra} extra, "
-            f'as in: pip install ".[{extra}]"'
+            f"{purpose} needs {package}. Install the extra ppotune[{extra}], or run: pip install "
+            f"{package}"
         ) from missing
 
 

@@ -28,14 +28,13 @@ def main(arguments: list[str] | None = None) -> None:
     for name, (_, summary) in _COMMANDS.items():
         commands.add_parser(name, help=summary)
     command, _ = _COMMANDS[parser.parse_args(arguments[:1]).command]
-    if command is run_script.main:
-        # A script's errors keep their traceback, which shows the script's own line.
-        return command(arguments[1:])
+    # A script's own errors keep their traceback.
+    explained = (InputError,) if command is run_script.main else (InputError, OSError)
     with warnings.catch_warnings():
         warnings.showwarning = _plain_warnings(warnings.showwarning)
         try:
             command(arguments[1:])
-        except (InputError, OSError) as failure:
+        except explained as failure:
             _leave(f"Error: {failure}", failure, 1)
         except KeyboardInterrupt as stop:
             _leave("Stopped.", stop, 130)
@@ -43,7 +42,6 @@ def main(arguments: list[str] | None = None) -> None:
             if hasattr(stop, "__notes__"):
                 _leave("Stopped.", stop, stop.code)
             raise
-    return None
 
 
 def _plain_warnings(show_others: Callable[..., None]) -> Callable[..., None]:

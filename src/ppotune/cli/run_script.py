@@ -6,6 +6,8 @@ import sys
 from pathlib import Path
 
 from ppotune import compat
+from ppotune.errors import InputError
+from ppotune.run.user_code import users_line
 
 
 def main(arguments: list[str]) -> None:
@@ -22,4 +24,8 @@ def main(arguments: list[str]) -> None:
     # As `python SCRIPT` would set them.
     sys.argv = list(arguments)
     sys.path.insert(0, str(script.resolve().parent))
-    runpy.run_path(str(script), run_name="__main__")
+    try:
+        runpy.run_path(str(script), run_name="__main__")
+    except InputError as failure:
+        failure.add_note(f"The call is in {users_line(failure) or script}.")
+        raise

@@ -3,13 +3,15 @@
 import argparse
 import json
 from collections.abc import Callable
-from dataclasses import MISSING, fields
+from dataclasses import dataclass, field
 from typing import Any
 
 import tyro
 
-from ppotune.run.settings import RunSettings
+from ppotune.run.prompts.sources import locate
+from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.run.settings_file import starting_values
+from ppotune.run.user_code import file_and_name
 
 _DESCRIPTION = """Tune a language model against a reward.
 
@@ -27,6 +29,18 @@ _JSON = tyro.constructors.PrimitiveConstructorSpec[dict[str, Any]](
 )
 
 
+@dataclass(kw_only=True)
+class _Flags(RunSettings):
+    """The settings as they are typed: unchecked, and without what the trainer fills in."""
+
+    world_size: tyro.conf.Suppress[int] = field(default=1, init=False)
+    is_peft_model: tyro.conf.Suppress[bool | None] = field(default=None, init=False)
+    is_encoder_decoder: tyro.conf.Suppress[bool | None] = field(default=None, init=False)
+
+    def __post_init__(self) -> None:
+        pass
+
+
 def parse(arguments: list[str]) -> RunSettings:
     early = argparse.ArgumentParser("ppotune train", add_help=False, allow_abbrev=False)
     early.add_argument("--config")
@@ -34,33 +48,36 @@ def parse(arguments: list[str]) -> RunSettings:
     early.add_argument("--output-dir", "--output_dir")
     early.add_argument("--resume", action="store_true")
     place, _ = early.parse_known_args(flags)
-    values = starting_values(known.config, place.output_dir if place.resume else None)
+    defaults = _Flags(**starting_values(known.config, place.output_dir if place.resume else None))
+    defaults.check_each_field()
 
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda info: _JSON if info.type_origin is dict else None)
-    return tyro.cli(
-        RunSettings,
+    typed = tyro.cli(
+        _Flags,
         args=flags,
         prog="ppotune train",
         description=_DESCRIPTION,
-        default=_flag_defaults(values),
+        default=defaults,
         registry=registry,
     )
-
-
-def _flag_defaults(values: dict[str, Any]) -> RunSettings:
-    """Defaults for the flags. Derived values and checks across fields wait for the flags."""
-    settings = object.__new__(RunSettings)
-    for field in fields(RunSettings):
-        default = field.default if field.default_factory is MISSING else field.default_factory()
-        setattr(settings, field.name, values.get(field.name, default))
-    settings.check_each_field()
-    return settings
+    return RunSettings(**typed.to_dict())
 
 
 def main(arguments: list[str]) -> None:
     settings = parse(arguments)
+    _check_names(settings)
     engine()(settings)
+
+
+def _check_names(settings: RunSettings) -> None:
+    """The run checks these too, but only after seconds of importing."""
+    require_essentials(vars(settings))
+    for label in ("prompts", "eval_prompts"):
+        if source := getattr(settings, label):
+            locate(source, label)
+    for reference in filter(None, [*settings.reward, settings.metric_fn]):
+        file_and_name(reference)
 
 
 def engine() -> Callable[..., Any]:

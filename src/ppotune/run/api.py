@@ -18,10 +18,11 @@ from ppotune.run.plan import Plan
 from ppotune.run.policy import load_policy, load_tokenizer, load_value_model
 from ppotune.run.prompts.prompt_set import PromptSet
 from ppotune.run.prompts.rows import RowReader
-from ppotune.run.rewards import Reward, load_function, names_function
+from ppotune.run.rewards import Reward
 from ppotune.run.samples import check_signature
-from ppotune.run.settings import RunSettings
+from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.run.settings_file import build_settings, starting_values
+from ppotune.run.user_code import load_function, names_function
 from ppotune.trainer.runtime import Runtime
 
 _MOST_HELD_OUT = 64
@@ -98,11 +99,7 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
     given: dict[str, Any] = (
         vars(settings) | {"reward": None, "tokenizer": None, "peft_config": None} | objects
     )
-    for name in ("model", "prompts", "output_dir"):
-        if given[name] is None:
-            raise InputError(
-                f"{name} is missing. Give it, on the command line as --{name.replace('_', '-')}."
-            )
+    require_essentials(given)
     folder = RunFolder(Path(given["output_dir"]), best="best")
     peers = Runtime(settings, trackers=[]).peers
     peers.on_main("the start of a run", lambda: folder.check(settings))

@@ -8,6 +8,7 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Table
 from rich.text import Text
+from transformers.utils import logging
 
 from ppotune.run.folder import Record
 from ppotune.run.health import diagnose
@@ -45,7 +46,7 @@ class Display:
 
     def iteration(self, count: int, record: Record) -> None:
         status = (
-            f"reward {record['reward']:.3f}  KL {record['objective/kl']:.2f}  "
+            f"reward {record['reward']:.3f}  KL {record['objective/kl']:z.2f}  "
             f"{record['tokens_per_second']:.0f} tokens/s"
         )
         self._bar.update(self._task, completed=count, description=status, refresh=self._is_live)
@@ -54,10 +55,10 @@ class Display:
             left = TimeRemainingColumn().render(task).plain
             self._console.print(f"{count}/{task.total:.0f}  {status}  {left} left", soft_wrap=True)
 
-    def evaluation(self, record: Record) -> None:
+    def evaluation(self, count: int, record: Record) -> None:
         names = [name for name in record if name == "reward" or name.startswith("metrics/")]
         figures = "  ".join(f"{name.removeprefix('metrics/')} {record[name]:.3f}" for name in names)
-        line = f"Evaluation after {record['iteration']} iterations: {figures}"
+        line = f"Evaluation at {count}/{self._bar.tasks[0].total:.0f}: {figures}"
         self._console.print(printable(line), soft_wrap=True)
 
     def summary(self, history: History, settings: RunSettings, report: Path) -> None:
@@ -72,6 +73,19 @@ class Display:
         self._console.print(
             f"The model is in {report.parent}. The report is {report}.", soft_wrap=True
         )
+
+
+@contextmanager
+def without_other_bars() -> Iterator[None]:
+    """transformers' bar for saving weights would break into ours."""
+    was_on = logging.is_progress_bar_enabled()
+    if was_on:
+        logging.disable_progress_bar()
+    try:
+        yield
+    finally:
+        if was_on:
+            logging.enable_progress_bar()
 
 
 def _reply(record: Record) -> Text:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from ppotune.errors import InputError
-from ppotune.models.saving import is_model_file
+from ppotune.models.saving import is_model_file, listed_files
 from ppotune.run.settings import RunSettings
 from ppotune.run.settings_file import SETTINGS_FILE, as_yaml, read_settings, stored_values
 
@@ -49,8 +49,8 @@ class RunFolder:
             self._check_resumable(settings)
         elif not settings.overwrite:
             raise InputError(
-                f"{self.path} already holds a run or a model ({self._contents()[0].name}). Choose "
-                f"another folder, or to go on with it or replace it, {remedy}."
+                f"{self.path} already holds a run or a model: it has {self._contents()[0].name}. "
+                f"Choose another folder, or to go on with it or replace it, {remedy}."
             )
         elif settings.model and Path(settings.model).resolve().is_relative_to(self.path.resolve()):
             raise InputError(
@@ -75,7 +75,7 @@ class RunFolder:
 
     def _contents(self) -> list[Path]:
         """What a run wrote or would write over. The user's other files are none of our business."""
-        ours = (SETTINGS_FILE, REPORT_FILE, self._best_root, *LOGS)
+        ours = (SETTINGS_FILE, REPORT_FILE, self._best_root, *LOGS, *listed_files(self.path))
         paths = sorted(self.path.iterdir()) if self.path.is_dir() else []
         return [
             p

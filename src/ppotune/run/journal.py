@@ -19,12 +19,15 @@ class Journal:
         self._folder, self._settings, self._writes = folder, settings, writes
         self._display = Display(settings.length, is_shown=settings.progress and writes)
         self._reported_at = -float("inf")
-        self.history = History()
+        self.history, self.has_begun = History(), False
+
+    def begin(self, history: History) -> None:
+        """The folder is ready, and its logs hold this history."""
+        self.history, self.has_begun = history, True
 
     @contextmanager
-    def open(self, history: History, count: int) -> Iterator[None]:
-        """Go on from a history, with the run at `count`. The report is written at any end."""
-        self.history = history
+    def open(self, count: int) -> Iterator[None]:
+        """Show the run from `count` on. Once it has begun, the report is written at any end."""
         try:
             with self._display.live(count):
                 yield
@@ -42,9 +45,9 @@ class Journal:
         if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
             self._write_report("Running")
 
-    def evaluation(self, stamp: Record, figures: Record, texts: list[Record]) -> None:
+    def evaluation(self, stamp: Record, figures: Record, texts: list[Record], count: int) -> None:
         self._record(EVALUATIONS, self.history.evaluations, stamp, figures, texts)
-        self._display.evaluation(self.history.evaluations[-1])
+        self._display.evaluation(count, self.history.evaluations[-1])
 
     def _record(
         self, log: str, records: list[Record], stamp: Record, figures: Record, texts: list[Record]
@@ -57,6 +60,6 @@ class Journal:
         self.history.add_texts(texts)
 
     def _write_report(self, status: str) -> None:
-        if self._writes:
+        if self._writes and self.has_begun:
             self._folder.write(REPORT_FILE, render_report(self.history, self._settings, status))
         self._reported_at = time.monotonic()

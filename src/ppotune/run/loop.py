@@ -10,6 +10,7 @@ import numpy as np
 
 from ppotune.core import set_seed
 from ppotune.errors import InputError, warn
+from ppotune.run.display import without_other_bars
 from ppotune.run.evaluation import evaluate, reward_figures, text_records
 from ppotune.run.folder import RunFolder, state_of
 from ppotune.run.history import History
@@ -57,10 +58,10 @@ class Run:
 
     def run(self) -> History:
         self._restore()
-        # A prompt or an option that cannot work is refused before the folder is touched.
         self._peers.together("a rehearsal", self.trainer.rehearse)
-        history = self._peers.on_main("the folder", self._begin)
-        with self._interrupts.caught(), self.journal.open(history, self._count):
+        if self._count:
+            self._take_folder()
+        with self._interrupts.caught(), self.journal.open(self._count):
             try:
                 with self._peers.sharing_failures(may_block_others=False):
                     self._train()
@@ -69,11 +70,18 @@ class Run:
                 raise
             finally:
                 self.trainer.encoder.report_cuts()
-        return history
+        return self.journal.history
 
-    def _begin(self) -> History:
-        self._folder.begin(self._settings, self._progress.log_sizes)
-        return History.read(self._folder)
+    def _take_folder(self) -> None:
+        """A new run waits with this until its reward has worked, so a slip costs no older run."""
+
+        def begin() -> History:
+            self._folder.begin(self._settings, self._progress.log_sizes)
+            return History.read(self._folder)
+
+        if not self.journal.has_begun:
+            with self._interrupts.deferred():
+                self.journal.begin(self._peers.on_main("the folder", begin))
 
     def _train(self) -> None:
         with self._in_company():
@@ -107,6 +115,7 @@ class Run:
         sampled = time.perf_counter()
         judgement = self.trainer.judge(batch)
         judged = time.perf_counter()
+        self._take_folder()
 
         with self._interrupts.deferred():
             self._is_whole = False
@@ -152,13 +161,14 @@ class Run:
             return
         started = time.perf_counter()
         figures, texts = evaluate(self._plan, self.trainer, prompts)
+        self._take_folder()
         with self._interrupts.deferred():
             if progress.best_reward is None or figures["reward"] > progress.best_reward:
                 if self._settings.keep_best:
                     self._save_model(self._folder.best)
                 progress.best_reward = figures["reward"]
             figures["time/evaluate"] = time.perf_counter() - started
-            self.journal.evaluation(self._stamp(), figures, texts)
+            self.journal.evaluation(self._stamp(), figures, texts, self._count)
             self.trainer.track_evaluation(figures)
             progress.evaluated_at = self._count
 
@@ -171,7 +181,8 @@ class Run:
                 self._save_model(self._folder.checkpoint(self._count) / "hf_model")
 
     def _save_model(self, folder: Path) -> None:
-        self._peers.together("saving", lambda: self.trainer.save_pretrained(folder))
+        with without_other_bars():
+            self._peers.together("saving", lambda: self.trainer.save_pretrained(folder))
 
     def _checkpoint(self, count: int) -> None:
         self._checkpoint_due = None
@@ -187,7 +198,7 @@ class Run:
 
     def _save_what_is_finished(self, stop: BaseException) -> None:
         if not self._can_save(stop):
-            if counts := self._folder.checkpoints():
+            if self.journal.has_begun and (counts := self._folder.checkpoints()):
                 stop.add_note(f"Resuming goes on from {self._folder.checkpoint(counts[0])}.")
             return
         with self._interrupts.deferred():

@@ -1,14 +1,10 @@
 """Rewards: functions and classifiers, their weighted sum, and the checks on what they return."""
 
-import inspect
 import reprlib
-import runpy
-import sys
-import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -17,6 +13,7 @@ from ppotune.rules import FINITE
 from ppotune.run.reward_model import RewardModel
 from ppotune.run.samples import Batch, Sample, check_signature
 from ppotune.run.settings import RunSettings
+from ppotune.run.user_code import described, load_function, names_function
 from ppotune.trainer.inputs import checked_score
 
 Scores = np.ndarray[Any, Any]
@@ -124,7 +121,7 @@ def guarded(name: str, judge: Callable[[Batch], Any], batch: Batch) -> Any:
         alone = (replace(batch, samples=[sample]) for sample in batch.samples)
         culprit = next((one for one in alone if _fails_alike(judge, one, failure)), None)
         where = _quoted(culprit.samples[0]) if culprit else "the batch, though on no sample alone"
-        raise InputError(f"{name} raised {_described(failure)} on {where}.") from failure
+        raise InputError(f"{name} raised {described(failure)} on {where}.") from failure
 
 
 def _fails_alike(judge: Callable[[Batch], Any], batch: Batch, failure: Exception) -> bool:
@@ -133,14 +130,6 @@ def _fails_alike(judge: Callable[[Batch], Any], batch: Batch, failure: Exception
     except Exception as other:
         return type(other) is type(failure)
     return False
-
-
-def _described(failure: BaseException) -> str:
-    frames = traceback.extract_tb(failure.__traceback__)
-    libraries = (sys.prefix, sys.base_prefix, str(Path(__file__).parents[1]), "<")
-    own = [frame for frame in frames if not frame.filename.startswith(libraries)]
-    place = f" at {own[-1].filename}, line {own[-1].lineno}" if own else ""
-    return f"{type(failure).__name__} ({failure}){place}"
 
 
 def _quoted(sample: Sample) -> str:
@@ -192,28 +181,3 @@ def _resolve(
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
     check_signature(source, f"The reward {name}", columns)
     return name, lambda batch: batch.call(source)
-
-
-def names_function(text: str) -> bool:
-    return text.rpartition(":")[0].endswith(".py") or text.endswith(".py")
-
-
-def load_function(reference: str) -> Callable[..., Any]:
-    """The function that FILE.py:FUNCTION names. The file may import its neighbours."""
-    file, _, name = reference.rpartition(":")
-    if not file or not name.isidentifier():
-        raise InputError(f"{reference!r} names no function. Write it as FILE.py:FUNCTION.")
-    if not Path(file).is_file():
-        raise InputError(
-            f"There is no file {file} to take the function {name} from. Check the path."
-        )
-    if (folder := str(Path(file).resolve().parent)) not in sys.path:
-        sys.path.append(folder)
-    try:
-        namespace = runpy.run_path(file, run_name=f"ppotune_user_{Path(file).stem}")
-    except Exception as failure:
-        raise InputError(f"Loading {file} raised {_described(failure)}.") from failure
-    if not callable(function := namespace.get(name)):
-        own = [key for key, value in namespace.items() if inspect.isfunction(value)]
-        raise InputError(f"{file} has no function {name}. It has: {', '.join(own) or 'none'}.")
-    return cast(Callable[..., Any], function)

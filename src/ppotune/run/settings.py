@@ -12,8 +12,13 @@ RewardForm = Literal["probability", "log_odds"]
 OptimizerName = Literal["adam", "adamw", "adam_8bit", "adamw_8bit", "lion", "sgd"]
 ScheduleName = Literal["constant", "linear", "cosine"]
 
-FOR_SCRIPTS = ("model_name", "query_dataset", "dataset_num_proc", "remove_unused_columns")
-"""Fields of PPOConfig that only a script's own loop reads."""
+FOR_SCRIPTS = {
+    "model_name": "model",
+    "query_dataset": "prompts",
+    "dataset_num_proc": None,
+    "remove_unused_columns": None,
+}
+"""Fields of PPOConfig that only a script's own loop reads, and what a run has in their place."""
 _RULES = {
     TEXT.or_none(): "model prompts eval_prompts output_dir prompt_column prompt_template "
     "reward_model reward_label metric_fn value_model",
@@ -54,12 +59,11 @@ class _Run:
     """Apart from PPOConfig only so that these fields come first in --help."""
 
     model: str | None = None
-    """The model to tune: a Hub name or a folder."""
+    """Required: the model to tune, as a Hub name or a folder."""
     prompts: str | None = None
-    """A text, CSV, TSV, JSON, JSON Lines or Parquet file, or a Hub data set as
-    OWNER/NAME[:SUBSET][:SPLIT]."""
+    """Required: a text, CSV, TSV, JSON, JSON Lines or Parquet file, or a Hub data set's name."""
     output_dir: str | None = None
-    """Where the tuned model, the logs and the report go."""
+    """Required: where the tuned model, the logs and the report go."""
     reward: list[str] = field(default_factory=list)
     """Reward functions, each as FILE.py:FUNCTION."""
     reward_model: str | None = None
@@ -182,7 +186,8 @@ class RunSettings(PPOConfig, _Run):
         super().check()
         changed = {f.name for f in fields(self) if getattr(self, f.name) != f.default}
         for name in changed.intersection(FOR_SCRIPTS):
-            raise InputError(f"{name} is for scripts with a loop of their own. Leave it out.")
+            remedy = f"Use {FOR_SCRIPTS[name]}." if FOR_SCRIPTS[name] else "Leave it out."
+            raise InputError(f"{name} is for scripts with a loop of their own. {remedy}")
         for name, needed in _NEEDS.items():
             if name in changed and needed not in changed:
                 raise InputError(f"{name} has no effect without {needed}. Give both, or neither.")
@@ -210,3 +215,9 @@ class RunSettings(PPOConfig, _Run):
     def length(self) -> int:
         """Iterations in the run."""
         return self.iterations or self.total_ppo_epochs
+
+
+def require_essentials(given: dict[str, Any]) -> None:
+    for name in ("model", "prompts", "output_dir"):
+        if given[name] is None:
+            raise InputError(f"{name} is missing. Give {name}=, or --{name.replace('_', '-')}.")

@@ -11,11 +11,13 @@ from pathlib import Path
 from typing import Any
 
 from peft import get_peft_config
+from torch import Tensor
 
 from ppotune.compat.trlx import translation
 from ppotune.compat.trlx.configs import TRLConfig, default_ppo_config
 from ppotune.core import set_seed
 from ppotune.errors import InputError
+from ppotune.models.anatomy import evaluating
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.run.folder import SAMPLES, RunFolder
 from ppotune.run.loop import Run
@@ -38,6 +40,18 @@ class Trained:
     tokenizer: Any
     accelerator: Any
     config: TRLConfig
+
+    def generate(
+        self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any
+    ) -> Any:
+        """Padded prompts and their replies, under `method.gen_kwargs` with `options` on top."""
+        defaults = {"do_sample": True, "top_k": 0, "pad_token_id": self.tokenizer.pad_token_id}
+        options = defaults | self.config.method.gen_kwargs | options
+        device = self.accelerator.device
+        if attention_mask is not None:
+            options["attention_mask"] = attention_mask.to(device)
+        with evaluating(self.model):
+            return self.model.generate(input_ids.to(device), **options)
 
     def save_pretrained(
         self, directory: str | os.PathLike[str] | None = None, **options: Any

@@ -28,15 +28,10 @@ _HUB_NAME = re.compile(
 def open_table(source: Any, label: str, prompt_columns: tuple[str, ...]) -> Table:
     """`source` is a file, a Hub name, a data set or a list, and `label` its name in errors."""
     if isinstance(source, str | os.PathLike):
-        path, name = Path(source), _HUB_NAME.fullmatch(str(source))
-        if path.is_dir():
-            raise InputError(f"{label} is the folder {path}. Name a file in it.")
-        is_file = (
-            path.exists() or path.suffix.lower() in _FILE_SUFFIXES or not isinstance(source, str)
-        )
-        if is_file or name is None:
-            return _open_file(path, prompt_columns)
-        source, label = _from_hub(name), source
+        place = locate(source, label)
+        if isinstance(place, Path):
+            return _open_file(place, prompt_columns)
+        source, label = _from_hub(place), place[0]
     if hasattr(source, "iloc"):
         source = _from_pandas(source)
     if isinstance(source, Mapping) or not isinstance(source, Iterable | Sized):
@@ -48,6 +43,19 @@ def open_table(source: Any, label: str, prompt_columns: tuple[str, ...]) -> Tabl
     if not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
         rows = list(rows)
     return Table(rows, lambda row: f"{label}[{row}]")
+
+
+def locate(source: str | os.PathLike[str], label: str) -> Path | re.Match[str]:
+    """A file that exists, or the parts of a Hub name."""
+    path = Path(source)
+    if path.is_dir():
+        raise InputError(f"{label} is the folder {path}. Name a file in it.")
+    if path.exists():
+        return path
+    name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
+    if name is None or path.suffix.lower() in _FILE_SUFFIXES:
+        raise InputError(f"Cannot read {path}: there is no such file. Check the path.")
+    return name
 
 
 def _from_pandas(frame: Any) -> Any:
