@@ -1,3 +1,4 @@
+import io
 import subprocess
 import sys
 from dataclasses import fields
@@ -133,3 +134,10 @@ def test_bad_input_ends_with_a_message_and_no_traceback(flags, message, command,
     assert message in printed
     assert "Traceback" not in printed
     assert not Path("out").exists()
+
+
+def test_a_terminal_that_lacks_a_character(command, monkeypatch):
+    Path("prompts.txt").write_text("\n".join(f"é {'x' * 90} {p}" for p in runs.PROMPTS), "utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    main([*command, "--reward", "reward.py:length", "--output-dir", "café"])
+    assert rb"The model is in caf\xe9" in sys.stdout.buffer.getvalue()

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 from transformers.utils import logging
 
@@ -16,6 +16,7 @@ from ppotune.run.history import History
 from ppotune.run.settings import RunSettings
 from ppotune.text import printable
 
+_COLUMNS = ("Prompt", "Before", "After")
 _SAMPLES_SHOWN = 6
 _PROMPT_CHARACTERS_SHOWN = 200
 
@@ -59,20 +60,28 @@ class Display:
         names = [name for name in record if name == "reward" or name.startswith("metrics/")]
         figures = "  ".join(f"{name.removeprefix('metrics/')} {record[name]:.3f}" for name in names)
         line = f"Evaluation at {count}/{self._bar.tasks[0].total:.0f}: {figures}"
-        self._console.print(printable(line), soft_wrap=True)
+        self._console.print(self._shown(line), soft_wrap=True)
 
     def summary(self, history: History, settings: RunSettings, report: Path) -> None:
         if pairs := history.before_and_after(_SAMPLES_SHOWN):
-            table = Table("Prompt", "Before", "After", show_lines=True)
+            table = Table(*(Column(name, overflow="fold") for name in _COLUMNS), show_lines=True)
             for before, after in pairs:
                 prompt = before["prompt"][-_PROMPT_CHARACTERS_SHOWN:]
-                table.add_row(Text(printable(prompt)), _reply(before), _reply(after))
+                table.add_row(Text(self._shown(prompt)), self._reply(before), self._reply(after))
             self._console.print(table)
         for finding in diagnose(history, settings):
             self._console.print(f"Note: {finding}", style="yellow")
-        self._console.print(
-            f"The model is in {report.parent}. The report is {report}.", soft_wrap=True
-        )
+        where = f"The model is in {report.parent}. The report is {report}."
+        self._console.print(self._shown(where), soft_wrap=True)
+
+    def _reply(self, record: Record) -> Text:
+        text = self._shown(record["reply"]).strip()
+        return Text.assemble(text, (f"\nreward {record['reward']:.2f}", "dim"))
+
+    def _shown(self, text: str) -> str:
+        """A terminal or a pipe may lack characters, as Windows-1252 does."""
+        encoding = self._console.encoding
+        return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 @contextmanager
@@ -86,8 +95,3 @@ def without_other_bars() -> Iterator[None]:
     finally:
         if was_on:
             logging.enable_progress_bar()
-
-
-def _reply(record: Record) -> Text:
-    text = printable(record["reply"]).strip()
-    return Text.assemble(text, (f"\nreward {record['reward']:.2f}", "dim"))
