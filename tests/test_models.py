@@ -9,6 +9,7 @@ from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig,
 
 from ppotune import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from ppotune.errors import PPOWarning
+from ppotune.models.anatomy import checksum
 
 Causal, Seq2Seq = AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 SAMPLE = {"return_prompt": False, "do_sample": True, "max_new_tokens": 5}
@@ -200,3 +201,9 @@ def test_a_reward_adapter_scores_as_its_classifier_does(model_folder, tmp_path):
     assert tiny.outputs(Causal.from_pretrained(tmp_path / "policy")).allclose(
         tiny.outputs(model), atol=1e-5
     )
+
+
+def test_a_weight_at_an_odd_place_in_its_file_is_summed_in_words_too():
+    weight = torch.randn(8)
+    mapped = torch.frombuffer(bytearray(3) + weight.numpy().tobytes(), dtype=weight.dtype, offset=3)
+    assert checksum(mapped).equal(checksum(weight))

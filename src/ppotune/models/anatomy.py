@@ -140,7 +140,7 @@ def checksum(weight: Tensor) -> Tensor:
     """Changes when the weight does. An edit through `.data` would move no version counter."""
     flat = weight.detach().reshape(-1)
     # Narrower entries would first be widened, into a copy several times the weight's size.
-    is_in_words = flat.nbytes % 4 == 0 and flat.data_ptr() % 4 == 0
+    is_in_words = flat.nbytes % 4 == 0 and flat.storage_offset() * flat.itemsize % 4 == 0
     bits = flat.view(torch.int32 if is_in_words else torch.uint8)
     # An even number of sign flips cancels in a wrapping sum, so one entry stands beside it.
     return torch.stack([bits.sum(dtype=torch.int32), bits[-1].int()])

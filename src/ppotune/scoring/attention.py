@@ -58,10 +58,10 @@ def _attend(
     slots = query.shape[2]
 
     def by_tile(states: Tensor) -> Tensor:
-        chosen = states[0].transpose(0, 1).index_select(0, attn_mask.keys.flatten())
+        chosen = states.squeeze(0).transpose(0, 1).index_select(0, attn_mask.keys.flatten())
         return chosen.view(*attn_mask.keys.shape, *chosen.shape[1:]).transpose(1, 2)
 
-    queries = pad(query[0].transpose(0, 1), (0, 0, 0, 0, 0, -slots % _TILE))
+    queries = pad(query.squeeze(0).transpose(0, 1), (0, 0, 0, 0, 0, -slots % _TILE))
     queries = queries.unflatten(0, (-1, _TILE)).transpose(1, 2)
     outputs = scaled_dot_product_attention(
         queries, by_tile(key), by_tile(value), attn_mask=attn_mask.tiles, **options
