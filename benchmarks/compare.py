@@ -13,6 +13,7 @@ import random
 import subprocess
 import sys
 import timeit
+from subprocess import PIPE, STDOUT
 
 import torch
 import workload
@@ -38,14 +39,41 @@ ABLATIONS = {
 }
 
 
-def measure(python, library, name, *options):
-    command = [python, workload.__file__, library, name, *map(str, options)]
-    done = subprocess.run(command, capture_output=True, text=True)
-    if done.returncode:
-        raise SystemExit(f"{done.stderr[-2000:]}\n{library} failed on {name}")
-    print(done.stdout.splitlines()[-1], file=sys.stderr)
-    result = json.loads(done.stdout.splitlines()[-1])
-    return result | {"seconds": result["sample_s"] + result["step_s"]}
+class Worker:
+    """A process of workload.py, which makes one iteration each time that it is told to."""
+
+    def __init__(self, python, library, name, *options):
+        command = [python, workload.__file__, library, name, "--in-turns", *map(str, options)]
+        pipes = {"stdin": PIPE, "stdout": PIPE, "stderr": STDOUT}
+        self._process, self.result = subprocess.Popen(command, text=True, **pipes), None
+        self._wait()
+
+    def iterate(self):
+        print(file=self._process.stdin, flush=True)
+        self._wait()
+
+    def _wait(self):
+        output = ""
+        for line in self._process.stdout:
+            if line.endswith("ready\n"):
+                return
+            output += line
+        if self._process.wait():
+            raise SystemExit(f"{output[-2000:]}\n{self._process.args} failed")
+        line = next(line for line in output.splitlines() if line.startswith('{"library"'))
+        print(line, file=sys.stderr)
+        result = json.loads(line)
+        self.result = result | {"seconds": result["sample_s"] + result["step_s"]}
+
+
+def measure(pythons, name, arguments, *options):
+    """The libraries take turns, so that a slow spell of the machine falls on all alike."""
+    options = "--iterations", arguments.iterations, "--seed", arguments.seed, *options
+    workers = [Worker(python, library, name, *options) for library, python in pythons.items()]
+    for _ in range(arguments.iterations):
+        for worker in workers:
+            worker.iterate()
+    return [worker.result for worker in workers]
 
 
 def machine_gflops():
@@ -61,10 +89,8 @@ def peer(arguments):
     print(f"A large product runs at {rate:.0f} GFLOP/s.\n")
     times = ["TRL, s", "ppotune, s", "Times as fast", "Share of the limit"]
     yield ["Workload", *times, "TRL, GB", "ppotune, GB", "Share of TRL's memory"]
-    options = "--iterations", arguments.iterations, "--seed", arguments.seed
     for name in arguments.workloads:
-        ours = measure(sys.executable, "ppotune", name, *options)
-        theirs = measure(arguments.peer, "trl", name, *options)
+        ours, theirs = measure({"ppotune": sys.executable, "trl": arguments.peer}, name, arguments)
         needed = None if torch.cuda.is_available() else WORKLOADS[name].needed_gflop
         yield [
             f"`{name}`",
@@ -108,9 +134,8 @@ def scale(arguments):
     yield ["`full`, with", "Response tokens", "Seconds", "Tokens a second", "Peak, GB"]
     sizes = {"its own size": (1, 1), "10 times the batch": (10, 1), "10 times the length": (1, 10)}
     for label, (batch, length) in sizes.items():
-        options = ["--iterations", arguments.iterations, "--seed", arguments.seed]
-        options += ["--batch-times", batch, "--length-times", length]
-        found = measure(sys.executable, "ppotune", "full", *options)
+        options = "--batch-times", batch, "--length-times", length
+        (found,) = measure({"ppotune": sys.executable}, "full", arguments, *options)
         figures = (f"{found[name]:.0f}" for name in ("tokens", "seconds", "tokens_per_s"))
         yield [label, *figures, f"{found['peak_gb']:.2f}"]
 
@@ -122,7 +147,7 @@ def main():
     )
     parser.add_argument("table", choices=tables)
     parser.add_argument("--peer", help="a Python that has peer-requirements.txt")
-    parser.add_argument("--iterations", type=int, default=2)
+    parser.add_argument("--iterations", type=int, default=3)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS)[:5])
     arguments = parser.parse_args()

@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 HERE = Path(__file__).parent
 RESULTS = HERE / "learning.json"
 SEEDS = (0, 1, 2)
-TIMED = {"iterations": 16, "eval_every": 2}
+TIMED = {"iterations": 16, "eval_every": 1}
 # Short enough that a quicker learner is still ahead.
 VARIANT_ITERATIONS = 10
 TAMED = {"use_score_scaling": True, "use_score_norm": True, "score_clip": 0.5}
@@ -30,6 +30,8 @@ VARIANTS = {
     "rloo": {"advantage_estimator": "rloo", "repeats": 4},
     "reinforce++": {"advantage_estimator": "reinforce++"},
     "x100": {"reward_times": 100},
+    "x100, scaled": {"reward_times": 100, "use_score_scaling": True},
+    "x100, scaled, centred": {"reward_times": 100} | TAMED | {"score_clip": None},
     "x100, scaled, centred, clipped": {"reward_times": 100} | TAMED,
     "lion": {"lion": True},
 }
@@ -118,12 +120,12 @@ def draw(results):
         for name in names:
             kl, rewards, seconds = (column(results[name], k) for k in ("kl", "reward", "seconds"))
             places = seconds.mean(0) if along == "seconds" else np.arange(kl.shape[1]) + 1
-            top.plot(places, rewards.mean(0), label=name)
+            top.plot(places, rewards.mean(0))
             top.fill_between(places, rewards.min(0), rewards.max(0), alpha=0.15)
-            bottom.plot(kl.mean(0), rewards.mean(0), marker=".")
+            bottom.plot(kl.mean(0), rewards.mean(0), marker=".", label=name)
         top.set(title=title, xlabel=along, ylabel="reward")
         bottom.set(xlabel="KL", ylabel="reward")
-        top.legend(frameon=False, fontsize="small", loc="lower right")
+        bottom.legend(frameon=False, fontsize="small", loc="lower right")
     figure.savefig(HERE.parent / "docs" / "learning.png", dpi=90, metadata={"Software": None})
 
 

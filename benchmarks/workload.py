@@ -161,13 +161,18 @@ def main():
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--batch-times", type=int, default=1)
     parser.add_argument("--length-times", type=int, default=1)
+    parser.add_argument("--in-turns", action="store_true", help="await a line before each")
     args = parser.parse_args()
 
     plain, rng = WORKLOADS[args.workload], random.Random(args.seed)
     work = scaled(plain, args.batch_times, args.length_times)
     trainer = build_trainer(importlib.import_module(args.library), work)
     iterate(trainer, plain, rng)
-    runs = [iterate(trainer, work, rng) for _ in range(args.iterations)]
+    runs = []
+    for _ in range(args.iterations):
+        if args.in_turns:
+            input("ready\n")
+        runs.append(iterate(trainer, work, rng))
     sampling, learning, tokens = (statistics.mean(column) for column in zip(*runs, strict=True))
     result = {
         "sample_s": sampling,
