@@ -76,6 +76,7 @@ def without_charts(monkeypatch):
 def at_a_tiny_scale(monkeypatch):
     """Fast paths that wait for large work are made to take small work too."""
     monkeypatch.setattr("ppotune.scoring.products._SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr("ppotune.scoring.products._ROWS_LEFT_TO_MKL", 1)
     monkeypatch.setattr("ppotune.scoring.products._FEW_ROWS", 8)
     monkeypatch.setattr("ppotune.scoring.products._MOST_PACKED_WEIGHTS", 6000)
     monkeypatch.setattr("ppotune.scoring.products._PASSES_THAT_PAY_FOR_A_COPY", 2)

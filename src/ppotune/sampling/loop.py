@@ -58,7 +58,7 @@ def decode(
 ) -> list[Decoded]:
     """Continue each prompt until `choose` ends it, which it must within `max_new_tokens`."""
     packs = FastPath.CPU_PRODUCTS in reader.paths
-    with kept.packed.in_use(reader.model, max_new_tokens) if packs else nullcontext():
+    with kept.packed.in_use(reader.model, max_new_tokens, len(prompts)) if packs else nullcontext():
         read = prefill(reader, prompts, max_new_tokens, budget, kept)
         steps = list(_steps(reader, prompts, read, choose, max_new_tokens))
     return list(_by_row(steps, read.trunks))

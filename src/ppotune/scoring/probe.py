@@ -149,9 +149,9 @@ def _observe_products(reader: Reader, rows: list[Row]) -> Observation:
     weight = torch.linspace(-1, 1, 2**18).view(512, 512)
     layer = torch.nn.utils.skip_init(torch.nn.Linear, 512, 512, bias=False).requires_grad_(False)
     layer.weight.copy_(weight)
-    with products.PackedWeights().in_use(layer, passes=1):
-        found = layer(weight[:3]), products.product(weight[:3], weight, None)
-    if not all(torch.allclose(each, weight[:3] @ weight.T, atol=1e-2) for each in found):
+    with products.PackedWeights().in_use(layer, passes=1, rows=8):
+        found = layer(weight[:8]), products.product(weight[:8], weight, None)
+    if not all(torch.allclose(each, weight[:8] @ weight.T, atol=1e-2) for each in found):
         raise TypeError("oneDNN gives other products")
     return observe(reader, rows)
 

@@ -1,7 +1,7 @@
 """Matrix products in fp32 on x86 CPUs, at the shapes where torch's default is slow.
 
-The choice follows from the shapes alone. Timing the candidates here would make the rounding, and so
-a seeded run, differ from one start to the next.
+The choice follows from the shapes and the CPU's maker. Timing the candidates here would make the
+rounding, and so a seeded run, differ from one start to the next.
 """
 
 from collections.abc import Callable, Iterator
@@ -16,6 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from ppotune.models.anatomy import LanguageModel, checksum
 from ppotune.scoring.patches import replaced_forward
 
+# torch's default, MKL, is the faster for up to three rows, but only on Intel's own CPUs.
+_ROWS_LEFT_TO_MKL = 3 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 0
 _FEW_ROWS = 64
 _SMALLEST_WEIGHT = 2**16
 _MOST_PACKED_WEIGHTS = 2**29
@@ -53,13 +55,14 @@ class PackedWeights:
         self._copies: dict[nn.Parameter, tuple[list[int], Tensor]] = {}
 
     @contextmanager
-    def in_use(self, model: LanguageModel, passes: int) -> Iterator[None]:
-        """For about this many passes without gradient."""
+    def in_use(self, model: LanguageModel, passes: int, rows: int) -> Iterator[None]:
+        """For about this many passes without gradient, on at most this many rows."""
         room = _MOST_PACKED_WEIGHTS
+        is_much_used = passes >= _PASSES_THAT_PAY_FOR_A_COPY and rows > _ROWS_LEFT_TO_MKL
         with ExitStack() as patches:
             for layer in filter(_is_suitable, model.modules()):
                 # The copy of a weight that trains serves only until the next step.
-                pays = passes >= _PASSES_THAT_PAY_FOR_A_COPY or not layer.weight.requires_grad
+                pays = is_much_used or not layer.weight.requires_grad
                 if pays and layer.weight.numel() <= room:
                     room -= layer.weight.numel()
                     forward = partial(_packed_product, layer, layer.forward, self._copy_of(layer))
@@ -98,4 +101,4 @@ def _packed_product(
 
 def _suits(inputs: Tensor) -> bool:
     is_fp32 = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
-    return is_fp32 and inputs.numel() > 0
+    return is_fp32 and inputs.numel() > _ROWS_LEFT_TO_MKL * inputs.shape[-1]
