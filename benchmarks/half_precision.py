@@ -1,7 +1,7 @@
 """Check that real half-precision checkpoints learn: finite weights and a rising reward.
 
-    python benchmarks/learning.py pythia
-    python benchmarks/learning.py smol-lora
+    python benchmarks/half_precision.py pythia
+    python benchmarks/half_precision.py smol-lora
 
 The reward is the share of a reply's tokens that hold the letter "e".
 """
