@@ -88,10 +88,12 @@ def seconds_to(history, share):
 
 
 def reward_at(histories, low, high):
-    """The mean reward of the batches whose KL lies in this band."""
+    """The mean reward of the batches whose KL lies in this band, and its standard error."""
     kl, rewards = column(histories, "kl"), column(histories, "reward")
     chosen = rewards[(low <= kl) & (kl < high)]
-    return f"{chosen.mean():.2f} ({len(chosen)})" if len(chosen) else "none"
+    if len(chosen) < 2:
+        return "too few"
+    return f"{chosen.mean():.2f} ± {chosen.std(ddof=1) / len(chosen) ** 0.5:.2f}"
 
 
 def report(_):
