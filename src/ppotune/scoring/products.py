@@ -16,7 +16,8 @@ from transformers.pytorch_utils import Conv1D
 from ppotune.models.anatomy import LanguageModel, checksum
 from ppotune.scoring.patches import replaced_forward
 
-# torch's default, MKL, is the faster for up to three rows, but only on Intel's own CPUs.
+# On Intel's own CPUs torch's default, MKL, is the faster for up to three rows. With GPT-2's
+# transposed weights that holds for one row only, a loss too small for a rule of its own.
 _ROWS_LEFT_TO_MKL = 3 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 0
 _FEW_ROWS = 64
 _SMALLEST_WEIGHT = 2**16
