@@ -75,10 +75,10 @@ def without_charts(monkeypatch):
 @pytest.fixture
 def at_a_tiny_scale(monkeypatch):
     """Fast paths that wait for large work are made to take small work too."""
-    monkeypatch.setattr("ppotune.scoring.products._SMALLEST_WEIGHT", 1)
-    monkeypatch.setattr("ppotune.scoring.products._ROWS_LEFT_TO_MKL", 1)
-    monkeypatch.setattr("ppotune.scoring.products._FEW_ROWS", 8)
-    monkeypatch.setattr("ppotune.scoring.products._MOST_PACKED_WEIGHTS", 6000)
-    monkeypatch.setattr("ppotune.scoring.products._PASSES_THAT_PAY_FOR_A_COPY", 2)
-    monkeypatch.setattr("ppotune.scoring.attention._TILE", 4)
-    monkeypatch.setattr("ppotune.scoring.attention._LARGEST_SHARE_OF_KEYS", 1)
+    monkeypatch.setattr("ppotune.forward.cpu._SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr("ppotune.forward.cpu._ROWS_LEFT_TO_MKL", 1)
+    monkeypatch.setattr("ppotune.forward.cpu._FEW_ROWS", 8)
+    monkeypatch.setattr("ppotune.forward.cpu._MOST_PACKED_WEIGHTS", 6000)
+    monkeypatch.setattr("ppotune.forward.cpu._PASSES_THAT_PAY_FOR_A_COPY", 2)
+    monkeypatch.setattr("ppotune.forward.attention._TILE", 4)
+    monkeypatch.setattr("ppotune.forward.attention._LARGEST_SHARE_OF_KEYS", 1)

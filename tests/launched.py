@@ -24,10 +24,10 @@ from transformers import AutoModelForCausalLM, pipeline
 import ppotune
 from ppotune import AutoModelForSeq2SeqLMWithValueHead, PPOConfig, PPOTrainer
 from ppotune.compat import trlx
+from ppotune.distributed import comm
+from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError
 from ppotune.run import charts
-from ppotune.trainer import peers
-from ppotune.trainer.runtime import Runtime
 
 RANK = int(os.environ.get("RANK", 0))
 COUNT = int(os.environ.get("WORLD_SIZE", 1))
@@ -250,7 +250,7 @@ def main_alone(folder):
 
 def main_saves_alone_under_zero3(folder):
     """The last check of a launch, since the processes cannot talk after it."""
-    peers._WAIT_TO_SAVE = timedelta(seconds=2)
+    comm._WAIT_TO_SAVE = timedelta(seconds=2)
     ppo = build()
     if ppo.accelerator.is_main_process:
         with pytest.raises(InputError, match="every process must call save_pretrained"):
@@ -333,7 +333,7 @@ def trlx_script(folder):
 
 def crash(folder):
     """One process fails in the middle of an update, while the other waits in a collective."""
-    peers._WAIT_TO_REPORT_A_FAILURE = timedelta(seconds=2)
+    comm._WAIT_TO_REPORT_A_FAILURE = timedelta(seconds=2)
     ppo = build()
 
     def fail(*_):

@@ -6,7 +6,7 @@ import torch
 from naive_ppo import NaivePPO
 
 from ppotune.config import FastPath
-from ppotune.scoring import head, products
+from ppotune.forward import cpu, head
 
 RATE = 0.05
 MODES = {
@@ -23,7 +23,7 @@ NEEDS = {
     FastPath.SAMPLE_REUSE: [FastPath.DECODE_LOOP, FastPath.FROZEN_TRUNK],
 }
 NEED_PACKING = {"packing", "packed_prefill", "tiled_attention", "kept_prefix"}
-NOT_HERE = set() if products.is_available(tiny.language_model()) else {"cpu_products"}
+NOT_HERE = set() if cpu.is_available(tiny.language_model()) else {"cpu_products"}
 if torch.accelerator.is_available():
     NOT_HERE = {"cpu_products", "in_place_gradients"}
 pytestmark = [

@@ -264,8 +264,8 @@ def test_training_on_greedy_responses_by_accident_gets_a_warning():
 @pytest.mark.parametrize("shared_layers", [None, 1])
 def test_what_is_kept_between_calls_follows_the_weights(shared_layers, monkeypatch):
     """The prefix and the packed weights both, after an edit that moves no version counter."""
-    monkeypatch.setattr("ppotune.scoring.products._SMALLEST_WEIGHT", 1)
-    monkeypatch.setattr("ppotune.scoring.products._ROWS_LEFT_TO_MKL", 0)
+    monkeypatch.setattr("ppotune.forward.cpu._SMALLEST_WEIGHT", 1)
+    monkeypatch.setattr("ppotune.forward.cpu._ROWS_LEFT_TO_MKL", 0)
     ppo, read = tiny.trainer(tiny.policy("llama"), num_shared_layers=shared_layers), []
     model = ppo.model.pretrained_model
     embeddings, system = model.get_input_embeddings(), list(range(1, 21))

@@ -6,10 +6,10 @@ import torch
 from transformers import LlamaForCausalLM
 
 from ppotune import AutoModelForCausalLMWithValueHead
+from ppotune.forward import attention, packing, patches
+from ppotune.forward.packing import Placement
 from ppotune.sampling.cache import PreallocatedLayer
 from ppotune.sampling.kept import Kept
-from ppotune.scoring import attention, layout, patches
-from ppotune.scoring.layout import Placement
 
 
 def assert_falls_back(path, make_policy=tiny.policy):
@@ -34,7 +34,7 @@ def leaky_mask(paths, size, device, dtype, tiled):
 @pytest.mark.parametrize(
     ("path", "owner", "name", "wrong"),
     [
-        ("packing", layout, "_ancestor_mask", leaky_mask),
+        ("packing", packing, "_ancestor_mask", leaky_mask),
         ("fused_activations", patches, "_UNFUSED_GELUS", ("GPT2MLP",)),
         ("frozen_trunk", Placement, "spread", lambda self, rows: rows[0].new_ones(*self.shape, 32)),
         ("tiled_attention", attention, "_attend", lambda query, *_, **__: query),

@@ -9,11 +9,11 @@ import pytest
 import tiny
 from tokenizers.processors import TemplateProcessing
 
+from ppotune.data import decoding
+from ppotune.data.encoding import PromptEncoder
+from ppotune.data.prompt_set import PromptSet
+from ppotune.data.rows import Prompt, RowReader
 from ppotune.errors import InputError, PPOWarning
-from ppotune.run.prompts import decoding
-from ppotune.run.prompts.encoding import PromptEncoder
-from ppotune.run.prompts.prompt_set import PromptSet
-from ppotune.run.prompts.rows import Prompt, RowReader
 
 ROWS = [
     {"prompt": 'Café, "au lait"; 5 €', "answer": "007"},

@@ -13,8 +13,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ppotune import AutoModelForCausalLMWithValueHead, InputError, PPOConfig, PPOTrainer
-from ppotune.run.prompts.prompt_set import PromptSet
-from ppotune.run.prompts.rows import RowReader
+from ppotune.data.prompt_set import PromptSet
+from ppotune.data.rows import RowReader
 
 pytestmark = pytest.mark.filterwarnings("ignore::ppotune.errors.PPOWarning")
 

@@ -16,7 +16,7 @@ import torch
 
 from ppotune import PPOConfig, PPOTrainer
 from ppotune.errors import InputError, PPOWarning
-from ppotune.trainer.updater import Updater
+from ppotune.training.update import Updater
 
 SETTINGS = {
     "iterations": 6,
@@ -102,13 +102,13 @@ KILLED_RUNS = """
 import os, pathlib, signal, sys
 import torch, runs, test_resume
 from ppotune.run import api, charts, folder
-from ppotune.trainer import checkpoint, updater
+from ppotune.training import checkpoint, update
 
 torch.set_num_threads(1)
 charts.CHARTS = {}
 moments = {
-    "before-any-checkpoint": (updater.Updater, "_apply", lambda call, args: call == 3),
-    "in-an-update": (updater.Updater, "_apply", lambda call, args: call == 8),
+    "before-any-checkpoint": (update.Updater, "_apply", lambda call, args: call == 3),
+    "in-an-update": (update.Updater, "_apply", lambda call, args: call == 8),
     "between-two-logs": (folder.RunFolder, "append", lambda call, args: call == 8),
     "in-a-checkpoint": (checkpoint, "_checksum", lambda call, args: call == 5),
     "in-pruning": (os, "rmdir", lambda call, args: str(args[0]) == "state"),

@@ -8,7 +8,7 @@ from naive_ppo import read
 
 from ppotune import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
 from ppotune.errors import PPOWarning
-from ppotune.scoring.scorer import Scorer
+from ppotune.forward.scorer import Scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore:KL is negative")
 

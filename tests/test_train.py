@@ -77,7 +77,7 @@ def test_the_reward_gets_what_its_signature_takes(model_folder, tmp_path):
 def test_training_uses_the_sampled_ids_and_stops_at_stop_sequences(
     model_folder, tmp_path, monkeypatch
 ):
-    judged, trained, step = [], [], ppotune.trainer.trainer.PPOTrainer.step
+    judged, trained, step = [], [], ppotune.training.trainer.PPOTrainer.step
 
     def reward(outputs, output_ids):
         judged.extend(zip(outputs, output_ids, strict=True))
@@ -87,7 +87,7 @@ def test_training_uses_the_sampled_ids_and_stops_at_stop_sequences(
         trained.extend(responses)
         return step(trainer, queries, responses, scores, **options)
 
-    monkeypatch.setattr(ppotune.trainer.trainer.PPOTrainer, "step", spy)
+    monkeypatch.setattr(ppotune.training.trainer.PPOTrainer, "step", spy)
     runs.train(
         model_folder, tmp_path, reward, stop_sequences=["w4"], max_new_tokens=60, eval_size=0
     )

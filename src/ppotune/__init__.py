@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from ppotune.compat.trainer import PPOTrainer
     from ppotune.config import PPOConfig
     from ppotune.core import set_seed
+    from ppotune.envs.reward_model import RewardModel
     from ppotune.errors import InputError, PPOWarning
     from ppotune.models.reference import create_reference_model
     from ppotune.models.wrappers import (
@@ -16,7 +17,6 @@ if TYPE_CHECKING:
         PreTrainedModelWrapper,
     )
     from ppotune.run.api import TrainResult, train
-    from ppotune.run.reward_model import RewardModel
 
 __all__ = [
     "SUPPORTED_ARCHITECTURES",
@@ -45,7 +45,7 @@ _HOMES = {
     "PPOConfig": "config",
     "PPOTrainer": "compat.trainer",
     "PreTrainedModelWrapper": "models.wrappers",
-    "RewardModel": "run.reward_model",
+    "RewardModel": "envs.reward_model",
     "create_reference_model": "models.reference",
     "set_seed": "core",
     "train": "run.api",

@@ -8,10 +8,10 @@ from typing import Any
 
 import tyro
 
-from ppotune.run.prompts.sources import locate
+from ppotune.data.sources import locate
+from ppotune.envs.user_code import file_and_name
 from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.run.settings_file import starting_values
-from ppotune.run.user_code import file_and_name
 
 _DESCRIPTION = """Tune a language model against a reward.
 

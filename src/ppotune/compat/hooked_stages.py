@@ -13,13 +13,13 @@ from ppotune.algorithm.kl import SAMPLED_PENALTIES, exact_kl
 from ppotune.config import KLPenalty
 from ppotune.core import entropy_from_logits, flatten_dict
 from ppotune.errors import InputError
+from ppotune.forward.scorer import TokenScores
 from ppotune.models.anatomy import decoder_start, forward_arguments
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
-from ppotune.rollout import Assessment, Experience, Rollout, Row, stacked
-from ppotune.scoring.scorer import TokenScores
-from ppotune.trainer.passes import Pass, Seen
-from ppotune.trainer.terms import Targets, Terms
-from ppotune.trainer.trainer import Stages
+from ppotune.training.passes import Pass, Seen
+from ppotune.training.terms import Targets, Terms
+from ppotune.training.trainer import Stages
+from ppotune.types import Assessment, Experience, Rollout, Row, stacked
 
 
 def plain_forward(model: nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:

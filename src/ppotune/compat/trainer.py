@@ -17,13 +17,13 @@ from ppotune.compat import hooked_stages
 from ppotune.config import PPOConfig
 from ppotune.core import PPODecorators, entropy_from_logits, logprobs_from_logits
 from ppotune.errors import InputError
+from ppotune.forward.packing import pad_rows
+from ppotune.forward.scorer import TokenScores
 from ppotune.models.anatomy import evaluating, input_device
-from ppotune.scoring.layout import pad_rows
-from ppotune.scoring.scorer import TokenScores
-from ppotune.trainer import trainer
-from ppotune.trainer.data import Collator
-from ppotune.trainer.statistics import Statistics
-from ppotune.trainer.terms import Targets, Terms
+from ppotune.training import trainer
+from ppotune.training.loader import Collator
+from ppotune.training.metrics import Statistics
+from ppotune.training.terms import Targets, Terms
 
 _HOOKS = (
     "prepare_model_inputs",

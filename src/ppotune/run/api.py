@@ -9,6 +9,12 @@ from typing import Any
 from peft import PeftConfig
 
 from ppotune.core import set_seed
+from ppotune.data.prompt_set import PromptSet
+from ppotune.data.rows import RowReader
+from ppotune.distributed.runtime import Runtime
+from ppotune.envs.rewards import Reward
+from ppotune.envs.samples import check_signature
+from ppotune.envs.user_code import load_function, names_function
 from ppotune.errors import InputError, warn
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.run.folder import Record, RunFolder
@@ -16,14 +22,8 @@ from ppotune.run.loop import Run
 from ppotune.run.optimizers import choose_rates, named_optimizer, named_schedule
 from ppotune.run.plan import Plan
 from ppotune.run.policy import load_policy, load_tokenizer, load_value_model
-from ppotune.run.prompts.prompt_set import PromptSet
-from ppotune.run.prompts.rows import RowReader
-from ppotune.run.rewards import Reward
-from ppotune.run.samples import check_signature
 from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.run.settings_file import build_settings, starting_values
-from ppotune.run.user_code import load_function, names_function
-from ppotune.trainer.runtime import Runtime
 
 _MOST_HELD_OUT = 64
 _FEWEST_TO_SPLIT = 20

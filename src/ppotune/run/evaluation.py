@@ -7,14 +7,14 @@ from typing import Any
 import torch
 
 from ppotune.core import set_seed
+from ppotune.data.prompt_set import PromptSet
+from ppotune.envs.rewards import Judgement, guarded
+from ppotune.envs.samples import Batch
 from ppotune.errors import InputError
 from ppotune.run.folder import Record
 from ppotune.run.plan import Plan
-from ppotune.run.prompts.prompt_set import PromptSet
-from ppotune.run.rewards import Judgement, guarded
 from ppotune.run.run_trainer import RunTrainer
-from ppotune.run.samples import Batch
-from ppotune.trainer.state import random_states, set_random_states
+from ppotune.training.state import random_states, set_random_states
 
 
 def evaluate(plan: Plan, trainer: RunTrainer, prompts: PromptSet) -> tuple[Record, list[Record]]:

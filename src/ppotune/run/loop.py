@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ppotune.core import set_seed
+from ppotune.distributed.comm import is_known_to_all
 from ppotune.errors import InputError, warn
 from ppotune.run.display import without_other_bars
 from ppotune.run.evaluation import evaluate, reward_figures, text_records
@@ -18,8 +19,7 @@ from ppotune.run.interrupts import Interrupts
 from ppotune.run.journal import Journal
 from ppotune.run.plan import Plan
 from ppotune.run.run_trainer import RunTrainer
-from ppotune.trainer.checkpoint import DamagedCheckpointError
-from ppotune.trainer.peers import is_known_to_all
+from ppotune.training.checkpoint import DamagedCheckpointError
 
 
 @dataclass

@@ -11,7 +11,7 @@ from ppotune.errors import InputError, optional_import
 from ppotune.models.anatomy import LanguageModel, hidden_size, without_peft
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
 from ppotune.run.settings import RunSettings
-from ppotune.trainer.optimizer import can_fuse, parameter_groups
+from ppotune.training.optimizer import can_fuse, parameter_groups
 
 _MEASURED_WIDTH = 768
 _TORCH = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from ppotune.data.prompt_set import PromptSet
+from ppotune.envs.rewards import Reward, Scores
 from ppotune.models.wrappers import PreTrainedModelWrapper
-from ppotune.run.prompts.prompt_set import PromptSet
-from ppotune.run.rewards import Reward, Scores
 from ppotune.run.settings import RunSettings
 
 

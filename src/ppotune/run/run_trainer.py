@@ -5,18 +5,18 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from ppotune.data.encoding import PromptEncoder
+from ppotune.data.rows import Prompt
+from ppotune.distributed.comm import Peers
+from ppotune.envs.rewards import Judgement, Scores
+from ppotune.envs.samples import Batch, decoded_sample
 from ppotune.errors import InputError
 from ppotune.models.anatomy import context_length, decoder_start
 from ppotune.run.folder import Record
 from ppotune.run.plan import Plan
-from ppotune.run.prompts.encoding import PromptEncoder
-from ppotune.run.prompts.rows import Prompt
-from ppotune.run.rewards import Judgement, Scores
-from ppotune.run.samples import Batch, decoded_sample
-from ppotune.sampling.options import SamplingOptions
-from ppotune.trainer.peers import Peers
-from ppotune.trainer.statistics import Statistics
-from ppotune.trainer.trainer import PPOTrainer
+from ppotune.sampling.params import SamplingOptions
+from ppotune.training.metrics import Statistics
+from ppotune.training.trainer import PPOTrainer
 
 
 class RunTrainer(PPOTrainer):

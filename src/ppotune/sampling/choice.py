@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from transformers import TopKLogitsWarper, TopPLogitsWarper
 
-from ppotune.sampling.options import Job, SamplingOptions
+from ppotune.sampling.params import Job, SamplingOptions
 
 
 class Chooser:

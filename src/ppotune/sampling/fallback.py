@@ -9,10 +9,10 @@ from torch import Tensor
 from transformers import StoppingCriteria, StoppingCriteriaList
 
 from ppotune.errors import InputError
+from ppotune.forward.packing import pad_rows
 from ppotune.models.anatomy import LanguageModel, decoder_start, input_device
-from ppotune.rollout import Tokens
-from ppotune.sampling.options import Job, SamplingOptions, StopStrings
-from ppotune.scoring.layout import pad_rows
+from ppotune.sampling.params import Job, SamplingOptions, StopStrings
+from ppotune.types import Tokens
 
 
 def generate_with_transformers(

@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from ppotune.rollout import Tokens
-from ppotune.scoring.layout import common_prefix_length
-from ppotune.scoring.products import PackedWeights
+from ppotune.forward.cpu import PackedWeights
+from ppotune.forward.packing import common_prefix_length
+from ppotune.types import Tokens
 
 
 @dataclass

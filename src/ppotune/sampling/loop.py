@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from ppotune.config import FastPath
+from ppotune.forward.packing import Layout, Placement, pad_rows
+from ppotune.forward.runner import Reader
 from ppotune.models.anatomy import input_device
-from ppotune.rollout import Tokens
 from ppotune.sampling.cache import PreallocatedLayer
 from ppotune.sampling.kept import Kept
 from ppotune.sampling.prefill import Prefill, cache_argument, prefill, step_inputs
-from ppotune.scoring.layout import Layout, Placement, pad_rows
-from ppotune.scoring.reader import Reader
+from ppotune.types import Tokens
 
 Choose = Callable[[Tensor, Tensor, int], tuple[Tensor, Tensor, Tensor]]
 """From logits, row numbers and the step, to tokens, their log-probs, and which are the last."""

@@ -8,8 +8,8 @@ import torch
 from torch import nn
 
 from ppotune.models.anatomy import checksum
-from ppotune.rollout import Recording, Row, Tokens
 from ppotune.sampling.kept import Kept
+from ppotune.types import Recording, Row, Tokens
 
 
 def fingerprint(model: nn.Module) -> list[Any]:

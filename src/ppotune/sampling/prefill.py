@@ -9,13 +9,13 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from ppotune.config import FastPath
+from ppotune.forward.batching import Group
+from ppotune.forward.packing import Layout, packed_layout, pad_rows, sent
+from ppotune.forward.runner import Reader
 from ppotune.models.anatomy import LanguageModel, attention_reach, forward_arguments, input_device
-from ppotune.rollout import Row, Tokens
 from ppotune.sampling.cache import PreallocatedLayer
 from ppotune.sampling.kept import Kept
-from ppotune.scoring.batching import Group
-from ppotune.scoring.layout import Layout, packed_layout, pad_rows, sent
-from ppotune.scoring.reader import Reader
+from ppotune.types import Row, Tokens
 
 
 @dataclass(frozen=True)

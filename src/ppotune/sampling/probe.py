@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from ppotune.config import FastPath
+from ppotune.forward.probe import Observation, Probe, observe
+from ppotune.forward.runner import Reader
 from ppotune.models.anatomy import decoder_start
 from ppotune.models.precision import computes_in_fp32
-from ppotune.rollout import Row
 from ppotune.sampling.kept import Kept
 from ppotune.sampling.loop import decode
-from ppotune.scoring.probe import Observation, Probe, observe
-from ppotune.scoring.reader import Reader
+from ppotune.types import Row
 
 
 def with_sampling_paths(reader: Reader, probe: Probe, wanted: frozenset[FastPath]) -> Reader:

@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ppotune.config import FastPath
 from ppotune.errors import InputError
+from ppotune.forward.runner import Reader
 from ppotune.models.anatomy import decoder_start, input_device
-from ppotune.rollout import Recording, Row
 from ppotune.sampling.choice import Chooser
 from ppotune.sampling.fallback import generate_with_transformers
 from ppotune.sampling.kept import Kept
 from ppotune.sampling.loop import decode
-from ppotune.sampling.options import Job, SamplingOptions
-from ppotune.scoring.reader import Reader
+from ppotune.sampling.params import Job, SamplingOptions
+from ppotune.types import Recording, Row
 
 
 @torch.no_grad()

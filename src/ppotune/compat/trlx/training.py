@@ -16,6 +16,11 @@ from torch import Tensor
 from ppotune.compat.trlx import translation
 from ppotune.compat.trlx.configs import TRLConfig, default_ppo_config
 from ppotune.core import set_seed
+from ppotune.data.prompt_set import PromptSet
+from ppotune.data.rows import RowReader
+from ppotune.distributed.runtime import Runtime
+from ppotune.envs.rewards import Reward
+from ppotune.envs.samples import check_signature
 from ppotune.errors import InputError
 from ppotune.models.anatomy import evaluating
 from ppotune.models.wrappers import PreTrainedModelWrapper
@@ -24,12 +29,7 @@ from ppotune.run.loop import Run
 from ppotune.run.optimizers import named_optimizer
 from ppotune.run.plan import Plan
 from ppotune.run.policy import load_policy, load_tokenizer
-from ppotune.run.prompts.prompt_set import PromptSet
-from ppotune.run.prompts.rows import RowReader
-from ppotune.run.rewards import Reward
-from ppotune.run.samples import check_signature
 from ppotune.run.settings import RunSettings
-from ppotune.trainer.runtime import Runtime
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,35 @@
+"""DDP: each process holds all weights, and gradients are averaged after an update's last pass."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+from accelerate import DistributedDataParallelKwargs
+from torch import Tensor
+
+from ppotune.config import FastPath
+from ppotune.distributed.backend import Backend
+
+
+class DataParallel(Backend):
+    # It would pass by the hooks that send gradients on.
+    barred_paths = frozenset({FastPath.IN_PLACE_GRADIENTS})
+    can_repeat_passes = False
+
+    def _prepare(self) -> tuple[Any, Any]:
+        self.learner.reference.requires_grad_(False)
+        handler = self.accelerator.ddp_handler or DistributedDataParallelKwargs()
+        # A value head may lie idle, as does the policy while the critic warms up.
+        handler.find_unused_parameters = True
+        # Buffers are constant in eval mode, and processes differ in their number of passes.
+        handler.broadcast_buffers = False
+        self.accelerator.ddp_handler = handler
+        module = self.accelerator.prepare_model(self.learner, device_placement=False)
+        return module, self.accelerator.prepare(self.bare_optimizer)
+
+    def passes_to_make(self, own: int) -> int:
+        return max(own, 1)
+
+    def backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
+        with nullcontext() if is_last else self.module.no_sync():
+            super().backward(work, is_last=is_last)

@@ -1,0 +1,36 @@
+"""Makes all processes run the same forward passes, though their work differs."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+from ppotune.distributed.comm import Peers
+from ppotune.models.anatomy import LanguageModel, run_briefly, without_peft
+
+
+@contextmanager
+def in_lockstep(peers: Peers, models: Sequence[LanguageModel]) -> Iterator[None]:
+    """Before each pass, the processes agree on a model. Those that want another make an idle pass.
+
+    One that is done keeps the others company until all are.
+    """
+    is_idling = False
+
+    def await_turn(wanted: int | None, *_: Any) -> None:
+        nonlocal is_idling
+        while not is_idling:
+            wishes = peers.exchange("a forward pass", wanted)
+            chosen = min((wish for wish in wishes if wish is not None), default=None)
+            if chosen is None or chosen == wanted:
+                return
+            is_idling = True
+            run_briefly(models[chosen])
+            is_idling = False
+
+    with ExitStack() as hooks:
+        for number, model in enumerate(models):
+            hook = partial(await_turn, number)
+            hooks.enter_context(without_peft(model).register_forward_pre_hook(hook, prepend=True))
+        yield
+        await_turn(None)

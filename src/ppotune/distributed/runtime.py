@@ -1,0 +1,125 @@
+"""Starts accelerate, and picks the back end for the way that the script was launched."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from accelerate import Accelerator, DistributedType, InitProcessGroupKwargs
+from accelerate.state import AcceleratorState
+from accelerate.utils import ProjectConfiguration, parse_flag_from_env
+from torch import nn
+
+from ppotune.config import FastPath, PPOConfig
+from ppotune.distributed import zero
+from ppotune.distributed.backend import Backend, Learner
+from ppotune.distributed.comm import Peers
+from ppotune.distributed.ddp import DataParallel
+from ppotune.distributed.zero3 import Zero3
+from ppotune.errors import InputError, optional_import
+from ppotune.models.wrappers import language_model
+
+_SHARED = ("seed", "batch_size", "backward_batch_size", "ppo_epochs", "advantage_estimator")
+_UNSUPPORTED = {
+    "FSDP": ("ACCELERATE_USE_FSDP", "fsdp_plugin"),
+    "Megatron-LM": ("ACCELERATE_USE_MEGATRON_LM", "megatron_lm_plugin"),
+    "Tensor or context parallelism": ("ACCELERATE_USE_PARALLELISM_CONFIG", "parallelism_config"),
+}
+
+
+class Runtime:
+    def __init__(self, config: PPOConfig, trackers: list[Any]) -> None:
+        self._config = config
+        self.accelerator = accelerator = _start(config, trackers)
+        self.peers = Peers.of_this_launch()
+        _require_joined(accelerator)
+        _agree(config, self.peers)
+        # The updater accumulates by itself, so accelerate must not divide the loss again.
+        accelerator.gradient_accumulation_steps = 1
+        self._kind: type[Backend] = DataParallel if self.peers.count > 1 else Backend
+        if accelerator.distributed_type == DistributedType.DEEPSPEED:
+            stage = zero.take_over(accelerator.state.deepspeed_plugin)
+            self._kind = Zero3 if stage == 3 else zero.Zero
+        elif accelerator.mixed_precision == "fp16" and self.device.type == "cpu":
+            # accelerate would pass over the setting, though torch can do it.
+            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+
+    @property
+    def device(self) -> torch.device:
+        device: torch.device = self.accelerator.device
+        # A launch names it cpu:0, which no tensor's device equals.
+        return torch.device("cpu") if device.type == "cpu" else device
+
+    @property
+    def barred_paths(self) -> frozenset[FastPath]:
+        return self._kind.barred_paths
+
+    @property
+    def keeps_master_weights(self) -> bool:
+        """Whether the optimizer has fp32 copies of its own, so that the model needs none."""
+        return issubclass(self._kind, zero.Zero) and self.accelerator.mixed_precision != "no"
+
+    def place(self, model: nn.Module) -> None:
+        """Move a model to the device, unless its loading has placed it or it will be sharded."""
+        inner = language_model(model)
+        is_placed = getattr(inner, "hf_device_map", None) or getattr(inner, "is_quantized", False)
+        if not is_placed and self._kind is not Zero3:
+            model.to(self.device)
+
+    def backend(self, learner: Learner, optimizer: torch.optim.Optimizer) -> Backend:
+        return self._kind(self._config, self.accelerator, self.peers, learner, optimizer)
+
+    @contextmanager
+    def autocast(self) -> Iterator[None]:
+        with self.accelerator.autocast():
+            yield
+
+
+def _start(config: PPOConfig, trackers: list[Any]) -> Any:
+    options = dict(config.accelerator_kwargs)
+    for mode, (variable, argument) in _UNSUPPORTED.items():
+        if parse_flag_from_env(variable) or options.get(argument) is not None:
+            raise InputError(
+                f"{mode} is not supported. Launch with DDP or DeepSpeed ZeRO: "
+                "examples/accelerate_configs has a file for each."
+            )
+    if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or options.get("deepspeed_plugin"):
+        optional_import("deepspeed", "deepspeed", "A DeepSpeed launch")
+        handlers = list(options.get("kwargs_handlers") or ())
+        is_chosen = any(isinstance(handler, InitProcessGroupKwargs) for handler in handlers)
+        if not torch.accelerator.is_available() and not is_chosen:
+            # Otherwise each process would believe that it is the only one.
+            options["kwargs_handlers"] = [*handlers, InitProcessGroupKwargs(backend="gloo")]
+        if _is_in_use(options.get("deepspeed_plugin")):
+            del options["deepspeed_plugin"]
+    try:
+        project = ProjectConfiguration(**config.project_kwargs)
+        return Accelerator(**{"log_with": trackers or None, "project_config": project} | options)
+    except (TypeError, ValueError) as refusal:
+        raise InputError(
+            f"accelerate refused log_with, project_kwargs or accelerator_kwargs: {refusal}"
+        ) from refusal
+
+
+def _is_in_use(plugin: Any) -> bool:
+    """accelerate takes a plugin once in a process, and then keeps it."""
+    return plugin is not None and AcceleratorState._shared_state.get("deepspeed_plugins") is plugin
+
+
+def _agree(config: PPOConfig, peers: Peers) -> None:
+    """All take the main process's seed, since they shuffle alike. Each samples with its own."""
+    first, *others = peers.exchange("building a trainer", {n: getattr(config, n) for n in _SHARED})
+    config.seed = first["seed"]
+    for name in _SHARED[1:]:
+        if any(other[name] != first[name] for other in others):
+            raise InputError(f"The processes differ in {name}. Give all of them the same settings.")
+
+
+def _require_joined(accelerator: Any) -> None:
+    launched = int(os.environ.get("WORLD_SIZE", 1))
+    if launched > accelerator.num_processes and "LOCAL_RANK" in os.environ:
+        raise InputError(
+            f"{launched} processes were launched, but accelerate has not joined them, so each "
+            "would train alone. On CPUs, set ACCELERATE_USE_CPU=true."
+        )

@@ -1,0 +1,136 @@
+"""DeepSpeed ZeRO 1 and 2: the optimizer's state is sharded, and in stage 2 the gradients too."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.integrations.deepspeed import unset_hf_deepspeed_config
+
+from ppotune.config import FastPath
+from ppotune.distributed.backend import Backend
+from ppotune.errors import InputError
+from ppotune.models.precision import widen_to_fp32
+
+# The rest of DeepSpeed's state describes its layout, which the same models give again.
+_STATE = (
+    "base_optimizer_state",
+    "single_partition_of_fp32_groups",
+    "optimizer_state_dict",
+    "fp32_flat_groups",
+)
+
+
+def take_over(plugin: Any) -> int:
+    """Check a launch's DeepSpeed settings, and give their stage."""
+    settings = plugin.deepspeed_config
+    stage = settings.get("zero_optimization", {}).get("stage", 0)
+    if stage not in (1, 2, 3):
+        raise InputError(f"ZeRO stage {stage} shards nothing. Use 1, 2 or 3, or launch with DDP.")
+    for entry in {"optimizer", "scheduler"} & settings.keys():
+        raise InputError(
+            f'The DeepSpeed config has an entry "{entry}", and the trainer brings its own. '
+            "Delete the entry."
+        )
+    # Otherwise transformers would shard every model that is loaded from now on, reward models
+    # too. With the flag off, zero3_init_context_manager(enable=False) leaves it that way.
+    plugin.zero3_init_flag = False
+    unset_hf_deepspeed_config()
+    return int(stage)
+
+
+class Zero(Backend):
+    # It would pass by the hooks that send gradients on.
+    barred_paths = frozenset({FastPath.IN_PLACE_GRADIENTS})
+    shards_optimizer = True
+    can_repeat_passes = False
+
+    def _prepare(self) -> tuple[Any, Any]:
+        self.learner.reference.requires_grad_(False)
+        settings = self.accelerator.state.deepspeed_plugin.deepspeed_config
+        # They belong to the launch, and a later trainer must find them as they were.
+        launched = copy.deepcopy(settings)
+        self._configure(settings)
+        if self.accelerator.mixed_precision == "no":
+            widen_to_fp32(self.learner)
+        # DeepSpeed lowers buffers too, which would blur rotary positions.
+        buffers = [(m, n, b) for m in self.learner.modules() for n, b in m.named_buffers("", False)]
+        self._shard_weights()
+        try:
+            module, optimizer = self.accelerator.prepare(self.learner, self.bare_optimizer)
+        except ValueError as refusal:
+            raise InputError(f"DeepSpeed refused its config: {refusal}") from refusal
+        finally:
+            settings.clear()
+            settings.update(launched)
+        for owner, name, buffer in buffers:
+            setattr(owner, name, buffer.to(self.accelerator.device))
+        return module, optimizer
+
+    def _configure(self, settings: dict[str, Any]) -> None:
+        settings.pop("train_batch_size", None)
+        settings["train_micro_batch_size_per_gpu"] = self.config.backward_batch_size
+        settings["gradient_accumulation_steps"] = 1
+        # Unless told, DeepSpeed would clip at 1.
+        launched = settings.get("gradient_clipping")
+        launched = launched if isinstance(launched, int | float) else 0.0
+        settings["gradient_clipping"] = self.config.max_grad_norm or launched
+        # Its own Adam would replace the trainer's optimizer, and needs a compiler.
+        settings["zero_force_ds_cpu_optimizer"] = False
+        if self.accelerator.mixed_precision == "bf16":
+            settings.setdefault("bf16", {})["check_grad_overflow"] = True
+
+    def _shard_weights(self) -> None:
+        """Only stage 3 does."""
+
+    @property
+    def name(self) -> str:
+        return f"ZeRO stage {int(self.module.zero_optimization_stage())}"
+
+    def passes_to_make(self, own: int) -> int:
+        return max(self.peers.exchange("an update", own))
+
+    def backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
+        # Not through accelerate, whose backward also steps the optimizer.
+        self.module.set_gradient_accumulation_boundary(is_last)
+        self.module.backward(self.module(lambda: work() * self.peers.count))
+
+    def step(self) -> bool:
+        self.module.step()
+        return not self.module.optimizer.overflow
+
+    def skip(self) -> None:
+        """Only a step clears the sharded gradients, so it takes one that moves nothing."""
+        attributes = vars(self.bare_optimizer)
+        own = attributes.get("step")
+        attributes["step"] = lambda *_, **__: None
+        try:
+            self.module.step()
+        finally:
+            attributes.update(step=own) if own else attributes.pop("step")
+
+    def end_warm_up(self) -> None:
+        # Adam has counted the policy's gradients of zeros as steps, which would skew its next ones.
+        if isinstance(self.bare_optimizer, torch.optim.Adam):
+            self.bare_optimizer.state.clear()
+
+    def optimizer_state(self) -> dict[str, Any]:
+        state = self.module.optimizer.state_dict()
+        scaler = {k: v for k, v in vars(state["loss_scaler"]).items() if isinstance(v, int | float)}
+        return {name: _compact(state[name]) for name in _STATE if name in state} | {
+            "scaler": scaler
+        }
+
+    def load_optimizer_state(self, state: dict[str, Any]) -> None:
+        optimizer = self.module.optimizer
+        vars(optimizer.loss_scaler).update(state["scaler"])
+        whole = optimizer.state_dict() | {name: state[name] for name in _STATE if name in state}
+        optimizer.load_state_dict([whole] * self.peers.count, load_from_fp32_weights=True)
+
+
+def _compact(value: Any) -> Any:
+    """Plain tensors, without the attributes and the larger storage that DeepSpeed's have."""
+    if isinstance(value, list):
+        return [torch.clone(part.detach().cpu()) for part in value]
+    return value

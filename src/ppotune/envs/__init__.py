@@ -1,0 +1,1 @@
+"""What judges a response: reward functions and reward models."""

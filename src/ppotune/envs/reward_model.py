@@ -1,0 +1,194 @@
+"""A sequence classifier as a reward."""
+
+import copy
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from peft import AutoPeftModelForSequenceClassification
+from peft.utils import load_peft_weights
+from transformers import AutoModelForSequenceClassification, AutoTokenizer
+
+from ppotune.data.rows import Messages
+from ppotune.envs.samples import Batch, Sample
+from ppotune.errors import InputError
+from ppotune.forward.packing import pad_rows
+from ppotune.models.anatomy import context_length, evaluating
+from ppotune.models.loading import (
+    Source,
+    explained_failures,
+    held_load_reports,
+    unsharded,
+    with_default_dtype,
+)
+from ppotune.rules import COUNT, one_of
+from ppotune.types import Tokens
+
+
+class RewardModel:
+    """Scores each prompt with its reply, using the classifier's own tokenizer.
+
+    A model with one output gives that number. One with several judges by `label`.
+
+    Args:
+        model: A Hub name, a folder, or a loaded `AutoModelForSequenceClassification` model.
+        label: A label's name, in any case, or its index.
+        form: The label's "probability", or its "log_odds", which still tell good from better.
+        tokenizer: Needed with a loaded model.
+        batch_size: Texts to read at once.
+        truncation_side: Where an over-long text is cut. The left keeps the reply.
+        max_length: The most tokens to read. By default, what the model allows.
+        **options: For `from_pretrained`.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | Any,
+        label: str | int | None = None,
+        *,
+        form: str = "probability",
+        tokenizer: Any = None,
+        batch_size: int = 16,
+        truncation_side: str = "left",
+        max_length: int | None = None,
+        **options: Any,
+    ) -> None:
+        COUNT.enforce("batch_size", batch_size)
+        COUNT.or_none().enforce("max_length", max_length)
+        one_of(("left", "right")).enforce("truncation_side", truncation_side)
+        one_of(("probability", "log_odds")).enforce("form", form)
+        if isinstance(model, str | os.PathLike):
+            model, tokenizer = _load(str(model), tokenizer, options)
+        elif tokenizer is None or options:
+            raise InputError(
+                "A loaded reward model needs its tokenizer, and takes no loading options."
+            )
+        self._model, self._tokenizer = model, copy.deepcopy(tokenizer)
+        self._tokenizer.truncation_side = truncation_side
+        marks_the_end = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"][-1]
+        self._ending = "" if marks_the_end else tokenizer.eos_token or ""
+        self._label, self._form = _label_index(model.config, label), form
+        limits = (max_length, context_length(model), tokenizer.model_max_length)
+        self._max_length = min(min(limit for limit in limits if limit), 2**31 - 1)
+        # The model finds a row's last token by its own pad id; without one it reads rows singly.
+        self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
+        self._batch_size = 1 if self._pad_id is None else batch_size
+
+    def __call__(self, samples: Sequence[str | Messages]) -> list[float]:
+        """Score whole texts, or chats that end with the reply."""
+        rows = [self._encode(sample) for sample in samples]
+        order = sorted(range(len(rows)), key=lambda row: len(rows[row]))
+        scores: dict[int, float] = {}
+        for start in range(0, len(rows), self._batch_size):
+            chosen = order[start : start + self._batch_size]
+            scores.update(zip(chosen, self._score([rows[row] for row in chosen]), strict=True))
+        return [scores[row] for row in range(len(rows))]
+
+    def judge(self, batch: Batch) -> list[float]:
+        def whole(sample: Sample) -> str | Messages:
+            if isinstance(sample.source.content, str) or not self._tokenizer.chat_template:
+                return sample.prompt + batch.joint + sample.output
+            return [*sample.source.content, {"role": "assistant", "content": sample.output}]
+
+        return self([whole(sample) for sample in batch.samples])
+
+    def _encode(self, sample: str | Messages) -> Tokens:
+        """As reward trainers show it: a chat by the template, plain text with an end marker."""
+        tokenizer, is_chat = self._tokenizer, not isinstance(sample, str)
+        if isinstance(sample, str):
+            text = sample.removesuffix(self._ending) + self._ending
+        else:
+            text = tokenizer.apply_chat_template(sample, tokenize=False)
+        encoded = tokenizer(
+            text, add_special_tokens=not is_chat, truncation=True, max_length=self._max_length
+        )
+        return tuple(encoded["input_ids"])
+
+    @torch.no_grad()
+    def _score(self, rows: list[Tokens]) -> list[float]:
+        ids, mask, _ = pad_rows(rows, self._model.device)
+        ids = ids.masked_fill(mask == 0, self._pad_id or 0)
+        with evaluating(self._model):
+            logits = self._model(input_ids=ids, attention_mask=mask).logits.float()
+        own, kind = logits[:, self._label], self._model.config.problem_type
+        if logits.shape[1] > 1 and kind != "regression":
+            if kind != "multi_label_classification":
+                rivals = logits.index_fill(1, ids.new_tensor([self._label]), -torch.inf)
+                own = own - rivals.logsumexp(1)
+            own = own.sigmoid() if self._form == "probability" else own
+        scores: list[float] = own.tolist()
+        return scores
+
+
+def _load(name: str, tokenizer: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    options = {"trust_remote_code": False} | with_default_dtype(options)
+    shared = {k: v for k, v in options.items() if k in ("revision", "token", "trust_remote_code")}
+    with explained_failures(f"the reward model {name}"):
+        source = Source.of(name, options)
+        load = _load_adapter if source.is_adapter() else _load_whole
+        with unsharded():
+            model = load(source, options)
+        tokenizer = tokenizer or AutoTokenizer.from_pretrained(source.name, **shared)
+    config = model.config.get_text_config()
+    if source.is_adapter() and getattr(config, "pad_token_id", None) is None:
+        # It decides which token is scored. Reward trainers set it so, and an adapter loses it.
+        config.pad_token_id = tokenizer.pad_token_id
+    if "device_map" not in options and not getattr(model, "is_quantized", False):
+        model.to(_own_device())
+    return model, tokenizer
+
+
+def _own_device() -> torch.device:
+    """This process's, though no trainer may have chosen it yet."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    if kind is None:
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
+    return torch.device(kind.type, index % torch.accelerator.device_count())
+
+
+def _load_whole(source: Source, options: dict[str, Any]) -> Any:
+    model, info = AutoModelForSequenceClassification.from_pretrained(
+        source.name, output_loading_info=True, **options
+    )
+    if info["missing_keys"]:
+        raise _untrained(source, min(info["missing_keys"]))
+    return model
+
+
+def _load_adapter(source: Source, options: dict[str, Any]) -> Any:
+    """An adapter stores no config, so the number of labels is read off its last layer."""
+    weights = load_peft_weights(source.name, device="cpu", **source.hub_options)
+    endings = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
+    labels = [len(weight) for key, weight in weights.items() if key.endswith(endings)]
+    if not labels:
+        raise _untrained(source, "score layer")
+    options = {"num_labels": labels[0]} | options
+    with held_load_reports() as reports:
+        model = AutoPeftModelForSequenceClassification.from_pretrained(source.name, **options)
+        # They would say that the base model lacks the layer that the adapter brings.
+        reports.clear()
+    return model
+
+
+def _untrained(source: Source, part: str) -> InputError:
+    return InputError(
+        f"{source.name} has no trained {part}, so its scores would be random. Give a model that "
+        "was trained as a sequence classifier."
+    )
+
+
+def _label_index(config: Any, label: str | int | None) -> int:
+    names = {int(index): str(name) for index, name in config.id2label.items()}
+    if label is None and len(names) == 1:
+        return 0
+    by_name = [index for index, name in names.items() if name.lower() == str(label).lower()]
+    by_index = [index for index in names if str(index) == str(label)]
+    if label is not None and (matches := by_name or by_index):
+        return matches[0]
+    problem = "several labels" if label is None else f"no label {label!r}"
+    raise InputError(
+        f"The reward model has {problem}. Choose one of {', '.join(names.values())} with "
+        "--reward-label, or with RewardModel(name, label)."
+    )

@@ -1,0 +1,105 @@
+"""Matrix products in fp32 on x86 CPUs, at the shapes where torch's default is slow.
+
+The choice follows from the shapes and the CPU's maker. Timing the candidates here would make the
+rounding, and so a seeded run, differ from one start to the next.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from ppotune.forward.patches import replaced_forward
+from ppotune.models.anatomy import LanguageModel, checksum
+
+# On Intel's own CPUs torch's default, MKL, is the faster for up to three rows. With GPT-2's
+# transposed weights that holds for one row only, a loss too small for a rule of its own.
+_ROWS_LEFT_TO_MKL = 3 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 0
+_FEW_ROWS = 64
+_SMALLEST_WEIGHT = 2**16
+_MOST_PACKED_WEIGHTS = 2**29
+_PASSES_THAT_PAY_FOR_A_COPY = 32
+_TYPICAL_ROWS = 16
+
+
+def is_available(model: LanguageModel) -> bool:
+    is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
+    is_on_cpu = all(p.device.type == "cpu" for p in model.parameters())
+    return is_x86 and is_on_cpu and torch.backends.mkldnn.is_available()
+
+
+def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """`linear`, without gradient."""
+    if not _suits(inputs) or weight.numel() < _SMALLEST_WEIGHT:
+        return nn.functional.linear(inputs, weight, bias)
+    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
+    if not 1 < len(rows) <= _FEW_ROWS:
+        return _onednn(rows, weight, bias).view(*inputs.shape[:-1], -1)
+    # A product repacks its second operand at every call, so the small one takes that place.
+    outputs = _onednn(weight, rows, None).T.contiguous()
+    return (outputs if bias is None else outputs.add_(bias)).view(*inputs.shape[:-1], -1)
+
+
+def _onednn(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(first, second, bias, "none", [], "")
+    return result
+
+
+class PackedWeights:
+    """Copies of weights in the order that oneDNN reads fastest, kept while the originals stand."""
+
+    def __init__(self) -> None:
+        self._copies: dict[nn.Parameter, tuple[list[int], Tensor]] = {}
+
+    @contextmanager
+    def in_use(self, model: LanguageModel, passes: int, rows: int) -> Iterator[None]:
+        """For about this many passes without gradient, on at most this many rows."""
+        room = _MOST_PACKED_WEIGHTS
+        is_much_used = passes >= _PASSES_THAT_PAY_FOR_A_COPY and rows > _ROWS_LEFT_TO_MKL
+        with ExitStack() as patches:
+            for layer in filter(_is_suitable, model.modules()):
+                # The copy of a weight that trains serves only until the next step.
+                pays = is_much_used or not layer.weight.requires_grad
+                if pays and layer.weight.numel() <= room:
+                    room -= layer.weight.numel()
+                    forward = partial(_packed_product, layer, layer.forward, self._copy_of(layer))
+                elif isinstance(layer, nn.Linear):
+                    forward = partial(product, weight=layer.weight, bias=layer.bias)
+                else:
+                    continue
+                patches.enter_context(replaced_forward(layer, forward))
+            yield
+
+    def _copy_of(self, layer: nn.Linear | Conv1D) -> Tensor:
+        weight: Any = layer.weight
+        now = checksum(weight).tolist()
+        if weight not in self._copies or self._copies[weight][0] != now:
+            # GPT-2 stores its weights the other way round.
+            matrix = weight.detach().T if isinstance(layer, Conv1D) else weight.detach()
+            packed = torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS)
+            self._copies[weight] = now, packed
+        return self._copies[weight][1]
+
+    def drop_trained(self) -> None:
+        self._copies = {w: copy for w, copy in self._copies.items() if not w.requires_grad}
+
+
+def _is_suitable(layer: Any) -> bool:
+    if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer):
+        return False
+    return bool(layer.weight.dtype == torch.float32 and layer.weight.numel() >= _SMALLEST_WEIGHT)
+
+
+def _packed_product(
+    layer: nn.Linear | Conv1D, plain: Callable[[Tensor], Tensor], packed: Tensor, inputs: Tensor
+) -> Tensor:
+    return _onednn(inputs.contiguous(), packed, layer.bias) if _suits(inputs) else plain(inputs)
+
+
+def _suits(inputs: Tensor) -> bool:
+    is_fp32 = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    return is_fp32 and inputs.numel() > _ROWS_LEFT_TO_MKL * inputs.shape[-1]

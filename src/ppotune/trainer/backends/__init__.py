@@ -1,1 +1,0 @@
-"""How gradients and weights get between processes: not at all, by DDP, or by DeepSpeed."""

@@ -1,0 +1,190 @@
+"""Checkpoint folders: written whole or not at all, and verified before anything is loaded."""
+
+import errno
+import json
+import os
+import pickle
+import shutil
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from ppotune.distributed.comm import Peers
+from ppotune.errors import InputError
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "checkpoint.json"
+_WEIGHTS_FILE = "weights.safetensors"
+_STATE_FILE = "state.pt"
+_BLOCK = 2**24
+
+
+class DamagedCheckpointError(InputError):
+    """A checkpoint's files are not as they were written."""
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """States hold tensors and plain values alone, so that loading runs no code."""
+
+    weights: dict[str, Tensor]
+    state: dict[str, Any]
+    own: dict[str, Any]
+    """What differs from process to process."""
+
+    def write(self, directory: Path, peers: Peers) -> None:
+        """Write beside `directory`, then rename. Whatever fails, an earlier checkpoint survives."""
+        partial = _sibling(directory, "partial")
+        try:
+            peers.on_main("a checkpoint", lambda: _begin(directory, partial))
+            sums = peers.together("a checkpoint", lambda: self._write_files(partial, peers))
+            manifest = {
+                "format_version": FORMAT_VERSION,
+                "processes": peers.count,
+                "crc32": {name: crc for each in sums for name, crc in each.items()},
+            }
+            peers.on_main("a checkpoint", lambda: _finish(directory, partial, manifest))
+        except (OSError, SafetensorError) as failure:
+            explained = OSError(
+                getattr(failure, "errno", None) or errno.EIO,
+                f"Could not write the checkpoint {directory} ({failure}). Earlier checkpoints are "
+                "whole. If the disk is full, free some space. Several machines must share it.",
+            )
+            vars(explained).update(vars(failure))
+            raise explained from failure
+        finally:
+            if peers.is_main:
+                shutil.rmtree(partial, ignore_errors=True)
+
+    def _write_files(self, folder: Path, peers: Peers) -> dict[str, int]:
+        """Gives the checksum of each."""
+        names = [_own_file(peers)]
+        _save_state(self.own, folder / names[0])
+        if peers.is_main:
+            names += [_WEIGHTS_FILE, _STATE_FILE]
+            weights = {name: w.detach().cpu().contiguous() for name, w in self.weights.items()}
+            save_file(weights, folder / _WEIGHTS_FILE)
+            _save_state(self.state, folder / _STATE_FILE)
+        for name in names:
+            _sync(folder / name)
+        return {name: _checksum(folder / name) for name in names}
+
+    @classmethod
+    def read(cls, directory: Path, peers: Peers) -> "Checkpoint":
+        if not directory.exists() and _sibling(directory, "previous").is_dir():
+            # The writer was killed between its two renames.
+            directory = _sibling(directory, "previous")
+        if not directory.is_dir():
+            raise InputError(f"There is no checkpoint at {directory}. Check the path.")
+        _verify(directory, peers)
+        state, own = (_load_state(directory / name) for name in (_STATE_FILE, _own_file(peers)))
+        return cls(load_file(directory / _WEIGHTS_FILE), state, own)
+
+
+def _own_file(peers: Peers) -> str:
+    return f"process_{peers.index}.pt"
+
+
+def _begin(directory: Path, partial: Path) -> None:
+    if directory.exists() and not _may_replace(directory):
+        raise InputError(f"{directory} holds something else than a checkpoint. Give a new folder.")
+    shutil.rmtree(partial, ignore_errors=True)
+    partial.mkdir(parents=True)
+
+
+def _finish(directory: Path, partial: Path, manifest: dict[str, Any]) -> None:
+    (partial / MANIFEST_FILE).write_text(json.dumps(manifest) + "\n", encoding="utf-8")
+    _sync(partial / MANIFEST_FILE)
+    previous = _sibling(directory, "previous")
+    if directory.exists():
+        shutil.rmtree(previous, ignore_errors=True)
+        directory.rename(previous)
+    partial.rename(directory)
+    shutil.rmtree(previous, ignore_errors=True)
+
+
+def _save_state(state: dict[str, Any], path: Path) -> None:
+    with path.open("wb") as file:
+        try:
+            torch.save(state, file)
+        except RuntimeError as failure:
+            # torch reports a failed write as its own error, raised while handling the real one.
+            raise failure.__context__ or failure from None
+    if unsafe := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+        raise InputError(
+            f"The state of the optimizer or scheduler, or `extra`, holds {', '.join(unsafe)}, "
+            "which cannot be loaded without running code. Keep only numbers and tensors in it."
+        )
+
+
+def _load_state(path: Path) -> Any:
+    try:
+        return torch.load(path, map_location="cpu", weights_only=True)
+    except pickle.UnpicklingError:
+        raise InputError(
+            f"{path} cannot be read without running code, so ppotune did not write it. Load a "
+            "checkpoint that you trust."
+        ) from None
+
+
+def _sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _sibling(directory: Path, suffix: str) -> Path:
+    directory = directory.resolve()
+    return directory.with_name(f".{directory.name}.{suffix}")
+
+
+def _may_replace(directory: Path) -> bool:
+    ours = (MANIFEST_FILE, _WEIGHTS_FILE, _STATE_FILE)
+    return directory.is_dir() and all(
+        path.name in ours or path.match("process_*.pt") for path in directory.iterdir()
+    )
+
+
+def _checksum(path: Path) -> int:
+    checksum = 0
+    with path.open("rb") as file:
+        while block := file.read(_BLOCK):
+            checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _verify(directory: Path, peers: Peers) -> None:
+    try:
+        manifest = json.loads((directory / MANIFEST_FILE).read_text(encoding="utf-8"))
+        obstacle = _obstacle(manifest, peers)
+        files = () if obstacle else (_WEIGHTS_FILE, _STATE_FILE, _own_file(peers))
+        changed = [name for name in files if _checksum(directory / name) != manifest["crc32"][name]]
+    except (OSError, ValueError, KeyError, TypeError) as failure:
+        raise DamagedCheckpointError(
+            f"{directory} is damaged, or is no checkpoint ({failure}). Load an earlier one."
+        ) from failure
+    if obstacle:
+        raise InputError(f"{directory} {obstacle}")
+    if changed:
+        raise DamagedCheckpointError(
+            f"{directory} is damaged: {changed[0]} is not as it was written. Load an earlier one."
+        )
+
+
+def _obstacle(manifest: dict[str, Any], peers: Peers) -> str | None:
+    if (version := int(manifest["format_version"])) > FORMAT_VERSION:
+        return (
+            f"is in format {version}, and this ppotune reads up to format {FORMAT_VERSION}. "
+            "Upgrade ppotune."
+        )
+    if manifest["processes"] != peers.count:
+        return (
+            f"was written by {manifest['processes']} processes, and this launch has {peers.count}. "
+            "Resume with as many, or start a new run from a saved model."
+        )
+    return None

@@ -1,0 +1,296 @@
+"""Checks what the caller gives and converts it. Nothing here changes any state of training."""
+
+import reprlib
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import compress
+from numbers import Integral, Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
+
+from ppotune.errors import InputError, Notices
+from ppotune.models.anatomy import LanguageModel, context_length, decoder_start, vocabulary_size
+from ppotune.training.joining import Outline
+from ppotune.types import Rollout, Row, Tokens
+
+# Beyond this, the squares in the value loss and in Adam's moments overflow fp32.
+_LARGEST_SCORE = 1e12
+_LOGPROB_ROUNDING = 1e-3
+
+
+@dataclass(frozen=True)
+class Given:
+    """The arguments of `step`, as they came."""
+
+    queries: Any
+    responses: Any
+    scores: Any
+    response_masks: Any
+    group_ids: Any
+    sampling_logprobs: Any
+
+
+@dataclass(frozen=True)
+class CheckedBatch:
+    outline: Outline
+    rollout: Rollout | None
+    """The rows that have something to train on, if any has."""
+
+
+@dataclass(frozen=True)
+class Limits:
+    """What the models can read."""
+
+    vocabulary: int
+    context: int | None
+    decoder_start: int | None
+
+    @classmethod
+    def of(cls, *models: LanguageModel) -> "Limits":
+        contexts = [length for model in models if (length := context_length(model))]
+        vocabulary = min(map(vocabulary_size, models))
+        return cls(vocabulary, min(contexts, default=None), decoder_start(models[0]))
+
+
+class InputChecker:
+    def __init__(self, limits: Limits, tokenizer: Any, notices: Notices) -> None:
+        self._limits = limits
+        self._tokenizer = tokenizer
+        self._notices = notices
+
+    def queries(self, queries: Any, name: str = "queries", masks: Any = None) -> list[Tokens]:
+        """With attention `masks`, padding is taken off."""
+        checked = self._token_rows(queries, name)
+        if masks is not None:
+            selected = _masks(masks, checked, "attention_mask")
+            checked = [tuple(compress(*pair)) for pair in zip(checked, selected, strict=True)]
+        for row, query in enumerate(checked):
+            if not query:
+                raise InputError(
+                    f"{name}[{row}] is empty. The model needs a token to continue from: give the "
+                    "tokenizer's BOS or EOS token."
+                )
+            if masks is None and self._looks_padded(query):
+                self._notices.warn(
+                    "padding",
+                    f"{name}[{row}] seems to be padded, and the model will read the padding as "
+                    "text. Tokenize without padding and pass a list of rows.",
+                )
+        return checked
+
+    def batch(
+        self,
+        given: Given,
+        recall: Callable[[list[tuple[Tokens, Tokens]]], list[Row]],
+        owner: int,
+        device: torch.device,
+    ) -> CheckedBatch:
+        """`recall` adds what sampling knows of the rows, and `owner` is this process."""
+        prompts = self.queries(given.queries)
+        answers = self._token_rows(given.responses, "responses")
+        numbers = checked_scores(given.scores, "scores")
+        _require_count("responses", answers, len(prompts))
+        _require_count("scores", numbers, len(prompts))
+        if given.response_masks is None:
+            masks = [[True] * len(answer) for answer in answers]
+        else:
+            masks = _masks(given.response_masks, answers, "response_masks")
+        for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
+            if answer and answer[0] == self._limits.decoder_start:
+                answers[row], masks[row] = answer[1:], masks[row][1:]
+            self._check_length(row, prompt, answers[row])
+        self._check_for_echo(prompts, answers)
+        groups = _groups(given.group_ids, prompts, owner)
+        foreign = _sampling_logprobs(given.sampling_logprobs, masks)
+
+        kept = [row for row, mask in enumerate(masks) if any(mask)]
+        outline = Outline(groups, [sum(each) for each in numbers], kept)
+        if not kept:
+            return CheckedBatch(outline, None)
+        known = recall([(prompts[row], answers[row]) for row in kept])
+        rows = [replace(k, group=groups[i], owner=owner) for i, k in zip(kept, known, strict=True)]
+        columns = (
+            [torch.tensor(masks[row]) for row in kept],
+            [_token_scores(row, numbers[row], masks[row]) for row in kept],
+            [foreign[row] for row in kept],
+        )
+        grids = (pad_sequence(column, batch_first=True).to(device) for column in columns)
+        return CheckedBatch(outline, Rollout(tuple(rows), *grids))
+
+    def _token_rows(self, rows: Any, name: str) -> list[Tokens]:
+        return [self._tokens(row, f"{name}[{i}]") for i, row in enumerate(_as_list(rows, name))]
+
+    def _tokens(self, row: Any, name: str) -> Tokens:
+        remedy = "Give a 1-D tensor or list of token ids, such as tokenizer(text).input_ids."
+        ids = _vector(row, name, remedy)
+        if ids.size and ids.dtype.kind not in "iu":
+            raise InputError(f"{name} holds {ids.dtype} values, not whole numbers. {remedy}")
+        if (outside := ids[(ids < 0) | (ids >= self._limits.vocabulary)]).size:
+            raise InputError(
+                f"{name} holds the id {outside[0]}, but the model's ids run from 0 to "
+                f"{self._limits.vocabulary - 1}. Use the model's own tokenizer, and leave tokens "
+                "out of training with response_masks."
+            )
+        return tuple(ids.tolist())
+
+    def _looks_padded(self, query: Tokens) -> bool:
+        pad, *specials = (
+            getattr(self._tokenizer, f"{kind}_token_id", None) for kind in ("pad", "eos", "bos")
+        )
+        # One token that also begins or ends a text is no sign of padding.
+        run = (pad,) * (2 if pad in specials else 1)
+        return len(query) > len(run) and run in (query[: len(run)], query[-len(run) :])
+
+    def _check_length(self, row: int, prompt: Tokens, answer: Tokens) -> None:
+        is_causal = self._limits.decoder_start is None
+        length = len(prompt) + len(answer) if is_causal else max(len(prompt), len(answer))
+        if self._limits.context is not None and length > self._limits.context:
+            raise InputError(
+                f"Row {row}: a query of {len(prompt)} tokens and a response of {len(answer)} do "
+                f"not fit the model's context of {self._limits.context}. Shorten one of them."
+            )
+
+    def _check_for_echo(self, prompts: list[Tokens], answers: list[Tokens]) -> None:
+        echoes = [a[: len(p)] == p for p, a in zip(prompts, answers, strict=True) if a]
+        # A model repeats a short query by chance now and then, but not every query.
+        if echoes and all(echoes) and sum(map(len, prompts)) > 1:
+            self._notices.warn(
+                "echo",
+                "Every response begins with its whole query, so the query is trained on as if "
+                "the model had written it. Pass return_prompt=False to generate.",
+            )
+
+
+def is_single_row(queries: Any) -> bool:
+    """Whether `queries` is one row of ids, of shape (L,) or (1, L), and no list of rows."""
+    if isinstance(queries, Tensor | np.ndarray):
+        return queries.ndim == 1 or (queries.ndim == 2 and len(queries) == 1)
+    return isinstance(queries, Sequence) and bool(queries) and isinstance(queries[0], Integral)
+
+
+def checked_scores(scores: Any, name: str) -> list[list[float]]:
+    """For each row, one finite number or several."""
+    if isinstance(scores, Real) or getattr(scores, "ndim", None) == 0:
+        scores = [scores]
+    return [checked_score(score, f"{name}[{i}]") for i, score in enumerate(_as_list(scores, name))]
+
+
+def checked_score(score: Any, name: str) -> list[float]:
+    remedy = f"Give a finite number between -{_LARGEST_SCORE:g} and {_LARGEST_SCORE:g}."
+    numbers: list[float] = _array(score, name, remedy).astype(float).reshape(-1).tolist()
+    for number in numbers:
+        if not abs(number) <= _LARGEST_SCORE:
+            raise InputError(f"{name} is {number}. {remedy}")
+    return numbers
+
+
+def _token_scores(row: int, numbers: list[float], mask: list[bool]) -> Tensor:
+    """A score for each token. That of a masked token goes to the trained token before it."""
+    if len(numbers) == 1:
+        numbers = [0.0] * (len(mask) - 1) + numbers
+    if len(numbers) != len(mask):
+        raise InputError(
+            f"scores[{row}] holds {len(numbers)} numbers. Give one for the response, or one for "
+            f"each of its {len(mask)} tokens."
+        )
+    flags = torch.tensor(mask)
+    receivers = flags.nonzero().squeeze(1)[(flags.cumsum(0) - 1).clamp(min=0)]
+    scores = torch.tensor(numbers, dtype=torch.float32)
+    return torch.zeros_like(scores).index_add_(0, receivers, scores)
+
+
+def _as_list(rows: Any, name: str) -> list[Any]:
+    is_scalar = getattr(rows, "ndim", None) == 0
+    if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable) or is_scalar:
+        raise InputError(
+            f"{name} is a {type(rows).__name__}. Give a list with one entry for each row."
+        )
+    if not (listed := list(rows)):
+        raise InputError(f"{name} is empty. Give at least one row.")
+    return listed
+
+
+def _array(value: Any, name: str, remedy: str) -> np.ndarray[Any, Any]:
+    if isinstance(value, Tensor):
+        value = value.detach().cpu()
+        value = (value.double() if value.is_floating_point() else value).numpy()
+    if isinstance(value, list | tuple):
+        value = [item.tolist() if isinstance(item, Tensor) else item for item in value]
+    try:
+        array = np.asarray(value)
+    except ValueError as ragged:
+        raise InputError(f"{name} holds lists of unequal lengths. {remedy}") from ragged
+    if array.dtype.kind not in "biuf":
+        raise InputError(f"{name} is {reprlib.repr(value)}, not numbers. {remedy}")
+    return array
+
+
+def _vector(value: Any, name: str, remedy: str) -> np.ndarray[Any, Any]:
+    array = _array(value, name, remedy)
+    # squeeze() leaves a one-token row without any axis.
+    if array.ndim == 0 and not isinstance(value, Tensor):
+        raise InputError(f"{name} is a single number, not a row. {remedy}")
+    if array.ndim > 2 or (array.ndim == 2 and len(array) != 1):
+        raise InputError(f"{name} has the shape {array.shape}. {remedy}")
+    return array.reshape(-1)
+
+
+def _require_count(name: str, rows: Sequence[Any], count: int) -> None:
+    if len(rows) != count:
+        raise InputError(
+            f"There are {count} queries, but {name} has {len(rows)} entries. Give one for each "
+            "query; with num_return_sequences, repeat the query for each of its responses."
+        )
+
+
+def _masks(masks: Any, rows: list[Tokens], name: str) -> list[list[bool]]:
+    listed = _as_list(masks, name)
+    _require_count(name, listed, len(rows))
+    checked = []
+    for row, (mask, tokens) in enumerate(zip(listed, rows, strict=True)):
+        remedy = f"Give a 0 or a 1 for each of the row's {len(tokens)} tokens."
+        flags = _vector(mask, f"{name}[{row}]", remedy)
+        if len(flags) != len(tokens):
+            raise InputError(f"{name}[{row}] has {len(flags)} entries. {remedy}")
+        if not np.isin(flags, (0, 1)).all():
+            raise InputError(f"{name}[{row}] holds other values than 0 and 1. {remedy}")
+        checked.append(flags.astype(bool).tolist())
+    return checked
+
+
+def _groups(ids: Any, prompts: list[Tokens], owner: int) -> list[Hashable]:
+    """An id means something to its own process alone, and a prompt to all."""
+    if ids is None:
+        return list(prompts)
+    listed = [x.tolist() if hasattr(x, "tolist") else x for x in _as_list(ids, "group_ids")]
+    _require_count("group_ids", listed, len(prompts))
+    for row, name in enumerate(listed):
+        if not isinstance(name, int | str):
+            raise InputError(
+                f"group_ids[{row}] is {reprlib.repr(name)}. Give a whole number or a text."
+            )
+    return [("id", owner, name) for name in listed]
+
+
+def _sampling_logprobs(given: Any, masks: list[list[bool]]) -> list[Tensor]:
+    """NaN stands where there is none, and at masked tokens, which no sampler drew."""
+    listed = [None] * len(masks) if given is None else _as_list(given, "sampling_logprobs")
+    _require_count("sampling_logprobs", listed, len(masks))
+    checked = []
+    for row, (entry, mask) in enumerate(zip(listed, masks, strict=True)):
+        name = f"sampling_logprobs[{row}]"
+        remedy = f"Give the log-prob of each of its {len(mask)} generated tokens, or None."
+        numbers = np.full(len(mask), np.nan) if entry is None else _vector(entry, name, remedy)
+        if len(numbers) != len(mask):
+            raise InputError(f"{name} has {len(numbers)} entries. {remedy}")
+        flags = np.array(mask, dtype=bool)
+        trained = numbers[flags]
+        is_valid = np.isfinite(trained) & (trained <= _LOGPROB_ROUNDING)
+        if entry is not None and not is_valid.all():
+            raise InputError(f"{name} holds {trained[~is_valid][0]}. {remedy}")
+        checked.append(torch.tensor(np.where(flags, numbers, np.nan), dtype=torch.float32))
+    return checked
