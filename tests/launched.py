@@ -128,7 +128,7 @@ def sampling(folder):
         for route in ({}, {"repetition_penalty": 1.1} if RANK else {}):
             ppo.step(queries, draw(ppo, queries, **route), list(range(len(queries))))
     drawn = draw(build(), [[1, 2]], max_new_tokens=20, eos_token_id=-1)[0].tolist()
-    everyones = ppo._peers.exchange("a check", drawn)
+    everyones = ppo._comm.exchange("a check", drawn)
     assert everyones[0] != everyones[1]
 
 
@@ -157,7 +157,7 @@ def resuming(folder):
             return queries
 
         first = build(**options)
-        seen = first._peers.exchange("a check", go(first, 1))
+        seen = first._comm.exchange("a check", go(first, 1))
         assert not set(map(tuple, seen[0])) & set(map(tuple, seen[1]))
         first.save_checkpoint(folder / "checkpoint", extra=RANK)
         first.dataloader.load_state_dict(first.dataloader.state_dict())

@@ -114,7 +114,7 @@ class _HookedStep:
 
     def _first_own(self, rollout: Rollout) -> int:
         """Where this process's rows begin among those of all."""
-        return sum(row.owner < self.trainer._peers.index for row in rollout.rows)
+        return sum(row.owner < self.trainer._comm.rank for row in rollout.rows)
 
     @torch.no_grad()
     def rewards(self, old: Assessment, scores: Tensor, _: float) -> tuple[Assessment, Tensor]:
@@ -127,7 +127,7 @@ class _HookedStep:
             # The method pays a row's total at its end; scores for single tokens go back to those.
             rewards = rewards + scores[cells] - paid_at_end(totals, mask)
             own = rewards, kl[0] if kl else old.penalties[cells].clone()
-        parts = self.trainer._peers.exchange_tensors("compute_rewards", own, scores.device)
+        parts = self.trainer._comm.exchange_tensors("compute_rewards", own, scores.device)
         rewards, kl = map(stacked, zip(*filter(None, parts), strict=True))
         return replace(old, penalties=kl), rewards
 

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ppotune.config import FastPath, PPOConfig
-from ppotune.distributed.comm import Peers
+from ppotune.distributed.comm import Comm
 from ppotune.models.anatomy import LanguageModel
 
 
@@ -36,11 +36,11 @@ class Backend:
         self,
         config: PPOConfig,
         accelerator: Any,
-        peers: Peers,
+        comm: Comm,
         learner: Learner,
         optimizer: torch.optim.Optimizer,
     ) -> None:
-        self.config, self.accelerator, self.peers = config, accelerator, peers
+        self.config, self.accelerator, self.comm = config, accelerator, comm
         self.learner, self.bare_optimizer = learner, optimizer
         self.module, self.optimizer = self._prepare()
 
@@ -61,7 +61,9 @@ class Backend:
         loss = self.module(work)
         with torch.autocast(loss.device.type, enabled=False):
             # DDP divides by the number of processes.
-            self.accelerator.backward(loss * self.peers.count if self.peers.count > 1 else loss)
+            self.accelerator.backward(
+                loss * self.comm.world_size if self.comm.world_size > 1 else loss
+            )
 
     def step(self) -> bool:
         """Apply the gradients if they are finite, and say whether they were."""
@@ -97,7 +99,7 @@ class Backend:
     @contextmanager
     def saving(self, model: nn.Module) -> Iterator[bool]:
         """Says whether this process is to write the model, whose weights it then has whole."""
-        yield self.peers.is_main
+        yield self.comm.is_main
 
     def settle(self) -> None:
         """Forget what is cached of the weights."""

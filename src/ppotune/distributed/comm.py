@@ -36,13 +36,13 @@ def _side_group(world: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Peers:
-    index: int = 0
-    count: int = 1
+class Comm:
+    rank: int = 0
+    world_size: int = 1
     _group: Any = None
 
     @classmethod
-    def of_this_launch(cls) -> "Peers":
+    def of_this_launch(cls) -> "Comm":
         if not distributed.is_initialized() or distributed.get_world_size() == 1:
             return cls()
         group = _side_group(distributed.group.WORLD)
@@ -50,18 +50,18 @@ class Peers:
 
     @property
     def is_main(self) -> bool:
-        return self.index == 0
+        return self.rank == 0
 
     def own_seed(self, seed: int) -> int:
-        return (seed + self.index * _SEED_STRIDE) % 2**32
+        return (seed + self.rank * _SEED_STRIDE) % 2**32
 
     def share(self, rows: int) -> slice:
         """This process's part of that many rows."""
-        return slice(rows * self.index // self.count, rows * (self.index + 1) // self.count)
+        return slice(rows * self.rank // self.world_size, rows * (self.rank + 1) // self.world_size)
 
     def exchange(self, purpose: str, value: Value) -> list[Value]:
         """Every process's value, in order. It raises if one has failed or is at another task."""
-        if self.count == 1:
+        if self.world_size == 1:
             return [value]
         messages = self._all_gather(purpose, value)
         for sender, (_, content) in enumerate(messages):
@@ -71,7 +71,7 @@ class Peers:
             if other != purpose:
                 raise _known_to_all(
                     _OutOfStepError(
-                        f"Process {self.index} is at {purpose} while process {sender} is at "
+                        f"Process {self.rank} is at {purpose} while process {sender} is at "
                         f"{other}. Every process must make these calls, and in the same order."
                     )
                 )
@@ -79,7 +79,7 @@ class Peers:
 
     def exchange_tensors(self, purpose: str, value: Value, device: torch.device) -> list[Value]:
         """`exchange` for a value that holds tensors, which arrive on `device`."""
-        if self.count == 1:
+        if self.world_size == 1:
             return [value]
         values: list[Value] = send_to_device(
             self.exchange(purpose, send_to_device(value, "cpu")), device
@@ -109,7 +109,7 @@ class Peers:
         try:
             yield
         except BaseException as failure:
-            if self.count > 1 and _REACH not in vars(failure):
+            if self.world_size > 1 and _REACH not in vars(failure):
                 vars(failure)[_REACH] = "this process"
                 with suppress(RuntimeError), self._waiting(wait):
                     self._all_gather("a failure", _Failure.of(failure))
@@ -133,7 +133,7 @@ class Peers:
             ) from failure
 
     def _all_gather(self, purpose: str, value: Any) -> list[Any]:
-        messages: list[Any] = [None] * self.count
+        messages: list[Any] = [None] * self.world_size
         distributed.all_gather_object(messages, (purpose, value), self._group)
         return messages
 

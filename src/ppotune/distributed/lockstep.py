@@ -5,12 +5,12 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
-from ppotune.distributed.comm import Peers
+from ppotune.distributed.comm import Comm
 from ppotune.models.anatomy import LanguageModel, run_briefly, without_peft
 
 
 @contextmanager
-def in_lockstep(peers: Peers, models: Sequence[LanguageModel]) -> Iterator[None]:
+def in_lockstep(comm: Comm, models: Sequence[LanguageModel]) -> Iterator[None]:
     """Before each pass, the processes agree on a model. Those that want another make an idle pass.
 
     One that is done keeps the others company until all are.
@@ -20,7 +20,7 @@ def in_lockstep(peers: Peers, models: Sequence[LanguageModel]) -> Iterator[None]
     def await_turn(wanted: int | None, *_: Any) -> None:
         nonlocal is_idling
         while not is_idling:
-            wishes = peers.exchange("a forward pass", wanted)
+            wishes = comm.exchange("a forward pass", wanted)
             chosen = min((wish for wish in wishes if wish is not None), default=None)
             if chosen is None or chosen == wanted:
                 return

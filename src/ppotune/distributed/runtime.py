@@ -14,7 +14,7 @@ from torch import nn
 from ppotune.config import FastPath, PPOConfig
 from ppotune.distributed import zero
 from ppotune.distributed.backend import Backend, Learner
-from ppotune.distributed.comm import Peers
+from ppotune.distributed.comm import Comm
 from ppotune.distributed.ddp import DataParallel
 from ppotune.distributed.zero3 import Zero3
 from ppotune.errors import InputError, optional_import
@@ -32,12 +32,12 @@ class Runtime:
     def __init__(self, config: PPOConfig, trackers: list[Any]) -> None:
         self._config = config
         self.accelerator = accelerator = _start(config, trackers)
-        self.peers = Peers.of_this_launch()
+        self.comm = Comm.of_this_launch()
         _require_joined(accelerator)
-        _agree(config, self.peers)
+        _agree(config, self.comm)
         # The updater accumulates by itself, so accelerate must not divide the loss again.
         accelerator.gradient_accumulation_steps = 1
-        self._kind: type[Backend] = DataParallel if self.peers.count > 1 else Backend
+        self._kind: type[Backend] = DataParallel if self.comm.world_size > 1 else Backend
         if accelerator.distributed_type == DistributedType.DEEPSPEED:
             stage = zero.take_over(accelerator.state.deepspeed_plugin)
             self._kind = Zero3 if stage == 3 else zero.Zero
@@ -68,7 +68,7 @@ class Runtime:
             model.to(self.device)
 
     def backend(self, learner: Learner, optimizer: torch.optim.Optimizer) -> Backend:
-        return self._kind(self._config, self.accelerator, self.peers, learner, optimizer)
+        return self._kind(self._config, self.accelerator, self.comm, learner, optimizer)
 
     @contextmanager
     def autocast(self) -> Iterator[None]:
@@ -107,9 +107,9 @@ def _is_in_use(plugin: Any) -> bool:
     return plugin is not None and AcceleratorState._shared_state.get("deepspeed_plugins") is plugin
 
 
-def _agree(config: PPOConfig, peers: Peers) -> None:
+def _agree(config: PPOConfig, comm: Comm) -> None:
     """All take the main process's seed, since they shuffle alike. Each samples with its own."""
-    first, *others = peers.exchange("building a trainer", {n: getattr(config, n) for n in _SHARED})
+    first, *others = comm.exchange("building a trainer", {n: getattr(config, n) for n in _SHARED})
     config.seed = first["seed"]
     for name in _SHARED[1:]:
         if any(other[name] != first[name] for other in others):

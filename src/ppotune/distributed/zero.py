@@ -89,12 +89,12 @@ class Zero(Backend):
         return f"ZeRO stage {int(self.module.zero_optimization_stage())}"
 
     def passes_to_make(self, own: int) -> int:
-        return max(self.peers.exchange("an update", own))
+        return max(self.comm.exchange("an update", own))
 
     def backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
         # Not through accelerate, whose backward also steps the optimizer.
         self.module.set_gradient_accumulation_boundary(is_last)
-        self.module.backward(self.module(lambda: work() * self.peers.count))
+        self.module.backward(self.module(lambda: work() * self.comm.world_size))
 
     def step(self) -> bool:
         self.module.step()
@@ -126,7 +126,7 @@ class Zero(Backend):
         optimizer = self.module.optimizer
         vars(optimizer.loss_scaler).update(state["scaler"])
         whole = optimizer.state_dict() | {name: state[name] for name in _STATE if name in state}
-        optimizer.load_state_dict([whole] * self.peers.count, load_from_fp32_weights=True)
+        optimizer.load_state_dict([whole] * self.comm.world_size, load_from_fp32_weights=True)
 
 
 def _compact(value: Any) -> Any:

@@ -51,12 +51,12 @@ class Zero3(Zero):
     def reading(
         self, models: Sequence[LanguageModel], whole: Sequence[nn.Module]
     ) -> Iterator[None]:
-        self.peers.exchange("sampling or scoring", None)
+        self.comm.exchange("sampling or scoring", None)
         with ExitStack() as contexts:
             self.settle()
             for module in whole:
                 contexts.enter_context(self._whole(module))
-            with in_lockstep(self.peers, models):
+            with in_lockstep(self.comm, models):
                 yield
 
     @contextmanager
@@ -80,7 +80,7 @@ class Zero3(Zero):
     @contextmanager
     def saving(self, model: nn.Module) -> Iterator[bool]:
         """The weights are gathered one at a time, into the main process's host memory."""
-        self.peers.require_all(
+        self.comm.require_all(
             "save_pretrained or push_to_hub",
             "Under ZeRO stage 3 each process has a part of the model",
         )
@@ -88,13 +88,13 @@ class Zero3(Zero):
         copies = {}
         for parameter in saved_parameters(model):
             with _gathered([parameter]):
-                if self.peers.is_main:
+                if self.comm.is_main:
                     copies[parameter] = parameter.data.to("cpu", copy=True)
         stubs = {parameter: parameter.data for parameter in copies}
         try:
             for parameter, weights in copies.items():
                 parameter.data = weights
-            yield self.peers.is_main
+            yield self.comm.is_main
         finally:
             for parameter, stub in stubs.items():
                 parameter.data = stub

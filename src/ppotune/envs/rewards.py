@@ -21,13 +21,13 @@ Scores = np.ndarray[Any, Any]
 
 
 @dataclass(frozen=True)
-class Judgement:
+class RewardOutput:
     scores: list[Scores]
     parts: dict[str, list[float]]
     """Each reward's own totals, before weighting."""
 
     @classmethod
-    def joined(cls, some: list["Judgement"]) -> "Judgement":
+    def joined(cls, some: list["RewardOutput"]) -> "RewardOutput":
         parts = {name: [x for each in some for x in each.parts[name]] for name in some[0].parts}
         return cls([scores for each in some for scores in each.scores], parts)
 
@@ -73,7 +73,7 @@ class Reward:
             parts.append(_Part(name, judge, weight * factor))
         return cls(parts, settings.unfinished_penalty)
 
-    def __call__(self, batch: Batch) -> Judgement:
+    def __call__(self, batch: Batch) -> RewardOutput:
         scores = [np.zeros(len(sample.output_ids)) for sample in batch.samples]
         totals = {}
         for part in self.parts:
@@ -82,7 +82,7 @@ class Reward:
             scores = [total + part.weight * each for total, each in zip(scores, own, strict=True)]
         for sample, total in zip(batch.samples, scores, strict=True):
             total[-1] -= 0 if sample.finished else self.unfinished_penalty
-        return Judgement(scores, totals)
+        return RewardOutput(scores, totals)
 
     def _scores(self, part: _Part, batch: Batch) -> list[Scores]:
         result = guarded(f"The reward {part.name}", part.judge, batch)

@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ppotune.config import FastPath
-from ppotune.forward.packing import common_prefix_length, context, sent
+from ppotune.forward.packing import common_prefix_length, context, to_device
 from ppotune.types import Row, Tokens
 
 
 @dataclass(frozen=True)
-class Group:
+class MicroBatch:
     """The rows of one forward pass, and their places in the batch."""
 
     indices: list[int]
@@ -23,19 +23,21 @@ class Group:
         """The index of these rows' response tokens in a (batch rows, longest response) tensor."""
         lengths = [len(row.response) for row in self.rows]
         rows = torch.tensor(self.indices).repeat_interleave(torch.tensor(lengths))
-        return sent(rows, device), sent(torch.cat([torch.arange(n) for n in lengths]), device)
+        return to_device(rows, device), to_device(
+            torch.cat([torch.arange(n) for n in lengths]), device
+        )
 
     def targets(self, device: torch.device) -> Tensor:
-        return sent([token for row in self.rows for token in row.response], device)
+        return to_device([token for row in self.rows for token in row.response], device)
 
     def temperatures(self, device: torch.device) -> Tensor:
         each = [row.temperature for row in self.rows for _ in row.response]
-        return sent(torch.tensor(each, dtype=torch.float32), device)
+        return to_device(torch.tensor(each, dtype=torch.float32), device)
 
 
 def split(
     rows: dict[int, Row], paths: frozenset[FastPath], budget: int, attention_reach: int
-) -> list[Group]:
+) -> list[MicroBatch]:
     """Group rows, given by their place in the batch. A row over the budget goes alone."""
     contexts = {index: context(row) for index, row in rows.items()}
     # Windows are counted in slots, not in positions, so a pack must fit inside one.
@@ -43,8 +45,8 @@ def split(
     short = {index: tokens for index, tokens in contexts.items() if len(tokens) <= pack_size}
     long = {index: len(tokens) for index, tokens in contexts.items() if index not in short}
 
-    def group(indices: Sequence[int], packed: bool) -> Group:
-        return Group(list(indices), [rows[index] for index in indices], packed)
+    def group(indices: Sequence[int], packed: bool) -> MicroBatch:
+        return MicroBatch(list(indices), [rows[index] for index in indices], packed)
 
     packs = [group(indices, len(indices) > 1) for indices in _packs(short, pack_size)]
     grids = _grids(long, budget if FastPath.BATCHING in paths else 0)

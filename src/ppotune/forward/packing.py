@@ -45,7 +45,7 @@ class Layout:
     """One for each stack of blocks: any encoder's, then the decoder's."""
 
 
-def sent(data: Any, device: torch.device) -> Tensor:
+def to_device(data: Any, device: torch.device) -> Tensor:
     """The data on the device. A blocking copy would wait for all work that is queued there."""
     return torch.as_tensor(data).to(device, non_blocking=device.type == "cuda")
 
@@ -74,8 +74,12 @@ def pad_rows(
     ids = pad_sequence(rows, batch_first=True, padding_side=side)
     mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)
     slots = mask.flatten().nonzero().squeeze(1)
-    by_row = list(sent(slots, device).split([len(row) for row in rows]))
-    return sent(ids, device), sent(mask, device), Placement((len(rows), ids.shape[1]), by_row)
+    by_row = list(to_device(slots, device).split([len(row) for row in rows]))
+    return (
+        to_device(ids, device),
+        to_device(mask, device),
+        Placement((len(rows), ids.shape[1]), by_row),
+    )
 
 
 def padded_layout(rows: Sequence[Row], device: torch.device, decoder_start: int | None) -> Layout:
@@ -107,11 +111,11 @@ def packed_layout(
         tokens += current[shared:]
         positions += range(shared, len(current))
         previous = current
-    slots = [sent(path, device) for path in paths]
+    slots = [to_device(path, device) for path in paths]
     placement = Placement((1, len(tokens)), slots)
     inputs = {
-        "input_ids": sent([tokens], device),
-        "position_ids": sent([positions], device),
+        "input_ids": to_device([tokens], device),
+        "position_ids": to_device([positions], device),
         "attention_mask": _ancestor_mask(paths, len(tokens), device, dtype, tiled),
     }
     return Layout(inputs, _predictors(rows, placement), (placement,))
@@ -127,7 +131,7 @@ def _ancestor_mask(
         newest = max(newest, path[-1])
         last_descendant[path] = newest
     slot = torch.arange(size, device=device)
-    visible = (slot <= slot[:, None]) & (slot[:, None] <= sent(last_descendant, device))
+    visible = (slot <= slot[:, None]) & (slot[:, None] <= to_device(last_descendant, device))
     mask = torch.zeros(1, 1, size, size, dtype=dtype, device=device)
     mask.masked_fill_(~visible, torch.finfo(dtype).min)
     return TiledMask.of(mask, last_descendant) if tiled else mask

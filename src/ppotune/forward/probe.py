@@ -11,10 +11,10 @@ from torch import Tensor
 
 from ppotune.config import FastPath
 from ppotune.forward import cpu
-from ppotune.forward.batching import Group
+from ppotune.forward.batching import MicroBatch
 from ppotune.forward.head import ChunkedHead
 from ppotune.forward.patches import feed_forward_of
-from ppotune.forward.runner import Reader
+from ppotune.forward.runner import ModelRunner
 from ppotune.forward.trunk import Trunk
 from ppotune.models.anatomy import (
     LanguageModel,
@@ -44,7 +44,7 @@ class Probe:
     def __init__(self, model: LanguageModel) -> None:
         self.rows = _probe_rows(model)
         self.tolerance = _FP32_TOLERANCE if computes_in_fp32(model) else _LOW_PRECISION_TOLERANCE
-        self.expected = observe(Reader(model), self.rows)
+        self.expected = observe(ModelRunner(model), self.rows)
 
     def passes(self, path: FastPath, attempt: Callable[[], Observation]) -> bool:
         """Whether `attempt`, which uses `path`, sees what the plain forward saw."""
@@ -62,9 +62,9 @@ class Probe:
 
     def reader(
         self, model: LanguageModel, wanted: frozenset[FastPath], trunk: Trunk | None
-    ) -> Reader:
+    ) -> ModelRunner:
         """A reader with each wanted path that passes, in company with those before it."""
-        reader = Reader(model)
+        reader = ModelRunner(model)
         for path, attempt in _ATTEMPTS.items():
             candidate = replace(reader, paths=reader.paths | {path})
             if path is FastPath.FROZEN_TRUNK:
@@ -75,7 +75,7 @@ class Probe:
 
 
 @torch.no_grad()
-def observe(reader: Reader, rows: list[Row]) -> Observation:
+def observe(reader: ModelRunner, rows: list[Row]) -> Observation:
     seen: dict[int, tuple[Tensor, Tensor]] = {}
     with reader.active():
         for group in reader.split(dict(enumerate(rows)), budget=1024):
@@ -86,7 +86,7 @@ def observe(reader: Reader, rows: list[Row]) -> Observation:
     return [seen[index] for index in range(len(rows))]
 
 
-def _observe_packed(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_packed(reader: ModelRunner, rows: list[Row]) -> Observation:
     if decoder_start(reader.model) is not None:
         raise TypeError("the model has an encoder")
     if "position_ids" not in forward_arguments(reader.model):
@@ -97,7 +97,7 @@ def _observe_packed(reader: Reader, rows: list[Row]) -> Observation:
 
 
 @torch.no_grad()
-def _observe_head(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_head(reader: ModelRunner, rows: list[Row]) -> Observation:
     # Ordinary logits are too small to reveal a cap, so the model is handed large ones.
     head = ChunkedHead.of(reader.model)
     planted: list[Tensor] = []
@@ -115,19 +115,19 @@ def _observe_head(reader: Reader, rows: list[Row]) -> Observation:
 
 
 @torch.no_grad()
-def _observe_replayed(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_replayed(reader: ModelRunner, rows: list[Row]) -> Observation:
     if reader.trunk is None:
         raise TypeError("no lower blocks are frozen")
     known = []
     with reader.active():
         for row in rows:
-            layout = reader.layout(Group([0], [row], packed=False))
+            layout = reader.layout(MicroBatch([0], [row], packed=False))
             _, outputs = reader.read_keeping_trunk(layout)
             known.append(replace(row, trunk=tuple(output[0] for output in outputs)))
     return observe(reader, known)
 
 
-def _observe_tiled(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_tiled(reader: ModelRunner, rows: list[Row]) -> Observation:
     if FastPath.PACKING not in reader.paths:
         raise TypeError("packing is off")
     # Only a pack of several tiles is tiled, so short rows that share nothing are added.
@@ -136,13 +136,13 @@ def _observe_tiled(reader: Reader, rows: list[Row]) -> Observation:
     return observe(reader, rows + fillers)[: len(rows)]
 
 
-def _observe_lean(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_lean(reader: ModelRunner, rows: list[Row]) -> Observation:
     if feed_forward_of(block_stacks(reader.model)[-1][-1]) is None:
         raise TypeError("the last block has no feed-forward module")
     return observe(reader, rows)
 
 
-def _observe_products(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_products(reader: ModelRunner, rows: list[Row]) -> Observation:
     if not cpu.is_available(reader.model):
         raise TypeError("the model is not on an x86 CPU")
     # Packing every weight would take seconds, so the kernels are tried on a small one.
@@ -156,13 +156,13 @@ def _observe_products(reader: Reader, rows: list[Row]) -> Observation:
     return observe(reader, rows)
 
 
-def _observe_on_cpu(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_on_cpu(reader: ModelRunner, rows: list[Row]) -> Observation:
     if input_device(reader.model).type != "cpu":
         raise TypeError("an accelerator's allocator reuses its memory anyway")
     return observe(reader, rows)
 
 
-_ATTEMPTS: dict[FastPath, Callable[[Reader, list[Row]], Observation]] = {
+_ATTEMPTS: dict[FastPath, Callable[[ModelRunner, list[Row]], Observation]] = {
     FastPath.BATCHING: observe,
     FastPath.PACKING: _observe_packed,
     FastPath.RESPONSE_HEAD: observe,

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ppotune.config import FastPath
-from ppotune.forward.batching import Group, split
+from ppotune.forward.batching import MicroBatch, split
 from ppotune.forward.head import ChunkedHead, Head, PlainHead
 from ppotune.forward.packing import Layout, packed_layout, padded_layout
 from ppotune.forward.patches import fused_activations, lean_block
@@ -29,7 +29,7 @@ from ppotune.types import Row
 
 
 @dataclass(frozen=True)
-class Readout:
+class ForwardOutput:
     """A forward pass, seen at its layout's predictors: each tensor has one entry for each."""
 
     states: Tensor
@@ -45,7 +45,7 @@ class Readout:
 
 
 @dataclass(frozen=True)
-class Reader:
+class ModelRunner:
     """A model, and the fast paths that it may take."""
 
     model: LanguageModel
@@ -59,21 +59,23 @@ class Reader:
         with evaluating(self.model), fused_activations(self.model) if fuse else nullcontext():
             yield
 
-    def split(self, rows: dict[int, Row], budget: int, *others: "Reader | None") -> list[Group]:
+    def split(
+        self, rows: dict[int, Row], budget: int, *others: "ModelRunner | None"
+    ) -> list[MicroBatch]:
         """Groups that suit the `others` too."""
         readers = [self, *filter(None, others)]
         paths = frozenset.intersection(*(reader.paths for reader in readers))
         reach = min(attention_reach(reader.model) or budget for reader in readers)
         return split(rows, paths, budget, reach)
 
-    def layout(self, group: Group) -> Layout:
+    def layout(self, group: MicroBatch) -> Layout:
         device = input_device(self.model)
         if not group.packed:
             return padded_layout(group.rows, device, decoder_start(self.model))
         tiled = FastPath.TILED_ATTENTION in self.paths
         return packed_layout(group.rows, device, self.model.dtype, tiled=tiled)
 
-    def read(self, layout: Layout, rows: Sequence[Row] = ()) -> Readout:
+    def read(self, layout: Layout, rows: Sequence[Row] = ()) -> ForwardOutput:
         """One forward pass. If all the layout's `rows` know their trunk states, it starts there."""
         inputs = {"use_cache": False, "return_dict": True} | layout.inputs
         with self._replaying_trunk(layout, rows), self._lean_last_block(layout):
@@ -83,9 +85,9 @@ class Reader:
                 return self._read_before_head(layout, inputs)
             output = self.model(**inputs, output_hidden_states=True)
         states = _at_predictors(last_hidden_state(output), layout)
-        return Readout(states, _at_predictors(output.logits, layout), PlainHead(), output)
+        return ForwardOutput(states, _at_predictors(output.logits, layout), PlainHead(), output)
 
-    def read_keeping_trunk(self, layout: Layout) -> tuple[Readout, list[Tensor]]:
+    def read_keeping_trunk(self, layout: Layout) -> tuple[ForwardOutput, list[Tensor]]:
         """One forward pass, and the trunk's output for each stack, if there is a trunk."""
         if self.trunk is None:
             return self.read(layout), []
@@ -109,13 +111,13 @@ class Reader:
     def _last_block(self) -> nn.Module:
         return block_stacks(self.model)[-1][-1]
 
-    def _read_without_head(self, layout: Layout, inputs: dict[str, Any]) -> Readout:
+    def _read_without_head(self, layout: Layout, inputs: dict[str, Any]) -> ForwardOutput:
         """The body of a classifier that serves as a critic."""
         output = self.model(**inputs)
         states = _at_predictors(output.last_hidden_state, layout)
-        return Readout(states, states, PlainHead(), output)
+        return ForwardOutput(states, states, PlainHead(), output)
 
-    def _read_before_head(self, layout: Layout, inputs: dict[str, Any]) -> Readout:
+    def _read_before_head(self, layout: Layout, inputs: dict[str, Any]) -> ForwardOutput:
         """The model's own head gets the predictors alone, or nothing if ours takes over."""
         chunked = (
             ChunkedHead.of(self.model, self.paths) if FastPath.CHUNKED_HEAD in self.paths else None
@@ -134,8 +136,8 @@ class Reader:
             output = self.model(**inputs)
         last = _at_predictors(states[0], layout)
         if chunked:
-            return Readout(last, features[0], chunked, output)
-        return Readout(last, output.logits[0], PlainHead(), output)
+            return ForwardOutput(last, features[0], chunked, output)
+        return ForwardOutput(last, output.logits[0], PlainHead(), output)
 
 
 def _at_predictors(grid: Tensor, layout: Layout) -> Tensor:

@@ -13,9 +13,9 @@ from torch.nn.utils.rnn import pad_sequence
 from ppotune.algorithm.kl import SAMPLED_PENALTIES, exact_kl
 from ppotune.config import KLPenalty
 from ppotune.errors import InputError, warn
-from ppotune.forward.batching import Group
+from ppotune.forward.batching import MicroBatch
 from ppotune.forward.head import chunks
-from ppotune.forward.runner import Reader, Readout
+from ppotune.forward.runner import ForwardOutput, ModelRunner
 from ppotune.models.anatomy import evaluating, vocabulary_size
 from ppotune.models.value_head import ValueHead
 from ppotune.types import Assessment, Recording, Rollout, Row
@@ -34,16 +34,16 @@ class TokenScores(NamedTuple):
 
 @dataclass
 class Scorer:
-    policy: Reader
-    reference: Reader
+    policy: ModelRunner
+    reference: ModelRunner
     value_head: ValueHead | None
     """None where the estimator has no critic. Values are then zero."""
-    critic: Reader | None
+    critic: ModelRunner | None
     """The model whose states the value head reads, unless that is the policy."""
     token_budget: int
 
     @property
-    def readers(self) -> list[Reader]:
+    def readers(self) -> list[ModelRunner]:
         return [self.policy, self.reference, *filter(None, [self.critic])]
 
     @property
@@ -71,11 +71,11 @@ class Scorer:
             self.token_budget //= 2
             warn(f"Memory ran out, so token_budget is now {self.token_budget}.")
 
-    def split(self, rollout: Rollout, indices: list[int]) -> list[Group]:
+    def split(self, rollout: Rollout, indices: list[int]) -> list[MicroBatch]:
         rows = {index: rollout.rows[index] for index in indices}
         return self.policy.split(rows, self.token_budget, self.critic)
 
-    def score(self, group: Group, *, trains_entropy: bool) -> TokenScores:
+    def score(self, group: MicroBatch, *, trains_entropy: bool) -> TokenScores:
         """The current policy's and critic's view of a group, with gradient."""
         readout = _read(self.policy, group)
         logprobs, entropy = _target_scores(group, readout, trains_entropy=trains_entropy)
@@ -122,7 +122,7 @@ class Scorer:
         values = pad_sequence([each.values for each in recordings], batch_first=True)
         return tuple(rows), logprobs.to(rollout.mask.device), values.to(rollout.mask.device)
 
-    def _recorded(self, group: Group) -> list[Row]:
+    def _recorded(self, group: MicroBatch) -> list[Row]:
         """The rows with what sampling would have recorded."""
         layout = self.policy.layout(group)
         readout, trunk = self.policy.read_keeping_trunk(layout)
@@ -137,7 +137,7 @@ class Scorer:
             for i, (row, recording) in enumerate(zip(group.rows, recordings, strict=True))
         ]
 
-    def _under_critic(self, critic: Reader, rollout: Rollout) -> Tensor:
+    def _under_critic(self, critic: ModelRunner, rollout: Rollout) -> Tensor:
         values = torch.zeros_like(rollout.mask, dtype=torch.float32)
         for group in critic.split(dict(enumerate(rollout.rows)), self.token_budget):
             found = self._values(_read(critic, group).states)
@@ -157,11 +157,11 @@ class Scorer:
                 kl[cells] = self._exact_kl(group, readout).to(kl.device)
         return logprobs, kl
 
-    def _exact_kl(self, group: Group, reference: Readout) -> Tensor:
+    def _exact_kl(self, group: MicroBatch, reference: ForwardOutput) -> Tensor:
         policy = _read(self.policy, group)
         temperatures = group.temperatures(policy.features.device)[:, None]
 
-        def logprobs(readout: Readout, chunk: slice) -> Tensor:
+        def logprobs(readout: ForwardOutput, chunk: slice) -> Tensor:
             logits = readout.logits(chunk).to(temperatures.device)
             return (logits / temperatures[chunk]).log_softmax(-1)
 
@@ -169,12 +169,12 @@ class Scorer:
         return torch.cat([exact_kl(logprobs(policy, c), logprobs(reference, c)) for c in parts])
 
 
-def _read(reader: Reader, group: Group) -> Readout:
+def _read(reader: ModelRunner, group: MicroBatch) -> ForwardOutput:
     return reader.read(reader.layout(group), group.rows)
 
 
 def _target_scores(
-    group: Group, readout: Readout, *, trains_entropy: bool = False
+    group: MicroBatch, readout: ForwardOutput, *, trains_entropy: bool = False
 ) -> tuple[Tensor, Tensor]:
     device = readout.features.device
     targets, temperatures = group.targets(device), group.temperatures(device)

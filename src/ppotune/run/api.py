@@ -101,8 +101,8 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
     )
     require_essentials(given)
     folder = RunFolder(Path(given["output_dir"]), best="best")
-    peers = Runtime(settings, trackers=[]).peers
-    peers.on_main("the start of a run", lambda: folder.check(settings))
+    comm = Runtime(settings, trackers=[]).comm
+    comm.on_main("the start of a run", lambda: folder.check(settings))
     prompts, eval_prompts = _prompt_sets(given["prompts"], given["eval_prompts"], settings)
     columns = prompts.columns
     metric_fn = given["metric_fn"]
@@ -111,7 +111,7 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
             raise InputError("metric_fn runs at evaluation, which eval_size=0 turns off. Drop one.")
         metric_fn = load_function(metric_fn) if isinstance(metric_fn, str) else metric_fn
         check_signature(metric_fn, "metric_fn", columns | eval_prompts.columns)
-    is_judge = peers.is_main or not settings.reward_on_main
+    is_judge = comm.is_main or not settings.reward_on_main
     reward = Reward.build(given["reward"], settings, columns) if is_judge else None
 
     set_seed(settings.seed)

@@ -8,7 +8,7 @@ import torch
 
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
-from ppotune.envs.rewards import Judgement, guarded
+from ppotune.envs.rewards import RewardOutput, guarded
 from ppotune.envs.samples import Batch
 from ppotune.errors import InputError
 from ppotune.run.folder import Record
@@ -21,17 +21,17 @@ def evaluate(plan: Plan, trainer: RunTrainer, prompts: PromptSet) -> tuple[Recor
     """Figures and texts. Each evaluation uses the same random numbers, and training's stay put."""
     states = random_states()
     try:
-        set_seed(trainer.peers.own_seed(plan.settings.seed))
+        set_seed(trainer.comm.own_seed(plan.settings.seed))
         rows = [prompts[index] for index in range(len(prompts))]
         batch = trainer.sample(rows, prompts.columns | plan.prompts.columns, is_training=False)
         judgement = trainer.judge(batch)
-        metrics = trainer.peers.on_main("metric_fn", lambda: _metrics(plan, batch))
+        metrics = trainer.comm.on_main("metric_fn", lambda: _metrics(plan, batch))
     finally:
         set_random_states(states)
     return reward_figures(batch, judgement) | metrics, text_records(batch, judgement)
 
 
-def reward_figures(batch: Batch, judgement: Judgement) -> Record:
+def reward_figures(batch: Batch, judgement: RewardOutput) -> Record:
     return {
         "reward": fmean(judgement.totals),
         "reward_std": pstdev(judgement.totals),
@@ -41,7 +41,7 @@ def reward_figures(batch: Batch, judgement: Judgement) -> Record:
     }
 
 
-def text_records(batch: Batch, judgement: Judgement) -> list[Record]:
+def text_records(batch: Batch, judgement: RewardOutput) -> list[Record]:
     stage = "train" if batch.is_training else "eval"
     return [
         {"stage": stage, "prompt": sample.prompt, "reply": sample.output, "reward": reward}

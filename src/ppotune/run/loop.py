@@ -39,8 +39,8 @@ class Run:
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self._plan, self._settings, self._folder = plan, plan.settings, folder
         self.trainer = RunTrainer(plan, self._after_update)
-        self._peers = self.trainer.peers
-        self.journal = Journal(folder, plan.settings, writes=self._peers.is_main)
+        self._comm = self.trainer.comm
+        self.journal = Journal(folder, plan.settings, writes=self._comm.is_main)
         self._progress = Progress(plan.prompts.checksum())
         self._interrupts = Interrupts()
         self._is_whole = True
@@ -58,12 +58,12 @@ class Run:
 
     def run(self) -> History:
         self._restore()
-        self._peers.together("a rehearsal", self.trainer.rehearse)
+        self._comm.together("a dry run", self.trainer.dry_run)
         if self._count:
             self._take_folder()
         with self._interrupts.caught(), self.journal.open(self._count):
             try:
-                with self._peers.sharing_failures(may_block_others=False):
+                with self._comm.sharing_failures(may_block_others=False):
                     self._train()
             except BaseException as stop:
                 self._save_what_is_finished(stop)
@@ -81,33 +81,33 @@ class Run:
 
         if not self.journal.has_begun:
             with self._interrupts.deferred():
-                self.journal.begin(self._peers.on_main("the folder", begin))
+                self.journal.begin(self._comm.on_main("the folder", begin))
 
     def _train(self) -> None:
         with self._in_company():
             self._evaluate_if_due()
         while not self._is_done:
             with self._in_company():
-                self._peers.exchange("the next iteration", None)
+                self._comm.exchange("the next iteration", None)
                 self._iterate()
                 self._evaluate_if_due()
                 if self._checkpoint_due is not None and not self._is_done:
                     self._checkpoint(self._checkpoint_due)
         with self._interrupts.deferred():
-            keeps_checkpoints = self._peers.on_main("the end", self._folder.checkpoints)
+            keeps_checkpoints = self._comm.on_main("the end", self._folder.checkpoints)
             if self._settings.checkpoint_every or keeps_checkpoints:
                 self._checkpoint(self._count)
             self._save_model(self._folder.path)
 
     def _in_company(self) -> AbstractContextManager[None]:
         """A signal reaches each process at another moment, so it must not break into their talk."""
-        return self._interrupts.deferred() if self._peers.count > 1 else nullcontext()
+        return self._interrupts.deferred() if self._comm.world_size > 1 else nullcontext()
 
     def _iterate(self) -> None:
         plan, settings, progress = self._plan, self._settings, self._progress
         # An iteration's randomness follows from its number, so a broken one can be run again.
         seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
-        set_seed(self._peers.own_seed(int(seed)))
+        set_seed(self._comm.own_seed(int(seed)))
         size, started = settings.global_batch_size // settings.group_size, time.perf_counter()
         distinct = plan.prompts.draw(progress.iterations * size, size, settings.seed)
         prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
@@ -182,18 +182,18 @@ class Run:
 
     def _save_model(self, folder: Path) -> None:
         with without_other_bars():
-            self._peers.together("saving", lambda: self.trainer.save_pretrained(folder))
+            self._comm.together("saving", lambda: self.trainer.save_pretrained(folder))
 
     def _checkpoint(self, count: int) -> None:
         self._checkpoint_due = None
         if not self._plan.checkpoints_hold_state:
             return
         with self._interrupts.deferred():
-            self._progress.log_sizes = self._peers.on_main("logs", self._folder.synced_log_sizes)
+            self._progress.log_sizes = self._comm.on_main("logs", self._folder.synced_log_sizes)
             self.trainer.save_checkpoint(
                 state_of(self._folder.checkpoint(count)), asdict(self._progress)
             )
-            if self._peers.is_main:
+            if self._comm.is_main:
                 self._folder.prune(count, self._settings.keep_checkpoints)
 
     def _save_what_is_finished(self, stop: BaseException) -> None:
@@ -210,17 +210,17 @@ class Run:
         )
 
     def _can_save(self, stop: BaseException) -> bool:
-        if self._peers.count > 1 and not is_known_to_all(stop):
+        if self._comm.world_size > 1 and not is_known_to_all(stop):
             return False
         is_ready = self._is_whole and not isinstance(stop, OSError)
-        done = self._peers.exchange("stopping", self._progress.iterations if is_ready else 0)
+        done = self._comm.exchange("stopping", self._progress.iterations if is_ready else 0)
         return 0 < min(done) == max(done)
 
     def _restore(self) -> None:
         if self._plan.resume_from is not None:
             self._load(Path(self._plan.resume_from))
         elif self._settings.resume:
-            counts = self._peers.on_main("resuming", self._folder.checkpoints)
+            counts = self._comm.on_main("resuming", self._folder.checkpoints)
             checkpoints = [self._folder.checkpoint(count) for count in counts]
             for checkpoint in checkpoints:
                 try:

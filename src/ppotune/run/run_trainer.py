@@ -7,8 +7,8 @@ from typing import Any
 
 from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import Prompt
-from ppotune.distributed.comm import Peers
-from ppotune.envs.rewards import Judgement, Scores
+from ppotune.distributed.comm import Comm
+from ppotune.envs.rewards import RewardOutput, Scores
 from ppotune.envs.samples import Batch, decoded_sample
 from ppotune.errors import InputError
 from ppotune.models.anatomy import context_length, decoder_start
@@ -35,15 +35,15 @@ class RunTrainer(PPOTrainer):
         )
 
     @property
-    def peers(self) -> Peers:
-        return self._peers
+    def comm(self) -> Comm:
+        return self._comm
 
     def sample(
         self, prompts: Sequence[Prompt], columns: frozenset[str], *, is_training: bool
     ) -> Batch:
         """Each process answers its share of the prompts, and all get every sample."""
         settings, is_causal = self._plan.settings, not self.is_encoder_decoder
-        options, own = self._options(is_training), prompts[self._peers.share(len(prompts))]
+        options, own = self._options(is_training), prompts[self._comm.share(len(prompts))]
         # A process without a share samples too, since under ZeRO stage 3 the others need it to.
         queries = [self.encoder(prompt) for prompt in own or prompts[:1]]
         drawn = self.generate(queries, return_prompt=False, **options)
@@ -51,7 +51,7 @@ class RunTrainer(PPOTrainer):
             self._memory.note_training()
         outputs = [response.tolist()[0 if is_causal else 1 :] for response in drawn]
         pairs = list(zip(queries, outputs, strict=True))[: len(own)]
-        everyones = chain.from_iterable(self._peers.exchange("the end of sampling", pairs))
+        everyones = chain.from_iterable(self._comm.exchange("the end of sampling", pairs))
 
         parsed = SamplingOptions.parse(options, self.model.pretrained_model, self.tokenizer, None)
         samples = []
@@ -61,18 +61,18 @@ class RunTrainer(PPOTrainer):
             samples.append(decoded_sample(prompt, query, ids, self.tokenizer, stops, **facts))
         return Batch(samples, columns, self.tokenizer, is_training, "" if is_causal else " ")
 
-    def judge(self, batch: Batch) -> Judgement:
+    def judge(self, batch: Batch) -> RewardOutput:
         """Each process judges its share, or the main one all. All get every score."""
-        reward, peers = self._plan.reward, self._peers
+        reward, comm = self._plan.reward, self._comm
         own = batch.samples
         if not self._plan.settings.reward_on_main:
-            own = own[peers.share(len(own))]
-        parts = peers.together(
+            own = own[comm.share(len(own))]
+        parts = comm.together(
             "the reward", lambda: reward(replace(batch, samples=own)) if reward and own else None
         )
-        return Judgement.joined([part for part in parts if part is not None])
+        return RewardOutput.joined([part for part in parts if part is not None])
 
-    def rehearse(self) -> None:
+    def dry_run(self) -> None:
         """Raise now if the first prompt or the sampling options cannot work."""
         query = self.encoder(self._plan.prompts[0])
         for is_training in (True, False):
@@ -83,7 +83,7 @@ class RunTrainer(PPOTrainer):
     def learn(self, batch: Batch, scores: list[Scores]) -> Statistics:
         start = decoder_start(self.model.pretrained_model)
         lead = [] if start is None else [start]
-        own = self._peers.share(len(scores))
+        own = self._comm.share(len(scores))
         queries = [sample.prompt_ids for sample in batch.samples[own]]
         responses = [lead + sample.output_ids for sample in batch.samples[own]]
         # Rows with equal prompts may differ in the columns that the reward reads.

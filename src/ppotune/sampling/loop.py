@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ppotune.config import FastPath
 from ppotune.forward.packing import Layout, Placement, pad_rows
-from ppotune.forward.runner import Reader
+from ppotune.forward.runner import ModelRunner
 from ppotune.models.anatomy import input_device
 from ppotune.sampling.cache import PreallocatedLayer
 from ppotune.sampling.kept import Kept
@@ -49,7 +49,7 @@ class _Step:
 
 @torch.no_grad()
 def decode(
-    reader: Reader,
+    reader: ModelRunner,
     prompts: Sequence[Tokens],
     choose: Choose,
     max_new_tokens: int,
@@ -65,7 +65,7 @@ def decode(
 
 
 def _steps(
-    reader: Reader, prompts: Sequence[Tokens], read: Prefill, choose: Choose, most: int
+    reader: ModelRunner, prompts: Sequence[Tokens], read: Prefill, choose: Choose, most: int
 ) -> Iterator[_Step]:
     device = input_device(reader.model)
     _, mask, _ = pad_rows(prompts, device, side="left")
@@ -96,7 +96,7 @@ def _steps_between_syncs(device: torch.device) -> int:
 
 
 def _advance(
-    reader: Reader, cache: Any, tokens: Tensor, mask: Tensor
+    reader: ModelRunner, cache: Any, tokens: Tensor, mask: Tensor
 ) -> tuple[Tensor, Tensor, Tensor | None]:
     inputs = step_inputs(reader.model, tokens[:, None], mask)
     inputs[cache_argument(reader.model)] = cache

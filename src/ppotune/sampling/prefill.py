@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import Cache, DynamicCache
 
 from ppotune.config import FastPath
-from ppotune.forward.batching import Group
-from ppotune.forward.packing import Layout, packed_layout, pad_rows, sent
-from ppotune.forward.runner import Reader
+from ppotune.forward.batching import MicroBatch
+from ppotune.forward.packing import Layout, packed_layout, pad_rows, to_device
+from ppotune.forward.runner import ModelRunner
 from ppotune.models.anatomy import LanguageModel, attention_reach, forward_arguments, input_device
 from ppotune.sampling.cache import PreallocatedLayer
 from ppotune.sampling.kept import Kept
@@ -48,7 +48,7 @@ def step_inputs(model: LanguageModel, ids: Tensor, mask: Tensor) -> dict[str, An
 
 
 def prefill(
-    reader: Reader, prompts: Sequence[Tokens], new_tokens: int, budget: int, kept: Kept
+    reader: ModelRunner, prompts: Sequence[Tokens], new_tokens: int, budget: int, kept: Kept
 ) -> Prefill:
     """Leave room for `new_tokens` more tokens in each row."""
     distinct = {prompt: place for place, prompt in enumerate(dict.fromkeys(prompts))}
@@ -67,7 +67,7 @@ def prefill(
     return Prefill(read.cache, read.states[places], read.logits[places], trunks)
 
 
-def _padded(reader: Reader, prompts: list[Tokens], places: list[int]) -> Prefill:
+def _padded(reader: ModelRunner, prompts: list[Tokens], places: list[int]) -> Prefill:
     """One pass, into whatever cache the model makes for itself."""
     device = input_device(reader.model)
     ids, mask, placement = pad_rows(prompts, device, side="left")
@@ -82,7 +82,7 @@ def _padded(reader: Reader, prompts: list[Tokens], places: list[int]) -> Prefill
 
 
 def _packed(
-    reader: Reader,
+    reader: ModelRunner,
     prompts: list[Tokens],
     places: list[int],
     capacity: int,
@@ -129,7 +129,7 @@ def _packed(
 
 
 def _after_prefix(
-    reader: Reader, group: Group, kept: Kept, known: int
+    reader: ModelRunner, group: MicroBatch, kept: Kept, known: int
 ) -> tuple[Layout, DynamicCache]:
     """A pass whose rows all follow the first `known` tokens of `kept`, and a cache with those."""
     cache = DynamicCache()
@@ -157,7 +157,7 @@ def _copy_rows(
     sources = torch.cat(list(slots.values()))
     rows = torch.cat([torch.full_like(each, row) for row, each in slots.items()])
     columns = torch.cat([torch.arange(width - len(each), width) for each in slots.values()])
-    columns = sent(columns, rows.device)
+    columns = to_device(columns, rows.device)
     for part, buffer in zip(computed, buffers, strict=True):
         by_slot = part.transpose(1, 2).flatten(0, 1)
         device = buffer.device

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppotune.config import FastPath
 from ppotune.forward.probe import Observation, Probe, observe
-from ppotune.forward.runner import Reader
+from ppotune.forward.runner import ModelRunner
 from ppotune.models.anatomy import decoder_start
 from ppotune.models.precision import computes_in_fp32
 from ppotune.sampling.kept import Kept
@@ -16,7 +16,9 @@ from ppotune.sampling.loop import decode
 from ppotune.types import Row
 
 
-def with_sampling_paths(reader: Reader, probe: Probe, wanted: frozenset[FastPath]) -> Reader:
+def with_sampling_paths(
+    reader: ModelRunner, probe: Probe, wanted: frozenset[FastPath]
+) -> ModelRunner:
     """The reader with each wanted sampling path that passes."""
     attempts = {
         FastPath.DECODE_LOOP: _observe_decoding,
@@ -34,7 +36,7 @@ def with_sampling_paths(reader: Reader, probe: Probe, wanted: frozenset[FastPath
 
 
 def _forced(
-    reader: Reader, rows: list[Row], kept: Kept | None = None
+    reader: ModelRunner, rows: list[Row], kept: Kept | None = None
 ) -> tuple[Observation, list[Tensor | None]]:
     """Make the loop "draw" the rows' own responses; give what it saw and its trunk states."""
     if decoder_start(reader.model) is not None:
@@ -62,17 +64,17 @@ def _forced(
     return observation, [each.trunk for each in decoded]
 
 
-def _observe_decoding(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_decoding(reader: ModelRunner, rows: list[Row]) -> Observation:
     return _forced(reader, rows)[0]
 
 
-def _observe_packed_prefill(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_packed_prefill(reader: ModelRunner, rows: list[Row]) -> Observation:
     if FastPath.PACKING not in reader.paths:
         raise TypeError("packing is off")
     return _observe_decoding(reader, rows)
 
 
-def _observe_kept_prefix(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_kept_prefix(reader: ModelRunner, rows: list[Row]) -> Observation:
     if FastPath.PACKED_PREFILL not in reader.paths:
         raise TypeError("packed prefill is off")
     # Of the probe's rows, the third alone begins differently.
@@ -83,7 +85,7 @@ def _observe_kept_prefix(reader: Reader, rows: list[Row]) -> Observation:
     return [first, second, third, fourth]
 
 
-def _observe_reuse(reader: Reader, rows: list[Row]) -> Observation:
+def _observe_reuse(reader: ModelRunner, rows: list[Row]) -> Observation:
     if not computes_in_fp32(reader.model):
         # Rounding would differ from the reference's pass, and pass for KL.
         raise TypeError("the model computes in low precision")

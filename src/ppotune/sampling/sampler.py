@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppotune.config import FastPath
 from ppotune.errors import InputError
-from ppotune.forward.runner import Reader
+from ppotune.forward.runner import ModelRunner
 from ppotune.models.anatomy import decoder_start, input_device
 from ppotune.sampling.choice import Chooser
 from ppotune.sampling.fallback import generate_with_transformers
@@ -20,7 +20,7 @@ from ppotune.types import Recording, Row
 
 @torch.no_grad()
 def sample(
-    reader: Reader,
+    reader: ModelRunner,
     values_of: Callable[[Tensor], Tensor] | None,
     jobs: Sequence[Job],
     options: SamplingOptions,
@@ -46,7 +46,7 @@ def sample(
     return [row for index in range(len(jobs)) for row in rows[index]]
 
 
-def _from_transformers(reader: Reader, jobs: list[Job], options: SamplingOptions) -> list[Row]:
+def _from_transformers(reader: ModelRunner, jobs: list[Job], options: SamplingOptions) -> list[Row]:
     # These probes have shown that neighbours, padded as this model needs, change nothing.
     is_causal = decoder_start(reader.model) is None
     may_batch = (FastPath.DECODE_LOOP if is_causal else FastPath.BATCHING) in reader.paths
@@ -58,7 +58,7 @@ def _from_transformers(reader: Reader, jobs: list[Job], options: SamplingOptions
 
 
 def _from_loop(
-    reader: Reader,
+    reader: ModelRunner,
     values_of: Callable[[Tensor], Tensor] | None,
     jobs: list[Job],
     options: SamplingOptions,

@@ -10,7 +10,7 @@ from ppotune.distributed.backend import Learner
 from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError
 from ppotune.forward.probe import Probe
-from ppotune.forward.runner import Reader
+from ppotune.forward.runner import ModelRunner
 from ppotune.forward.scorer import Scorer
 from ppotune.forward.trunk import Trunk
 from ppotune.models.anatomy import LanguageModel, decoder_start, is_sharded, without_peft
@@ -163,7 +163,7 @@ def probed_scorer(config: PPOConfig, runtime: Runtime, learner: Any) -> Scorer:
     trunk = Trunk.find(model) if FastPath.FROZEN_TRUNK in wanted else None
     policy = _probed_reader(model, wanted, trunk)
 
-    def beside_the_policy(other: LanguageModel, wanted: frozenset[FastPath]) -> Reader:
+    def beside_the_policy(other: LanguageModel, wanted: frozenset[FastPath]) -> ModelRunner:
         trunk = policy.trunk
         if trunk is None or not trunk.parameters <= set(other.parameters()):
             return _probed_reader(other, wanted, None)
@@ -179,8 +179,8 @@ def probed_scorer(config: PPOConfig, runtime: Runtime, learner: Any) -> Scorer:
     return Scorer(policy, reference, head, critic, config.token_budget or budget)
 
 
-def _probed_reader(model: Any, wanted: frozenset[FastPath], trunk: Trunk | None) -> Reader:
+def _probed_reader(model: Any, wanted: frozenset[FastPath], trunk: Trunk | None) -> ModelRunner:
     if not wanted:
-        return Reader(model)
+        return ModelRunner(model)
     probe = Probe(model)
     return with_sampling_paths(probe.reader(model, wanted, trunk), probe, wanted)

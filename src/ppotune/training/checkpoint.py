@@ -15,7 +15,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from ppotune.distributed.comm import Peers
+from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError
 
 FORMAT_VERSION = 1
@@ -38,18 +38,18 @@ class Checkpoint:
     own: dict[str, Any]
     """What differs from process to process."""
 
-    def write(self, directory: Path, peers: Peers) -> None:
+    def write(self, directory: Path, comm: Comm) -> None:
         """Write beside `directory`, then rename. Whatever fails, an earlier checkpoint survives."""
         partial = _sibling(directory, "partial")
         try:
-            peers.on_main("a checkpoint", lambda: _begin(directory, partial))
-            sums = peers.together("a checkpoint", lambda: self._write_files(partial, peers))
+            comm.on_main("a checkpoint", lambda: _begin(directory, partial))
+            sums = comm.together("a checkpoint", lambda: self._write_files(partial, comm))
             manifest = {
                 "format_version": FORMAT_VERSION,
-                "processes": peers.count,
+                "processes": comm.world_size,
                 "crc32": {name: crc for each in sums for name, crc in each.items()},
             }
-            peers.on_main("a checkpoint", lambda: _finish(directory, partial, manifest))
+            comm.on_main("a checkpoint", lambda: _finish(directory, partial, manifest))
         except (OSError, SafetensorError) as failure:
             explained = OSError(
                 getattr(failure, "errno", None) or errno.EIO,
@@ -59,14 +59,14 @@ class Checkpoint:
             vars(explained).update(vars(failure))
             raise explained from failure
         finally:
-            if peers.is_main:
+            if comm.is_main:
                 shutil.rmtree(partial, ignore_errors=True)
 
-    def _write_files(self, folder: Path, peers: Peers) -> dict[str, int]:
+    def _write_files(self, folder: Path, comm: Comm) -> dict[str, int]:
         """Gives the checksum of each."""
-        names = [_own_file(peers)]
+        names = [_own_file(comm)]
         _save_state(self.own, folder / names[0])
-        if peers.is_main:
+        if comm.is_main:
             names += [_WEIGHTS_FILE, _STATE_FILE]
             weights = {name: w.detach().cpu().contiguous() for name, w in self.weights.items()}
             save_file(weights, folder / _WEIGHTS_FILE)
@@ -76,19 +76,19 @@ class Checkpoint:
         return {name: _checksum(folder / name) for name in names}
 
     @classmethod
-    def read(cls, directory: Path, peers: Peers) -> "Checkpoint":
+    def read(cls, directory: Path, comm: Comm) -> "Checkpoint":
         if not directory.exists() and _sibling(directory, "previous").is_dir():
             # The writer was killed between its two renames.
             directory = _sibling(directory, "previous")
         if not directory.is_dir():
             raise InputError(f"There is no checkpoint at {directory}. Check the path.")
-        _verify(directory, peers)
-        state, own = (_load_state(directory / name) for name in (_STATE_FILE, _own_file(peers)))
+        _verify(directory, comm)
+        state, own = (_load_state(directory / name) for name in (_STATE_FILE, _own_file(comm)))
         return cls(load_file(directory / _WEIGHTS_FILE), state, own)
 
 
-def _own_file(peers: Peers) -> str:
-    return f"process_{peers.index}.pt"
+def _own_file(comm: Comm) -> str:
+    return f"process_{comm.rank}.pt"
 
 
 def _begin(directory: Path, partial: Path) -> None:
@@ -158,11 +158,11 @@ def _checksum(path: Path) -> int:
     return checksum
 
 
-def _verify(directory: Path, peers: Peers) -> None:
+def _verify(directory: Path, comm: Comm) -> None:
     try:
         manifest = json.loads((directory / MANIFEST_FILE).read_text(encoding="utf-8"))
-        obstacle = _obstacle(manifest, peers)
-        files = () if obstacle else (_WEIGHTS_FILE, _STATE_FILE, _own_file(peers))
+        obstacle = _obstacle(manifest, comm)
+        files = () if obstacle else (_WEIGHTS_FILE, _STATE_FILE, _own_file(comm))
         changed = [name for name in files if _checksum(directory / name) != manifest["crc32"][name]]
     except (OSError, ValueError, KeyError, TypeError) as failure:
         raise DamagedCheckpointError(
@@ -176,15 +176,15 @@ def _verify(directory: Path, peers: Peers) -> None:
         )
 
 
-def _obstacle(manifest: dict[str, Any], peers: Peers) -> str | None:
+def _obstacle(manifest: dict[str, Any], comm: Comm) -> str | None:
     if (version := int(manifest["format_version"])) > FORMAT_VERSION:
         return (
             f"is in format {version}, and this ppotune reads up to format {FORMAT_VERSION}. "
             "Upgrade ppotune."
         )
-    if manifest["processes"] != peers.count:
+    if manifest["processes"] != comm.world_size:
         return (
-            f"was written by {manifest['processes']} processes, and this launch has {peers.count}. "
-            "Resume with as many, or start a new run from a saved model."
+            f"was written by {manifest['processes']} processes, and this launch has "
+            f"{comm.world_size}. Resume with as many, or start a new run from a saved model."
         )
     return None

@@ -14,7 +14,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from ppotune.errors import InputError, Notices
 from ppotune.models.anatomy import LanguageModel, context_length, decoder_start, vocabulary_size
-from ppotune.training.joining import Outline
+from ppotune.training.joining import BatchMeta
 from ppotune.types import Rollout, Row, Tokens
 
 # Beyond this, the squares in the value loss and in Adam's moments overflow fp32.
@@ -23,7 +23,7 @@ _LOGPROB_ROUNDING = 1e-3
 
 
 @dataclass(frozen=True)
-class Given:
+class StepInputs:
     """The arguments of `step`, as they came."""
 
     queries: Any
@@ -36,7 +36,7 @@ class Given:
 
 @dataclass(frozen=True)
 class CheckedBatch:
-    outline: Outline
+    outline: BatchMeta
     rollout: Rollout | None
     """The rows that have something to train on, if any has."""
 
@@ -84,7 +84,7 @@ class InputChecker:
 
     def batch(
         self,
-        given: Given,
+        given: StepInputs,
         recall: Callable[[list[tuple[Tokens, Tokens]]], list[Row]],
         owner: int,
         device: torch.device,
@@ -108,7 +108,7 @@ class InputChecker:
         foreign = _sampling_logprobs(given.sampling_logprobs, masks)
 
         kept = [row for row, mask in enumerate(masks) if any(mask)]
-        outline = Outline(groups, [sum(each) for each in numbers], kept)
+        outline = BatchMeta(groups, [sum(each) for each in numbers], kept)
         if not kept:
             return CheckedBatch(outline, None)
         known = recall([(prompts[row], answers[row]) for row in kept])

@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import torch
 
 from ppotune.config import PPOConfig
-from ppotune.distributed.comm import Peers
+from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError, warn
 from ppotune.types import Assessment, stacked
 
 
 @dataclass(frozen=True)
-class Outline:
+class BatchMeta:
     """What the other processes need to know of one's batch before any work is done."""
 
     groups: list[Hashable]
@@ -23,7 +23,7 @@ class Outline:
     """The rows that have a token to train on."""
 
 
-def check_outlines(config: PPOConfig, outlines: list[Outline], own: Outline) -> None:
+def check_outlines(config: PPOConfig, outlines: list[BatchMeta], own: BatchMeta) -> None:
     """Every process comes to the same verdict."""
     rows = sum(len(outline.kept) for outline in outlines)
     if not rows:
@@ -38,7 +38,7 @@ def check_outlines(config: PPOConfig, outlines: list[Outline], own: Outline) -> 
         warn(f"Rows {left_out} are left out, since their responses are empty or wholly masked.")
 
 
-def _require_company(estimator: str, outlines: list[Outline]) -> None:
+def _require_company(estimator: str, outlines: list[BatchMeta]) -> None:
     sizes = Counter(group for outline in outlines for group in outline.groups)
     for process, outline in enumerate(outlines):
         for row, group in enumerate(outline.groups):
@@ -51,14 +51,14 @@ def _require_company(estimator: str, outlines: list[Outline]) -> None:
                 )
 
 
-def joined(own: Assessment | None, peers: Peers, device: torch.device) -> Assessment:
+def joined(own: Assessment | None, comm: Comm, device: torch.device) -> Assessment:
     """The rows of all processes, in order. Only this one's keep their trunk states."""
-    if own is not None and peers.count == 1:
+    if own is not None and comm.world_size == 1:
         return own
     message = own and ([row.bare() for row in own.rollout.rows], own.tensors())
-    parts = peers.exchange_tensors("the end of scoring", message, device)
+    parts = comm.exchange_tensors("the end of scoring", message, device)
     if own is not None:
-        parts[peers.index] = list(own.rollout.rows), own.tensors()
+        parts[comm.rank] = list(own.rollout.rows), own.tensors()
     rows, tensors = zip(*filter(None, parts), strict=True)
     columns = [stacked(column) for column in zip(*tensors, strict=True)]
     return Assessment.of([row for some in rows for row in some], columns)

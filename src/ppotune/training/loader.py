@@ -9,7 +9,7 @@ import torch
 from accelerate.utils import send_to_device
 from torch.utils.data import DataLoader, IterableDataset
 
-from ppotune.distributed.comm import Peers
+from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError, warn
 
 Collator = Callable[[list[Any]], Any]
@@ -42,18 +42,18 @@ class Loader:
         batch_size: int,
         seed: int,
         device: torch.device,
-        peers: Peers,
+        comm: Comm,
     ) -> None:
-        self.dataset, self.collate_fn, self._peers = dataset, collator or collate_as_lists, peers
+        self.dataset, self.collate_fn, self._comm = dataset, collator or collate_as_lists, comm
         self._is_stream = isinstance(dataset, IterableDataset)
         self.batch_size = batch_size
         if not self._is_stream:
-            self.batch_size = _fitting_size(dataset, batch_size, peers.count)
+            self.batch_size = _fitting_size(dataset, batch_size, comm.world_size)
         self._seed, self._device = seed, device
         self._epoch, self._batches_given, self._resuming = -1, 0, False
 
     def __len__(self) -> int:
-        return len(self.dataset) // (self.batch_size * self._peers.count)
+        return len(self.dataset) // (self.batch_size * self._comm.world_size)
 
     def __iter__(self) -> Iterator[Any]:
         if not self._resuming:
@@ -62,8 +62,8 @@ class Loader:
         return self._counted(self._remaining_batches())
 
     def _remaining_batches(self) -> Iterator[Any]:
-        size = self.batch_size * self._peers.count
-        own = self._peers.share(size)
+        size = self.batch_size * self._comm.world_size
+        own = self._comm.share(size)
         # Its own generator keeps DataLoader from drawing on the global random state.
         options: Any = {"drop_last": True, "generator": torch.Generator()}
         if self._is_stream:

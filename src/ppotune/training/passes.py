@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ppotune.config import PPOConfig
-from ppotune.forward.batching import Group
-from ppotune.forward.packing import sent
+from ppotune.forward.batching import MicroBatch
+from ppotune.forward.packing import to_device
 from ppotune.forward.scorer import Scorer, TokenScores
 from ppotune.training.terms import Targets, Terms
 from ppotune.types import Experience, Row
@@ -58,19 +58,19 @@ class BudgetedPasses:
         return [partial(self._run, experience, group, mask, weights) for group in groups]
 
     def _run(
-        self, experience: Experience, group: Group, mask: Tensor, weights: Tensor
+        self, experience: Experience, group: MicroBatch, mask: Tensor, weights: Tensor
     ) -> tuple[Tensor, Seen]:
         config, device = self.config, weights.device
         rows, columns = group.cells(mask.device)
         trained = mask[rows, columns].nonzero().squeeze(1)
-        cells = sent(rows[trained], device), sent(columns[trained], device)
-        trained = sent(trained, device)
+        cells = to_device(rows[trained], device), to_device(columns[trained], device)
+        trained = to_device(trained, device)
         scores = self.scorer.score(group, trains_entropy=bool(config.entropy_coef))
         now = TokenScores(*(column.to(device)[trained] for column in scores))
         terms = Terms.of(config, experience.kl_coef, now, Targets.at(cells, experience, weights))
         return terms.weighted(terms.loss), Seen(terms.detached(), {})
 
     def idle(self) -> Tensor:
-        filler = Group([0], [Row((1,), (1,))], packed=False)
+        filler = MicroBatch([0], [Row((1,), (1,))], packed=False)
         scores = self.scorer.score(filler, trains_entropy=False)
         return 0 * (scores.logprobs + scores.values).sum()

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ppotune.config import PPOConfig
-from ppotune.distributed.comm import Peers
+from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError, warn
 from ppotune.models.wrappers import PreTrainedModelWrapper
 
@@ -15,7 +15,7 @@ from ppotune.models.wrappers import PreTrainedModelWrapper
 class BestPublisher:
     config: PPOConfig
     model: PreTrainedModelWrapper
-    peers: Peers
+    comm: Comm
     best_score: float = -math.inf
 
     def __post_init__(self) -> None:
@@ -32,7 +32,7 @@ class BestPublisher:
         options: dict[str, Any] = self.config.push_to_hub_if_best_kwargs
         if not options or steps_done % self.config.compare_steps or mean_score <= self.best_score:
             return
-        if all(self.peers.together("a push", lambda: self._pushed(options))):
+        if all(self.comm.together("a push", lambda: self._pushed(options))):
             self.best_score = mean_score
 
     def _pushed(self, options: dict[str, Any]) -> bool:

@@ -25,7 +25,7 @@ from ppotune.training.bias import warn_of_biased_sampling
 from ppotune.training.checkpoint import Checkpoint
 from ppotune.training.estimator import Estimator
 from ppotune.training.generation import Generator
-from ppotune.training.inputs import Given, InputChecker, Limits
+from ppotune.training.inputs import InputChecker, Limits, StepInputs
 from ppotune.training.joining import check_outlines, joined
 from ppotune.training.loader import Collator, Loader
 from ppotune.training.metrics import Statistics, Stopwatch, step_statistics
@@ -92,19 +92,19 @@ class PPOTrainer:
         assembly.check_value_model(value_model, config, model, ref_model)
         check_optimizer(config, optimizer, lr_scheduler, model, value_model)
         self._runtime = runtime = Runtime(config, tracker_names(config))
-        self._peers = peers = runtime.peers
-        set_seed(peers.own_seed(config.seed))
+        self._comm = comm = runtime.comm
+        set_seed(comm.own_seed(config.seed))
 
         self.config, self.model, self.tokenizer = config, model, tokenizer
         self.accelerator, self.current_device = runtime.accelerator, runtime.device
-        config.world_size, self.is_distributed = peers.count, peers.count > 1
+        config.world_size, self.is_distributed = comm.world_size, comm.world_size > 1
         self.is_peft_model = config.is_peft_model = model.is_peft_model
         self.is_encoder_decoder = config.is_encoder_decoder = model.is_encoder_decoder
         self.dataset = dataset
         self.dataloader: Loader | None = None
         if dataset is not None:
             self.dataloader = Loader(
-                dataset, data_collator, config.batch_size, config.seed, runtime.device, peers
+                dataset, data_collator, config.batch_size, config.seed, runtime.device, comm
             )
 
         others = (ref_model, value_model, num_shared_layers)
@@ -137,7 +137,7 @@ class PPOTrainer:
         )
         self._estimator = Estimator(config)
         self._updater = Updater(config, scorer, backend, torch.Generator().manual_seed(config.seed))
-        self._publisher = BestPublisher(config, self.model, self._peers)
+        self._publisher = BestPublisher(config, self.model, self._comm)
         self._tracking = Tracking(config, self.accelerator, notices)
         self._steps = 0
         self.model.training_notes = TrainingNotes(self.tokenizer, public_settings(config))
@@ -186,7 +186,7 @@ class PPOTrainer:
         """
         options = length_sampler, batch_size, return_prompt, generate_ref_response
         # Only processes that hold shards of the weights sample together.
-        with self._peers.sharing_failures() if self._backend.shards_weights else nullcontext():
+        with self._comm.sharing_failures() if self._backend.shards_weights else nullcontext():
             return self._generator(query_tensor, *options, generation_kwargs)
 
     def step(
@@ -212,12 +212,12 @@ class PPOTrainer:
                 A row that this policy drew may have None.
         """
         timed = Stopwatch()
-        given = Given(queries, responses, scores, response_masks, group_ids, sampling_logprobs)
-        with self._peers.sharing_failures(may_block_others=False):
+        given = StepInputs(queries, responses, scores, response_masks, group_ids, sampling_logprobs)
+        with self._comm.sharing_failures(may_block_others=False):
             stages = self._stages()
             rollout = self._checked_rollout(given)
         self._memory.drop_trained_copies()
-        with self._peers.sharing_failures(), self._scorer.active():
+        with self._comm.sharing_failures(), self._scorer.active():
             with timed("forward_pass"):
                 old = self._assessed(rollout, stages)
             warn_of_biased_sampling(old, self._notices)
@@ -242,16 +242,16 @@ class PPOTrainer:
         self._finish_step(stats["objective/kl"], mean_score, len(old.rollout.rows))
         return stats | timed.statistics()
 
-    def _checked_rollout(self, given: Given) -> Rollout | None:
+    def _checked_rollout(self, given: StepInputs) -> Rollout | None:
         """This process's rows, if it has any to train on."""
-        config, peers = self.config, self._peers
+        config, comm = self.config, self._comm
         config.check()
         assembly.require_unchanged(config, self._scorer, self.model, self.ref_model)
         if given.group_ids is not None and not config.compares_in_groups:
             self._notices.warn("groups", "group_ids has an effect only under grpo and rloo.")
         recall = partial(self._memory.recall, temperature=config.temperature)
-        batch = self._checker.batch(given, recall, peers.index, self.current_device)
-        outlines = peers.exchange("step", batch.outline)
+        batch = self._checker.batch(given, recall, comm.rank, self.current_device)
+        outlines = comm.exchange("step", batch.outline)
         check_outlines(config, outlines, batch.outline)
         everyones = [score for outline in outlines for score in outline.scores]
         self._tracking.note_scores(batch.outline.scores, everyones)
@@ -269,7 +269,7 @@ class PPOTrainer:
             if rollout is not None:
                 work = partial(stages.assess, rollout)
                 own = work() if backend.shards_weights else scorer.within_memory(work)
-        return joined(own, self._peers, self.current_device)
+        return joined(own, self._comm, self.current_device)
 
     def _after_update(self) -> bool:
         """Called after each optimizer update. False ends the step there."""
@@ -326,13 +326,13 @@ class PPOTrainer:
         Args:
             extra: Your own loop's state, of plain values and tensors. Loading gives it back.
         """
-        self._peers.require_all("save_checkpoint", "Each process has a state of its own")
-        state.capture(self, extra).write(Path(directory), self._peers)
+        self._comm.require_all("save_checkpoint", "Each process has a state of its own")
+        state.capture(self, extra).write(Path(directory), self._comm)
 
     def load_checkpoint(self, directory: str | os.PathLike[str]) -> Any:
         """Restore a trainer that is built like the one that saved. Gives back `extra`."""
-        with self._peers.sharing_failures(may_block_others=False):
-            checkpoint = Checkpoint.read(Path(directory), self._peers)
+        with self._comm.sharing_failures(may_block_others=False):
+            checkpoint = Checkpoint.read(Path(directory), self._comm)
             state.check_fit(self, checkpoint)
-        self._peers.exchange("load_checkpoint", None)
+        self._comm.exchange("load_checkpoint", None)
         return state.restore(self, checkpoint)

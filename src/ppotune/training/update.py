@@ -84,7 +84,7 @@ class Updater:
             with backend.accelerator.autocast():
                 retrying = backend.can_repeat_passes
                 own = self.scorer.within_memory(accumulate) if retrying else accumulate()
-            by_process = backend.peers.exchange_tensors("the end of an update", own, device)
+            by_process = backend.comm.exchange_tensors("the end of an update", own, device)
             seen = Seen.joined([each for passes in by_process for each in passes])
             figures = seen.terms.figures(self.config) | seen.reported
             return Update(seen.terms, figures, self._apply(seen.terms))
@@ -104,7 +104,7 @@ class Updater:
         by_sequence = self.config.loss_averaging == "sequence"
         weights = torch.zeros_like(experience.advantages)
         weights[rows] = token_weights(rollout.mask[rows], by_sequence=by_sequence)
-        own = [row for row in rows if rollout.rows[row].owner == backend.peers.index]
+        own = [row for row in rows if rollout.rows[row].owner == backend.comm.rank]
         seen: list[Seen] = []
 
         def run(work: Callable[[], tuple[Tensor, Seen]]) -> Tensor:

@@ -90,17 +90,17 @@ def train(
     if resume_from and Path(resume_from).resolve().parent == folder.path.resolve():
         settings.resume, settings.overwrite = True, False
     remedy = 'set train.trainer_kwargs={"resume": True} or {"overwrite": True}'
-    peers = Runtime(settings, trackers=[]).peers
-    peers.on_main("the start of a run", lambda: folder.check(settings, remedy))
+    comm = Runtime(settings, trackers=[]).comm
+    comm.on_main("the start of a run", lambda: folder.check(settings, remedy))
 
     training = PromptSet.load(prompts, "prompts", RowReader())
     evaluation = training.first(config.train.batch_size)
     if eval_prompts is not None:
         evaluation = PromptSet.load(eval_prompts, "eval_prompts", RowReader())
-    if metric_fn is not None and peers.is_main:
+    if metric_fn is not None and comm.is_main:
         check_signature(metric_fn, "metric_fn", training.columns | evaluation.columns)
     # On the other processes, scripts pass any true value in the function's place.
-    reward = Reward.build(reward_fn, settings, training.columns) if peers.is_main else None
+    reward = Reward.build(reward_fn, settings, training.columns) if comm.is_main else None
 
     set_seed(settings.seed)
     policy, tokenizer = _load(config, settings)
@@ -127,7 +127,7 @@ def train(
     try:
         run.run()
     finally:
-        if rollouts and peers.is_main and (folder.path / SAMPLES).is_file():
+        if rollouts and comm.is_main and (folder.path / SAMPLES).is_file():
             Path(rollouts).mkdir(parents=True, exist_ok=True)
             with suppress(shutil.SameFileError):
                 shutil.copy(folder.path / SAMPLES, rollouts)
