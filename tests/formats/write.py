@@ -1,6 +1,6 @@
 """Writes what users store, as this version does, into a new folder beside this file.
 
-    PYTHONPATH=tests python tests/formats/write.py v2
+    PYTHONPATH=tests/support python tests/formats/write.py v2
 
 Run it when a format changes, and never write an existing folder again: test_formats.py shows that
 later versions still open each of them.

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 from ppotune.errors import InputError
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ppotune.errors.PPOWarning")]
-SCRIPT = launching.TESTS / "launched.py"
+SCRIPT = launching.SUPPORT / "launched.py"
 EVERYTHING = [*launched.CASES, "sampling", "resuming", "bad_input", "overflow", "main_alone"]
 EVERYTHING += ["warm_up_with_adam", "whole_run", "trlx_script"]
 # Every pass is slow there, and the trlX script takes the same loop.

@@ -7,8 +7,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-TESTS = Path(__file__).parent
-TEMPLATES = TESTS.parent / "examples" / "accelerate_configs"
+SUPPORT = Path(__file__).parent
+TEMPLATES = SUPPORT.parents[1] / "examples" / "accelerate_configs"
 OFFLOAD = ["--offload_optimizer_device", "cpu"]
 MODES = {
     "ddp": ("multi_gpu", "no", []),
@@ -36,7 +36,7 @@ def start(mode, *arguments, port=None, flags=(), joins_cpus=True):
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(TESTS), os.environ.get("PYTHONPATH")])),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(SUPPORT), os.environ.get("PYTHONPATH")])),
     }
     if template == "multi_gpu" and joins_cpus:
         environment["ACCELERATE_USE_CPU"] = "true"

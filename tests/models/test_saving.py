@@ -13,7 +13,7 @@ from ppotune import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWith
 from ppotune.errors import PPOWarning
 
 Causal = AutoModelForCausalLMWithValueHead
-RECORDED = Path(__file__).with_name("recorded")
+RECORDED = Path(__file__).parents[1] / "recorded"
 
 
 @pytest.fixture

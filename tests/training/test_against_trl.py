@@ -11,7 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from ppotune import AutoModelForCausalLMWithValueHead
 
-RECORDED = Path(__file__).with_name("recorded")
+RECORDED = Path(__file__).parents[1] / "recorded"
 CASES = json.loads((RECORDED / "trl_steps.json").read_text())
 
 

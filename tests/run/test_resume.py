@@ -100,6 +100,7 @@ def whole(model_folder, tmp_path_factory):
 # The child imports once and forks a run for each moment, since imports take most of the time.
 KILLED_RUNS = """
 import os, pathlib, signal, sys
+sys.path.append("../support")
 import torch, runs, test_resume
 from ppotune.run import api, charts, folder
 from ppotune.training import checkpoint, update
