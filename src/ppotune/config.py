@@ -7,20 +7,21 @@ import sys
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
 from pathlib import Path
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from ppotune.errors import InputError
 from ppotune.rules import (
-    COUNT,
-    DICT,
-    FRACTION,
-    LIMIT,
     POSITIVE,
-    SEED,
-    SWITCH,
-    WEIGHT,
-    WHOLE,
-    enforce_all,
+    Count,
+    Fraction,
+    Limit,
+    Options,
+    Positive,
+    Seed,
+    Switch,
+    Weight,
+    Whole,
+    check_fields,
     one_of,
 )
 
@@ -51,26 +52,6 @@ class FastPath(StrEnum):
     FUSED_OPTIMIZER = "fused_optimizer"
 
 
-_RULES = {
-    COUNT: "batch_size gradient_accumulation_steps ppo_epochs compare_steps",
-    COUNT.or_none(): "mini_batch_size forward_batch_size token_budget",
-    POSITIVE: "steps horizon target",
-    WHOLE: "critic_warmup_steps num_value_layers",
-    POSITIVE.or_none(): "temperature value_learning_rate",
-    FRACTION: "gamma lam",
-    LIMIT: "cliprange cliprange_value ratio_threshold target_kl max_importance_weight",
-    LIMIT.or_none(): "max_grad_norm score_clip cliprange_high",
-    WEIGHT: "learning_rate vf_coef init_kl_coef entropy_coef",
-    SWITCH: "whiten_rewards adap_kl_ctrl early_stopping use_score_scaling use_score_norm "
-    "gradient_checkpointing optimize_device_cache fast_paths scale_by_group_std",
-    SWITCH.or_none(): "kl_in_loss",
-    SEED: "seed",
-    one_of(get_args(KLPenalty)): "kl_penalty",
-    one_of(get_args(AdvantageEstimator)): "advantage_estimator",
-    one_of(get_args(LossAveraging)): "loss_averaging",
-    DICT: "tracker_kwargs project_kwargs accelerator_kwargs push_to_hub_if_best_kwargs",
-    one_of(list(FastPath)).each(): "disabled_fast_paths",
-}
 _NEED_A_CRITIC = ("critic_warmup_steps", "value_learning_rate", "num_value_layers")
 _READ_BY = {
     "lam": ("gae",),
@@ -98,122 +79,122 @@ def _script_name() -> str:
 class PPOConfig:
     """The settings of a `PPOTrainer`."""
 
-    batch_size: int = 128
+    batch_size: Count = 128
     """Rows in one PPO step, on each process."""
-    mini_batch_size: int | None = None
+    mini_batch_size: Count | None = None
     """Rows in one optimizer update, before accumulation. Unset: the largest size up to 128 that
     fits the batch evenly."""
-    gradient_accumulation_steps: int = 1
+    gradient_accumulation_steps: Count = 1
     """Minibatches in one optimizer update."""
-    ppo_epochs: int = 4
+    ppo_epochs: Count = 4
     """Passes over each batch."""
-    forward_batch_size: int | None = None
+    forward_batch_size: Count | None = None
     """The old name of mini_batch_size."""
-    steps: int = 20000
+    steps: Annotated[int, POSITIVE] = 20000
     """Rows to train on in all."""
 
-    learning_rate: float = 1.41e-5
+    learning_rate: Weight = 1.41e-5
     """The rate of the default optimizer, Adam."""
     advantage_estimator: AdvantageEstimator = "gae"
     """gae trains a critic. grpo and rloo compare responses to the same prompt, and reinforce++
     compares across the batch."""
-    scale_by_group_std: bool = True
+    scale_by_group_std: Switch = True
     """Under grpo, divide each advantage by its group's standard deviation."""
-    gamma: float = 1.0
+    gamma: Fraction = 1.0
     """The discount for each token."""
-    lam: float = 0.95
+    lam: Fraction = 0.95
     """The lambda of generalised advantage estimation."""
-    cliprange: float = 0.2
+    cliprange: Limit = 0.2
     """How far a token's probability ratio may move from 1 and still earn."""
-    cliprange_high: float | None = None
+    cliprange_high: Limit | None = None
     """The same for ratios above 1. Unset: cliprange."""
-    cliprange_value: float = 0.2
+    cliprange_value: Limit = 0.2
     """How far a value may move from its old estimate and still earn."""
-    vf_coef: float = 0.1
+    vf_coef: Weight = 0.1
     """The weight of the value loss."""
-    entropy_coef: float = 0.0
+    entropy_coef: Weight = 0.0
     """The weight of a bonus for the policy's entropy."""
     loss_averaging: LossAveraging = "token"
     """What counts equally in the loss: each token, or each response."""
-    max_importance_weight: float = 2.0
+    max_importance_weight: Limit = 2.0
     """The most that a token may weigh when step is given sampling_logprobs."""
-    max_grad_norm: float | None = None
+    max_grad_norm: Limit | None = None
     """Clip the gradient of every update to this norm."""
-    ratio_threshold: float = 10.0
+    ratio_threshold: Limit = 10.0
     """Skip an update whose mean probability ratio is above this."""
-    whiten_rewards: bool = False
+    whiten_rewards: Switch = False
     """Scale the per-token rewards to unit variance, keeping their mean."""
-    temperature: float | None = None
+    temperature: Positive | None = None
     """The temperature to sample at where a call names none, and to score responses at that were
     sampled elsewhere."""
 
-    critic_warmup_steps: int = 0
+    critic_warmup_steps: Whole = 0
     """Steps at the start in which only the critic trains."""
-    value_learning_rate: float | None = None
+    value_learning_rate: Positive | None = None
     """The rate of the critic's own weights. Unset: learning_rate."""
-    num_value_layers: int = 0
+    num_value_layers: Whole = 0
     """Give the critic its own copy of this many top blocks."""
 
-    adap_kl_ctrl: bool = True
+    adap_kl_ctrl: Switch = True
     """Steer the KL coefficient so that KL approaches target."""
-    init_kl_coef: float = 0.2
+    init_kl_coef: Weight = 0.2
     """The KL coefficient at the start."""
     kl_penalty: KLPenalty = "kl"
     """The penalty for each token: the log-ratio to the reference, its size, half its square, the
     k3 estimator, or the exact KL over the vocabulary."""
-    kl_in_loss: bool | None = None
+    kl_in_loss: Switch | None = None
     """Add the penalty to the loss instead of taking it off the reward. Unset: only under grpo."""
-    target: float = 6.0
+    target: Positive = 6.0
     """The KL of a response that the adaptive controller aims at."""
-    horizon: float = 10000.0
+    horizon: Positive = 10000.0
     """Rows over which the adaptive controller moves the coefficient by about a fifth."""
-    early_stopping: bool = False
+    early_stopping: Switch = False
     """End a step's epochs once KL from the old policy is above 1.5 times target_kl."""
-    target_kl: float = 1.0
+    target_kl: Limit = 1.0
     """The KL of a token that early stopping allows."""
 
-    use_score_scaling: bool = False
+    use_score_scaling: Switch = False
     """Divide scores by their running standard deviation."""
-    use_score_norm: bool = False
+    use_score_norm: Switch = False
     """With use_score_scaling, subtract the running mean too."""
-    score_clip: float | None = None
+    score_clip: Limit | None = None
     """Clamp scores to plus or minus this, after scaling."""
 
-    token_budget: int | None = None
+    token_budget: Count | None = None
     """Tokens in one forward pass: it sets peak memory and leaves the update as it is. Unset: 768
     on a CPU, 4096 elsewhere."""
-    gradient_checkpointing: bool = False
+    gradient_checkpointing: Switch = False
     """Recompute each block in the backward pass instead of keeping its activations."""
-    optimize_device_cache: bool = False
+    optimize_device_cache: Switch = False
     """Hand cached device memory back after each step."""
     optimize_cuda_cache: bool | None = None
     """The old name of optimize_device_cache."""
-    fast_paths: bool = True
+    fast_paths: Switch = True
     """Use every optimisation that passes its probe on this model."""
-    disabled_fast_paths: list[str] = field(default_factory=list)
+    disabled_fast_paths: list[Annotated[str, one_of(list(FastPath))]] = field(default_factory=list)
     """Names of single optimisations to leave off."""
 
     log_with: str | None = None
     """An accelerate tracker, such as tensorboard or wandb."""
     tracker_project_name: str = "ppotune"
     """The project that the tracker files the run under."""
-    tracker_kwargs: dict[str, Any] = field(default_factory=dict)
+    tracker_kwargs: Options = field(default_factory=dict)
     """Options for starting each tracker, by tracker name."""
-    project_kwargs: dict[str, Any] = field(default_factory=dict)
+    project_kwargs: Options = field(default_factory=dict)
     """Options of accelerate's ProjectConfiguration, such as logging_dir."""
-    accelerator_kwargs: dict[str, Any] = field(default_factory=dict)
+    accelerator_kwargs: Options = field(default_factory=dict)
     """Options of accelerate's Accelerator."""
     exp_name: str = field(default_factory=_script_name)
     """The experiment's name, logged with the settings."""
     task_name: str | None = None
     """The task's name, logged with the settings."""
 
-    push_to_hub_if_best_kwargs: dict[str, Any] = field(default_factory=dict)
+    push_to_hub_if_best_kwargs: Options = field(default_factory=dict)
     """Push to the Hub with these options whenever the mean score is the best so far."""
-    compare_steps: int = 1
+    compare_steps: Count = 1
     """Steps between those comparisons."""
 
-    seed: int = 0
+    seed: Seed = 0
     """Seeds Python, NumPy and torch when the trainer is built."""
     model_name: str | None = "gpt2"
     """For a script's own use."""
@@ -280,7 +261,7 @@ class PPOConfig:
 
     def check_each_field(self) -> None:
         """The checks that hold for a field whatever the others are."""
-        enforce_all(_RULES, self)
+        check_fields(self)
 
     def check_horizon(self, rows: int) -> None:
         """Raise if one step on this many rows could take the KL coefficient to zero or below."""

@@ -1,10 +1,11 @@
 """What a setting may be, and the error when it is not."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral, Real
-from typing import Any
+from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
 
 from ppotune.errors import InputError
 
@@ -55,14 +56,42 @@ TEXT = Rule("text", lambda value: isinstance(value, str))
 DICT = Rule("a dict", lambda value: isinstance(value, dict))
 SEED = Rule("a whole number from 0 to 2**32 - 1", lambda v: is_whole(v) and 0 <= v < 2**32)
 
+# A setting's annotation is its rule, so that the two cannot drift apart.
+Count = Annotated[int, COUNT]
+Whole = Annotated[int, WHOLE]
+Seed = Annotated[int, SEED]
+Finite = Annotated[float, FINITE]
+Positive = Annotated[float, POSITIVE]
+Fraction = Annotated[float, FRACTION]
+Limit = Annotated[float, LIMIT]
+Weight = Annotated[float, WEIGHT]
+Switch = Annotated[bool, SWITCH]
+Text = Annotated[str, TEXT]
+Options = Annotated[dict[str, Any], DICT]
 
-def enforce_all(rules: Mapping[Rule, str], settings: object) -> None:
-    """`rules` gives, for each rule, the names of the fields that it holds for.
 
-    A field whose default is None may be left at that.
-    """
-    for rule, names in rules.items():
-        for name in names.split():
-            is_unset = getattr(settings, name) is getattr(type(settings), name, ...) is None
-            if not is_unset:
-                rule.enforce(name, getattr(settings, name))
+def _rule_of(annotation: Any) -> Rule | None:
+    """The rule of a `Literal` or of one of the types above, also in a list or beside None."""
+    origin, arguments = get_origin(annotation), get_args(annotation)
+    if origin is Annotated:
+        return next((each for each in arguments if isinstance(each, Rule)), None)
+    if origin is Literal:
+        return one_of(arguments)
+    inner = _rule_of(arguments[0]) if arguments else None
+    if inner is None:
+        return None
+    return inner.each() if origin is list else inner.or_none()
+
+
+@cache
+def _rules_of(kind: type) -> dict[str, Rule]:
+    # Not from the dataclass's fields, whose types HfArgumentParser overwrites.
+    annotations = get_type_hints(kind, include_extras=True)
+    return {name: rule for name, hint in annotations.items() if (rule := _rule_of(hint))}
+
+
+def check_fields(settings: Any) -> None:
+    """Raise unless each field keeps the rule in its annotation."""
+    kind: type = type(settings)
+    for name, rule in _rules_of(kind).items():
+        rule.enforce(name, getattr(settings, name))

@@ -1,11 +1,21 @@
 """The settings of a whole run. Imports no torch, so the command line can read it."""
 
 from dataclasses import dataclass, field, fields
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
 from ppotune.config import PPOConfig
 from ppotune.errors import InputError
-from ppotune.rules import COUNT, DICT, FINITE, SWITCH, TEXT, WEIGHT, WHOLE, enforce_all, one_of
+from ppotune.rules import (
+    POSITIVE,
+    Count,
+    Finite,
+    Options,
+    Positive,
+    Switch,
+    Text,
+    Weight,
+    Whole,
+)
 
 Side = Literal["left", "right"]
 RewardForm = Literal["probability", "log_odds"]
@@ -19,24 +29,6 @@ FOR_SCRIPTS = {
     "remove_unused_columns": None,
 }
 """Fields of PPOConfig that only a script's own loop reads, and what a run has in their place."""
-_RULES = {
-    TEXT.or_none(): "model prompts eval_prompts output_dir prompt_column prompt_template "
-    "reward_model reward_label metric_fn value_model",
-    COUNT: "max_new_tokens reward_batch_size lora_rank eval_every",
-    COUNT.or_none(): "iterations samples_per_prompt max_prompt_tokens checkpoint_every "
-    "keep_checkpoints",
-    WHOLE: "warmup",
-    WHOLE.or_none(): "num_layers_unfrozen eval_size",
-    WEIGHT: "unfinished_penalty",
-    SWITCH: "lora keep_best resume overwrite trust_remote_code progress reward_on_main",
-    one_of(get_args(Side)): "truncation_side reward_truncation_side",
-    one_of(get_args(RewardForm)): "reward_form",
-    one_of(get_args(OptimizerName)): "optimizer",
-    one_of(get_args(ScheduleName)): "schedule",
-    TEXT.each(): "reward stop_sequences",
-    FINITE.each(): "reward_weights",
-    DICT: "optimizer_kwargs generation_kwargs",
-}
 _DEFAULT_GROUP_SIZE = 4
 _SET_BY_THE_RUN = {"num_return_sequences", "max_new_tokens", "max_length"}
 _NEEDS = {
@@ -58,90 +50,90 @@ _EXCLUSIVE = (
 class _Run:
     """Apart from PPOConfig only so that these fields come first in --help."""
 
-    model: str | None = None
+    model: Text | None = None
     """Required: the model to tune, as a Hub name or a folder."""
-    prompts: str | None = None
+    prompts: Text | None = None
     """Required: a text, CSV, TSV, JSON, JSON Lines or Parquet file, or a Hub data set's name."""
-    output_dir: str | None = None
+    output_dir: Text | None = None
     """Required: where the tuned model, the logs and the report go."""
-    reward: list[str] = field(default_factory=list)
+    reward: list[Text] = field(default_factory=list)
     """Reward functions, each as FILE.py:FUNCTION."""
-    reward_model: str | None = None
+    reward_model: Text | None = None
     """A sequence classifier to use as a reward: a Hub name or a folder."""
-    reward_label: str | None = None
+    reward_label: Text | None = None
     """The classifier's label to reward."""
     reward_form: RewardForm = "probability"
     """What that label earns. Its log-odds still tell good from better."""
-    reward_batch_size: int = 16
+    reward_batch_size: Count = 16
     """Texts that the classifier reads at once."""
     reward_truncation_side: Side = "left"
     """Where a text is cut that is too long for the classifier."""
-    reward_weights: list[float] = field(default_factory=list)
+    reward_weights: list[Finite] = field(default_factory=list)
     """A weight for each reward in the sum: the classifier's first, then the functions'."""
-    unfinished_penalty: float = 0.0
+    unfinished_penalty: Weight = 0.0
     """Taken off the score of a reply that reaches max_new_tokens without ending."""
-    reward_on_main: bool = False
+    reward_on_main: Switch = False
     """With several processes, the main one alone loads the reward and judges the replies of all."""
 
-    iterations: int | None = None
+    iterations: Count | None = None
     """Batches to train on. Unset: as many as it takes to see `steps` rows."""
-    samples_per_prompt: int | None = None
+    samples_per_prompt: Count | None = None
     """Replies to each prompt in a batch. Unset: 4 under grpo and rloo, and otherwise 1."""
-    max_new_tokens: int = 32
+    max_new_tokens: Count = 32
     """The longest reply."""
-    stop_sequences: list[str] = field(default_factory=list)
+    stop_sequences: list[Text] = field(default_factory=list)
     """Texts that end a reply."""
-    generation_kwargs: dict[str, Any] = field(default_factory=dict)
+    generation_kwargs: Options = field(default_factory=dict)
     """Further options for sampling, as transformers names them."""
-    num_layers_unfrozen: int | None = None
+    num_layers_unfrozen: Whole | None = None
     """Train only this many top blocks. Unset: all weights."""
-    lora: bool = False
+    lora: Switch = False
     """Train a LoRA adapter instead of the model's own weights."""
-    lora_rank: int = 16
+    lora_rank: Count = 16
     """The adapter's rank."""
-    value_model: str | None = None
+    value_model: Text | None = None
     """A separate critic: a language model or a causal reward model, with the policy's tokenizer."""
-    trust_remote_code: bool = False
+    trust_remote_code: Switch = False
     """Let the model and the classifier run code from their repositories."""
 
-    prompt_column: str | None = None
+    prompt_column: Text | None = None
     """The column that holds the prompts. Unset: prompt, messages or instruction."""
-    prompt_template: str | None = None
+    prompt_template: Text | None = None
     """Makes each prompt from its row's columns, as in 'Q: {question} A:'."""
-    max_prompt_tokens: int | None = None
+    max_prompt_tokens: Count | None = None
     """Longer prompts are cut, as are those that leave the reply no room in the model's context."""
     truncation_side: Side = "left"
     """Where a long prompt is cut."""
 
-    eval_prompts: str | None = None
+    eval_prompts: Text | None = None
     """Prompts to evaluate on, in any form that `prompts` takes."""
-    eval_size: int | None = None
+    eval_size: Whole | None = None
     """Prompts to hold out for evaluation; 0 turns it off. Unset: a tenth, and at most 64."""
-    eval_every: int = 10
+    eval_every: Count = 10
     """Iterations between evaluations, beside those at the start and the end."""
-    metric_fn: str | None = None
+    metric_fn: Text | None = None
     """A function that gives more figures at each evaluation, as FILE.py:FUNCTION."""
-    keep_best: bool = True
+    keep_best: Switch = True
     """Keep the model with the best evaluation reward in the folder best."""
 
     optimizer: OptimizerName = "adam"
     """The 8-bit optimizers and Lion come from bitsandbytes."""
-    optimizer_kwargs: dict[str, Any] = field(default_factory=dict)
+    optimizer_kwargs: Options = field(default_factory=dict)
     """Further options of the optimizer, such as weight_decay."""
     schedule: ScheduleName = "constant"
     """How the learning rate falls to 0 over the run, if it does."""
-    warmup: int = 0
+    warmup: Whole = 0
     """Iterations over which the learning rate first rises."""
 
-    checkpoint_every: int | None = None
+    checkpoint_every: Count | None = None
     """Iterations between checkpoints. Unset: only when the run is stopped."""
-    keep_checkpoints: int | None = 2
+    keep_checkpoints: Count | None = 2
     """Older checkpoints are deleted. None keeps all."""
-    resume: bool = False
+    resume: Switch = False
     """Go on from the newest checkpoint in output_dir."""
-    overwrite: bool = False
+    overwrite: Switch = False
     """Replace the run that output_dir holds."""
-    progress: bool = True
+    progress: Switch = True
     """Show progress, and replies before and after, in the terminal."""
 
 
@@ -149,38 +141,34 @@ class _Run:
 class RunSettings(PPOConfig, _Run):
     """Tune a language model against a reward."""
 
-    reward_model: str | None = None
+    reward_model: Text | None = None
     """A sequence classifier to use as a reward: a Hub name or a folder."""
 
     # A run without tuning flags should learn, so these differ from PPOConfig's old defaults.
-    batch_size: int = 32
+    batch_size: Count = 32
     """Replies in one iteration, on each process."""
-    mini_batch_size: int | None = None
+    mini_batch_size: Count | None = None
     """Rows in one optimizer update, before accumulation. Unset: about half the batch."""
-    ppo_epochs: int = 2
+    ppo_epochs: Count = 2
     """Passes over each batch."""
-    steps: int = 1600
+    steps: Annotated[int, POSITIVE] = 1600
     """Replies to train on in all, on each process."""
-    learning_rate: float | None = None  # type: ignore[assignment]
+    learning_rate: Weight | None = None  # type: ignore[assignment]
     """Unset: 5e-4 for an adapter, 2e-4 for top blocks and 3e-5 for all weights, and less for a
     model that is wider than 768."""
-    init_kl_coef: float = 0.1
+    init_kl_coef: Weight = 0.1
     """The KL coefficient at the start."""
-    horizon: float = 2000.0
+    horizon: Positive = 2000.0
     """Rows over which the adaptive controller moves the coefficient by about a fifth."""
-    use_score_scaling: bool = True
+    use_score_scaling: Switch = True
     """Divide scores by their running standard deviation."""
-    use_score_norm: bool = True
+    use_score_norm: Switch = True
     """Subtract the running mean too. To turn use_score_scaling off, turn this off with it."""
 
     def _default_mini_batch_size(self) -> int:
         size = super()._default_mini_batch_size()
         is_whole_batch = size * self.gradient_accumulation_steps == self.batch_size
         return size // 2 if is_whole_batch and size % 2 == 0 else size
-
-    def check_each_field(self) -> None:
-        super().check_each_field()
-        enforce_all(_RULES, self)
 
     def check(self) -> None:
         super().check()
