@@ -19,6 +19,7 @@ from huggingface_hub import constants, hf_api
 from transformers.utils import hub as transformers_hub
 
 from ppotune import set_seed
+from ppotune.forward import head
 
 # Tiny models gain nothing from threads, and the tests run in parallel.
 torch.set_num_threads(1)
@@ -80,5 +81,5 @@ def at_a_tiny_scale(monkeypatch):
     monkeypatch.setattr("ppotune.forward.cpu._FEW_ROWS", 8)
     monkeypatch.setattr("ppotune.forward.cpu._MOST_PACKED_WEIGHTS", 6000)
     monkeypatch.setattr("ppotune.forward.cpu._PASSES_THAT_PAY_FOR_A_COPY", 2)
-    monkeypatch.setattr("ppotune.forward.attention._TILE", 4)
-    monkeypatch.setattr("ppotune.forward.attention._LARGEST_SHARE_OF_KEYS", 1)
+    monkeypatch.setattr("ppotune.forward.attention._PADDING_PAIRS", 0)
+    monkeypatch.setitem(head._LOGITS_IN_A_BLOCK, "cpu", 7 * tiny.VOCABULARY)

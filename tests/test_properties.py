@@ -103,7 +103,7 @@ def test_a_refused_call_changes_nothing(trained, batch, argument, row, junk):
             for value in each.values()
         ]
         tensors = torch.cat([tiny.weights(trained.model), *optimizer, torch.get_rng_state()])
-        return tensors.tolist(), trained.kl_ctl.value, trained._estimator.moments
+        return tensors.tolist(), trained.kl_ctl.value, trained._engine.moments
 
     arguments, before = [list(column) for column in zip(*batch, strict=True)], state()
     arguments[argument][row] = junk

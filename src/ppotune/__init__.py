@@ -4,7 +4,6 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from ppotune.compat.trainer import PPOTrainer
     from ppotune.config import PPOConfig
     from ppotune.core import set_seed
     from ppotune.envs.reward_model import RewardModel
@@ -17,6 +16,7 @@ if TYPE_CHECKING:
         PreTrainedModelWrapper,
     )
     from ppotune.run.api import TrainResult, train
+    from ppotune.trainer import PPOTrainer
 
 __all__ = [
     "SUPPORTED_ARCHITECTURES",
@@ -43,7 +43,7 @@ _HOMES = {
     "PPOWarning": "errors",
     "TrainResult": "run.api",
     "PPOConfig": "config",
-    "PPOTrainer": "compat.trainer",
+    "PPOTrainer": "trainer",
     "PreTrainedModelWrapper": "models.wrappers",
     "RewardModel": "envs.reward_model",
     "create_reference_model": "models.reference",

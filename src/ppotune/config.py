@@ -27,6 +27,7 @@ from ppotune.rules import (
 
 KLPenalty = Literal["kl", "abs", "mse", "k3", "full"]
 AdvantageEstimator = Literal["gae", "grpo", "rloo", "reinforce++"]
+PolicyLoss = Literal["ppo", "gspo", "cispo"]
 LossAveraging = Literal["token", "sequence"]
 _LARGEST_DEFAULT_MINI_BATCH = 128
 _SECRET = re.compile(r"((hub|hf|auth|use_auth|access|api)_)?token|.*(key|password|secret)")
@@ -37,21 +38,26 @@ class FastPath(StrEnum):
 
     BATCHING = "batching"
     PACKING = "packing"
+    FLASH_ATTENTION = "flash_attention"
     RESPONSE_HEAD = "response_head"
     CHUNKED_HEAD = "chunked_head"
     FROZEN_TRUNK = "frozen_trunk"
-    TILED_ATTENTION = "tiled_attention"
     LEAN_LAST_BLOCK = "lean_last_block"
-    CPU_PRODUCTS = "cpu_products"
+    CPU_MATMUL = "cpu_products"
     IN_PLACE_GRADIENTS = "in_place_gradients"
     FUSED_ACTIVATIONS = "fused_activations"
     DECODE_LOOP = "decode_loop"
-    PACKED_PREFILL = "packed_prefill"
+    HALF_WEIGHTS = "half_weights"
+    DECODE_KERNEL = "decode_kernel"
+    CUDA_GRAPHS = "cuda_graphs"
     KEPT_PREFIX = "kept_prefix"
     SAMPLE_REUSE = "sample_reuse"
+    SINGLE_PASS = "single_pass"
     FUSED_OPTIMIZER = "fused_optimizer"
 
 
+# Stored settings may name these, whose code is gone.
+_FAST_PATH_NAMES = [*FastPath, "tiled_attention", "packed_prefill"]
 _NEED_A_CRITIC = ("critic_warmup_steps", "value_learning_rate", "num_value_layers")
 _READ_BY = {
     "lam": ("gae",),
@@ -104,6 +110,9 @@ class PPOConfig:
     """The discount for each token."""
     lam: Fraction = 0.95
     """The lambda of generalised advantage estimation."""
+    policy_loss: PolicyLoss = "ppo"
+    """ppo clips each token's probability ratio, and gspo one ratio for the response. cispo caps the
+    ratio and uses it as a weight, so every token keeps a gradient."""
     cliprange: Limit = 0.2
     """How far a token's probability ratio may move from 1 and still earn."""
     cliprange_high: Limit | None = None
@@ -162,7 +171,7 @@ class PPOConfig:
 
     token_budget: Count | None = None
     """Tokens in one forward pass: it sets peak memory and leaves the update as it is. Unset: 768
-    on a CPU, 4096 elsewhere."""
+    on a CPU, and on a GPU what keeps it busy and fits its free memory."""
     gradient_checkpointing: Switch = False
     """Recompute each block in the backward pass instead of keeping its activations."""
     optimize_device_cache: Switch = False
@@ -171,8 +180,13 @@ class PPOConfig:
     """The old name of optimize_device_cache."""
     fast_paths: Switch = True
     """Use every optimisation that passes its probe on this model."""
-    disabled_fast_paths: list[Annotated[str, one_of(list(FastPath))]] = field(default_factory=list)
+    disabled_fast_paths: list[Annotated[str, one_of(_FAST_PATH_NAMES)]] = field(
+        default_factory=list
+    )
     """Names of single optimisations to leave off."""
+    torch_compile: Switch | None = None
+    """Compile the model's blocks, its head and the choice of tokens. Unset: on a GPU, if the run is
+    long enough to repay the minute that it takes."""
 
     log_with: str | None = None
     """An accelerate tracker, such as tensorboard or wandb."""
@@ -250,14 +264,23 @@ class PPOConfig:
                     'has none. Leave it out, or use "gae".'
                 )
 
-    def unread_settings(self) -> list[str]:
-        """Those that were changed, though this advantage estimator does not read them."""
-        return [
-            name
-            for name, readers in _READ_BY.items()
-            if self.advantage_estimator not in readers
-            and getattr(self, name) != getattr(type(self), name)
-        ]
+    def idle_settings(self) -> list[str]:
+        """A sentence on the settings that were changed, but have no effect beside the others."""
+        changed = {
+            n for n in (*_READ_BY, "target_kl") if getattr(self, n) != getattr(type(self), n)
+        }
+        estimator, sentences = self.advantage_estimator, []
+        if unread := [n for n in _READ_BY if n in changed and estimator not in _READ_BY[n]]:
+            sentences.append(
+                f'advantage_estimator="{estimator}" does not use {", ".join(unread)}. Leave those '
+                "at their defaults."
+            )
+        if "target_kl" in changed and not self.early_stopping:
+            sentences.append(
+                "target_kl has no effect without early_stopping=True. The KL that the adaptive "
+                "controller aims at is named target."
+            )
+        return sentences
 
     def check_each_field(self) -> None:
         """The checks that hold for a field whatever the others are."""
@@ -277,8 +300,14 @@ class PPOConfig:
 
     @property
     def wanted_paths(self) -> frozenset[FastPath]:
-        disabled = set(map(FastPath, self.disabled_fast_paths))
-        return frozenset(FastPath) - disabled if self.fast_paths else frozenset()
+        return frozenset(
+            p for p in FastPath if self.fast_paths and p not in self.disabled_fast_paths
+        )
+
+    @property
+    def clip_range(self) -> tuple[float, float]:
+        """How far below and above 1 a probability ratio may move."""
+        return self.cliprange, self.cliprange_high or self.cliprange
 
     @property
     def has_critic(self) -> bool:

@@ -1,97 +1,127 @@
-"""The records that flow through a step.
-
-Per-token tensors have the shape (rows, longest response). Entry [i, t] belongs to token t of
-response i, and entries past a response's end are zero.
-"""
+"""The records that flow from the sampler to the update."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from itertools import chain
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
 from torch.nn.functional import pad
+from torch.nn.utils.rnn import pad_sequence
 
 Tokens = tuple[int, ...]
 TrunkStates = tuple[Tensor, ...]
 """What the frozen blocks made of one row: a (tokens, hidden) tensor for each stack of blocks."""
+Metrics = dict[str, Any]
+"""Floats and NumPy arrays, by name."""
 
 
 @dataclass(frozen=True)
-class Recording:
-    """What the policy computed while it sampled a response: one entry for each token."""
-
-    logprobs: Tensor
-    values: Tensor
-
-
-@dataclass(frozen=True)
-class Row:
-    """A prompt and a response, with whatever is already known about them."""
+class Trajectory:
+    """A prompt and its response, with what the sampler knows about them."""
 
     prompt: Tokens
     response: Tokens
+    loss_mask: tuple[bool, ...] | None = None
+    """Which tokens of the response train. None means all."""
+    logprobs: Tensor | None = None
+    """The sampler's log-prob of each response token, before top-k and the like. On the CPU."""
     temperature: float = 1.0
+    finish_reason: Literal["stop", "length"] | None = None
+    policy_version: int | None = None
+    """Which weights drew it. None means another policy's, which importance weights correct for."""
     biases: tuple[str, ...] = ()
     """The options that made sampling depart from the policy's own distribution."""
-    recording: Recording | None = None
+    values: Tensor | None = None
+    """Given only by a sampler so exact that training can take these and `logprobs` as its own."""
     trunk: TrunkStates | None = None
-    group: Hashable = None
-    """Rows that have this in common are compared with each other."""
-    owner: int = 0
-    """The process that runs the models on this row."""
 
-    def bare(self) -> "Row":
-        return replace(self, recording=None, trunk=None)
+    @property
+    def trained(self) -> tuple[bool, ...]:
+        return (True,) * len(self.response) if self.loss_mask is None else self.loss_mask
+
+    def without_states(self) -> "Trajectory":
+        return replace(self, values=None, trunk=None)
 
 
 @dataclass(frozen=True)
 class Rollout:
-    """Checked rows, which of their response tokens train, and the score paid at each of those."""
+    """A batch on its way through a step. Each stage fills in more of it.
 
-    rows: tuple[Row, ...]
+    Its tensors have the shape (rows, longest response). Entry [i, t] belongs to token t of
+    response i, and entries past a response's end are zero.
+    """
+
+    trajectories: tuple[Trajectory, ...]
+    groups: tuple[Hashable, ...]
+    """Rows that have this in common are compared with each other."""
+    ranks: tuple[int, ...]
+    """The rank that runs the models on each row."""
     mask: Tensor
     scores: Tensor
-    sampling_logprobs: Tensor
-    """What another sampler gave each token, or NaN where the caller named none."""
+    sampler_logprobs: Tensor
+    """NaN where the sampler gave none."""
 
-    def groups(self) -> Tensor:
-        """A number from 0 for each row's group."""
-        numbers: dict[Hashable, int] = {}
-        each = [numbers.setdefault(row.group, len(numbers)) for row in self.rows]
-        return torch.tensor(each, device=self.mask.device)
-
-
-@dataclass(frozen=True)
-class Assessment:
-    """A rollout as the old policy and the reference see it."""
-
-    rollout: Rollout
     logprobs: Tensor
-    values: Tensor
+    """Under the old policy: the one from before this step's updates."""
     ref_logprobs: Tensor
+    values: Tensor
     penalties: Tensor
     """The KL penalty of each token, before its coefficient."""
 
-    def tensors(self) -> list[Tensor]:
-        given = [self.rollout.mask, self.rollout.scores, self.rollout.sampling_logprobs]
-        return [*given, self.logprobs, self.values, self.ref_logprobs, self.penalties]
-
-    @classmethod
-    def of(cls, rows: Sequence[Row], tensors: Sequence[Tensor]) -> "Assessment":
-        """The reverse of `tensors`."""
-        return cls(Rollout(tuple(rows), *tensors[:3]), *tensors[3:])
-
-
-@dataclass(frozen=True)
-class Experience:
-    """Everything that an update needs."""
-
-    old: Assessment
-    scores: Tensor
-    """Each row's total score, after scaling and clipping."""
     advantages: Tensor
     returns: Tensor
-    kl_coef: float
+    importance: Tensor
+
+    @classmethod
+    def of(
+        cls,
+        trajectories: Sequence[Trajectory],
+        scores: Sequence[Tensor],
+        groups: Sequence[Hashable],
+        rank: int,
+        device: torch.device,
+    ) -> "Rollout":
+        """One rank's rows, with a score for each token."""
+        mask = pad_sequence([torch.tensor(each.trained) for each in trajectories], batch_first=True)
+        sampled = torch.full(mask.shape, torch.nan)
+        for row, each in enumerate(trajectories):
+            if each.logprobs is not None:
+                sampled[row, : len(each.logprobs)] = each.logprobs
+        known = mask, pad_sequence(list(scores), batch_first=True), sampled
+        unknown = torch.zeros(7, *mask.shape, device=device)
+        rows = tuple(trajectories), tuple(groups), (rank,) * len(trajectories)
+        return cls(*rows, *(grid.to(device) for grid in known), *unknown)
+
+    @classmethod
+    def joined(cls, parts: Sequence["Rollout"]) -> "Rollout":
+        columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
+        joined: list[Any] = [
+            stacked(column) if isinstance(column[0], Tensor) else tuple(chain(*column))
+            for column in columns
+        ]
+        return cls(*joined)
+
+    def to(self, device: torch.device | str) -> "Rollout":
+        grids: dict[str, Any] = {
+            name: grid.to(device) for name, grid in vars(self).items() if isinstance(grid, Tensor)
+        }
+        return replace(self, **grids)
+
+    def without_states(self) -> "Rollout":
+        return replace(self, trajectories=tuple(map(Trajectory.without_states, self.trajectories)))
+
+    def group_numbers(self) -> Tensor:
+        """A number from 0 for each row's group."""
+        numbers: dict[Hashable, int] = {}
+        each = [numbers.setdefault(group, len(numbers)) for group in self.groups]
+        return torch.tensor(each, device=self.mask.device)
+
+    def off_policy(self) -> Tensor:
+        """The trained tokens that another policy drew and gave its log-probs for."""
+        rows = self.mask.new_tensor([each.policy_version is None for each in self.trajectories])
+        return self.mask & rows[:, None] & ~self.sampler_logprobs.isnan()
 
 
 def stacked(grids: Sequence[Tensor]) -> Tensor:

@@ -12,7 +12,7 @@ import yaml
 from ppotune import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
 from ppotune.algorithm.advantages import grpo, importance_weights, reinforce_plus_plus, rloo
 from ppotune.algorithm.kl import k3
-from ppotune.algorithm.losses import policy_loss, token_weights
+from ppotune.algorithm.losses import clipped_surrogate, token_weights
 from ppotune.errors import InputError, PPOWarning
 
 TOTALS, GROUPS = torch.tensor([1.0, 10, 2, 6, 20]), torch.tensor([0, 1, 0, 0, 1])
@@ -40,7 +40,7 @@ def test_the_loss_options_by_hand():
     assert close(k3(torch.tensor([0, math.log(2), -math.log(2)])), [0, 0.193147, 0.306853])
     assert k3(torch.linspace(-200, 200, 4001)).isfinite().all()
     assert k3(torch.linspace(-1e-6, 1e-6, 1001)).min() >= 0
-    clipped = policy_loss(torch.tensor([1.5, 0.5]), torch.tensor([1.0, -1]), 0.2, 0.3)
+    clipped = clipped_surrogate(torch.tensor([1.5, 0.5]), torch.tensor([1.0, -1]), 0.2, 0.3)
     assert close(clipped.loss, [-1.3, 0.8])
     mask = torch.tensor([[True, True, True], [True, False, False]])
     assert close(token_weights(mask, by_sequence=False), [1 / 4] * 4 + [0, 0])

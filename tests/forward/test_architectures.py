@@ -17,7 +17,9 @@ def likeliest(model, query, tokens):
     return response.tolist()
 
 
-@pytest.mark.filterwarnings("ignore:KL is negative")
+@pytest.mark.filterwarnings(
+    "ignore:KL is negative", "ignore:.*waits for the GPU", "ignore:.*one row at a time"
+)
 @pytest.mark.usefixtures("at_a_tiny_scale")
 @pytest.mark.parametrize("shared_layers", [None, 1])
 @pytest.mark.parametrize("architecture", [*tiny.ARCHITECTURES, "t5", "bart"])
@@ -42,6 +44,7 @@ def test_sampling_scores_and_gradients(architecture, shared_layers):
     responses = [row[lead:].cpu() for row in drawn]
     naive, start = NaivePPO(ppo.config, model, ppo.ref_model, RATE), tiny.weights(model)
     stats = ppo.step(queries, drawn, scores)
+    assert stats["objective/sampler_gap"] < 1e-4
     for name, plain in (("logprobs", naive.model), ("ref_logprobs", naive.reference)):
         for row, (query, response) in enumerate(zip(queries, responses, strict=True)):
             expected = read(plain, query, response, 1.3)[0].cpu().gather(1, response[:, None])

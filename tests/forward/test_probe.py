@@ -5,11 +5,13 @@ import tiny
 import torch
 from transformers import LlamaForCausalLM
 
-from ppotune import AutoModelForCausalLMWithValueHead
-from ppotune.forward import attention, packing, patches
+from ppotune import AutoModelForCausalLMWithValueHead, PPOWarning
+from ppotune.forward import attention, head, patches
 from ppotune.forward.packing import Placement
-from ppotune.sampling.cache import PreallocatedLayer
-from ppotune.sampling.kept import Kept
+from ppotune.sampling.kv_cache import KVCache
+from ppotune.sampling.scheduler import Scheduler
+
+RESIZE, WRITE_GRADIENT = KVCache.resize, head._write_gradient
 
 
 def assert_falls_back(path, make_policy=tiny.policy):
@@ -27,30 +29,43 @@ def assert_falls_back(path, make_policy=tiny.policy):
     assert tiny.relative_error(*updates) < 1e-4
 
 
-def leaky_mask(paths, size, device, dtype, tiled):
-    return torch.full((1, 1, size, size), -1e9, dtype=dtype, device=device).triu(1)
+def keeping_the_idle_cell(cache, capacity, kept):
+    RESIZE(cache, capacity, 0 * kept)
+
+
+def with_a_doubled_gradient(outputs, *rest):
+    WRITE_GRADIENT(outputs, *rest)
+    outputs *= 2
+
+
+def seeing_every_key(self, module, query, key, value, options):
+    positions = torch.arange(len(query))[None]
+    return attention.padded_attention(query[None], key[None], value[None], positions, options)[0]
+
+
+def admitting_into_one_cell(scheduler, admit=Scheduler.admit):
+    rows = admit(scheduler)
+    for row in rows:
+        row.cells[len(row.request.prompt) :] = 1
+    return rows
 
 
 @pytest.mark.parametrize(
     ("path", "owner", "name", "wrong"),
     [
-        ("packing", packing, "_ancestor_mask", leaky_mask),
+        ("packing", attention.PaddedSegments, "__call__", seeing_every_key),
+        ("chunked_head", head, "_write_gradient", with_a_doubled_gradient),
         ("fused_activations", patches, "_UNFUSED_GELUS", ("GPT2MLP",)),
         ("frozen_trunk", Placement, "spread", lambda self, rows: rows[0].new_ones(*self.shape, 32)),
-        ("tiled_attention", attention, "_attend", lambda query, *_, **__: query),
         ("lean_last_block", patches, "feed_forward_of", lambda block: block.ln_1),
-        ("kept_prefix", Kept, "shared_with", lambda kept, _: max(len(kept.tokens) - 1, 0)),
-        (
-            "packed_prefill",
-            PreallocatedLayer,
-            "keep",
-            lambda s, rows: s._expose(len(rows), s._length),
-        ),
+        ("kept_prefix", KVCache, "resize", keeping_the_idle_cell),
+        ("decode_loop", Scheduler, "admit", admitting_into_one_cell),
     ],
 )
 def test_a_planted_fault(path, owner, name, wrong, monkeypatch):
     monkeypatch.setattr(owner, name, wrong)
-    assert_falls_back(path)
+    with pytest.warns(PPOWarning, match=f"The fast path {path} .* failed its probe: its .* differ"):
+        assert_falls_back(path)
 
 
 class SecretlyCapped(LlamaForCausalLM):

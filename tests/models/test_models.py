@@ -131,8 +131,7 @@ def test_prompt_tuning_gets_the_plain_paths_numbers():
         ppo = tiny.trainer(tiny.policy(peft_config=config), sgd=1, **settings)
         return tiny.update_of(ppo, *tiny.batch())
 
-    with pytest.warns(UserWarning, match="Position ids"):
-        assert tiny.relative_error(update(), update(fast_paths=False)) < 1e-4
+    assert tiny.relative_error(update(), update(fast_paths=False)) < 1e-4
 
 
 def test_options_that_cannot_take_effect_are_named():
@@ -206,4 +205,4 @@ def test_a_reward_adapter_scores_as_its_classifier_does(model_folder, tmp_path):
 def test_a_weight_at_an_odd_place_in_its_file_is_summed_in_words_too():
     weight = torch.randn(8)
     mapped = torch.frombuffer(bytearray(3) + weight.numpy().tobytes(), dtype=weight.dtype, offset=3)
-    assert checksum(mapped).equal(checksum(weight))
+    assert checksum([mapped]) == checksum([weight])

@@ -41,13 +41,15 @@ def test_shared_layers_are_stored_once_and_the_reference_never_changes(architect
 def test_shared_layers_run_once(sampled):
     model = tiny.policy()
     ppo = tiny.trainer(model, create_reference_model(model, 1), ppo_epochs=3)
-    queries, responses, scores = tiny.batch()
+    queries, responses, scores = tiny.batch((20, 12, 4, 8))
+    # The first step checks a row against the plain forward.
+    ppo.step(queries, responses, scores)
     if sampled:
         responses = ppo.generate(queries, return_prompt=False, do_sample=True)
     runs = []
     model.pretrained_model.transformer.h[0].ln_1.register_forward_hook(lambda *_: runs.append(1))
     ppo.step(queries, responses, scores)
-    assert len(runs) == (0 if sampled else 1)
+    assert len(runs) == (0 if sampled and "sample_reuse" in ppo.fast_paths else 1)
 
 
 def test_a_pattern_names_the_blocks():
@@ -99,6 +101,7 @@ def test_the_policy_cannot_be_its_own_reference(alias):
         tiny.trainer(model, alias(model))
 
 
+@pytest.mark.filterwarnings("ignore:num_shared_layers freezes")
 @pytest.mark.parametrize("reference", [lambda: None, tiny.policy])
 def test_unfreezing_after_the_trainer_is_built_is_refused(reference):
     ppo = tiny.trainer(tiny.policy(), reference(), num_shared_layers=1)

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ppotune
 from ppotune.errors import InputError, PPOWarning
+from ppotune.training.engine import Engine
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:KL is negative"),
@@ -77,17 +78,17 @@ def test_the_reward_gets_what_its_signature_takes(model_folder, tmp_path):
 def test_training_uses_the_sampled_ids_and_stops_at_stop_sequences(
     model_folder, tmp_path, monkeypatch
 ):
-    judged, trained, step = [], [], ppotune.training.trainer.PPOTrainer.step
+    judged, trained, step = [], [], Engine.train_on
 
     def reward(outputs, output_ids):
         judged.extend(zip(outputs, output_ids, strict=True))
         return list(map(len, outputs))
 
-    def spy(trainer, queries, responses, scores, **options):
-        trained.extend(responses)
-        return step(trainer, queries, responses, scores, **options)
+    def spy(engine, trajectories, *rest, **options):
+        trained.extend(list(each.response) for each in trajectories)
+        return step(engine, trajectories, *rest, **options)
 
-    monkeypatch.setattr(ppotune.training.trainer.PPOTrainer, "step", spy)
+    monkeypatch.setattr(Engine, "train_on", spy)
     runs.train(
         model_folder, tmp_path, reward, stop_sequences=["w4"], max_new_tokens=60, eval_size=0
     )

@@ -6,7 +6,7 @@ from transformers import GenerationConfig, LogitsProcessorList, SuppressTokensLo
 
 from ppotune.core import LengthSampler
 from ppotune.errors import PPOWarning
-from ppotune.sampling import loop
+from ppotune.sampling import batching
 
 STOPS = list(range(8))
 SAMPLE = {"return_prompt": False, "do_sample": True, "max_new_tokens": 6}
@@ -26,6 +26,7 @@ def one_by_one(model, queries, **options):
 
 
 @either_route
+@pytest.mark.filterwarnings("ignore:.*waits for the GPU", "ignore:.*one row at a time")
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)
 def test_greedy_text_equals_transformers_on_each_prompt_alone(architecture, route):
     ppo, (queries, _, _) = tiny.trainer(tiny.policy(architecture)), tiny.batch((1,) * 6)
@@ -36,6 +37,7 @@ def test_greedy_text_equals_transformers_on_each_prompt_alone(architecture, rout
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*one row at a time")
 def test_copies_stay_apart_in_a_model_whose_cache_mixes_rows():
     ppo, query = tiny.trainer(tiny.policy("rwkv")), tiny.batch()[0][0]
     options = {"max_new_tokens": 8, "eos_token_id": -1}
@@ -70,19 +72,23 @@ def test_options_mean_what_they_mean_in_transformers(options, settings):
 def test_rows_that_finish_between_syncs_are_cut(monkeypatch):
     ppo, (queries, _, _) = tiny.trainer(), tiny.batch((1,) * 8)
     options = {"max_new_tokens": 20, "eos_token_id": STOPS}
-    monkeypatch.setattr(loop, "_steps_between_syncs", lambda device: 5)
+    monkeypatch.setattr(batching, "_steps_between_syncs", lambda device: 5)
     assert lists(ppo.generate(queries, **options)) == one_by_one(ppo.model, queries, **options)
 
 
 @either_route
-@pytest.mark.parametrize("options", [{}, {"temperature": 2.0}, {"top_k": 5}, {"top_p": 0.6}])
-def test_draws_follow_the_distribution(options, route):
+@pytest.mark.parametrize(
+    "options", [{}, {"temperature": 2.0}, {"top_k": 5}, {"top_p": 0.6}, {"min_p": 0.2}]
+)
+def test_draws_follow_the_distribution(options, route, monkeypatch):
+    monkeypatch.setattr("ppotune.sampling.tokens._BLOCK", 10)
     ppo = tiny.trainer()
     logprobs, _ = read(
         ppo.model, torch.tensor([3]), torch.tensor([1]), options.get("temperature", 1)
     )
     expected, order = logprobs[0].detach().cpu().exp().sort(descending=True)
     expected[expected.cumsum(0) - expected >= options.get("top_p", 2)] = 0
+    expected[expected < options.get("min_p", 0) * expected[0]] = 0
     expected[options.get("top_k", 64) :] = 0
     options = SAMPLE | options | route | {"max_new_tokens": 1, "num_return_sequences": 6000}
     counts = ppo.generate([3], **options).cpu().flatten().bincount(minlength=64)[order]
@@ -138,13 +144,16 @@ def test_weights_edited_after_sampling_are_noticed(edit):
     assert tiny.relative_error(update(), update(disabled_fast_paths=["sample_reuse"])) < 1e-4
 
 
-def test_sampling_spares_work():
+def test_sampling_spares_work(monkeypatch):
+    monkeypatch.setattr(batching, "_steps_between_syncs", lambda device: 1)
     ppo, tokens = (
         tiny.trainer(
             tiny.policy("llama", use_cache=False), batch_size=8, gradient_checkpointing=True
         ),
         [],
     )
+    # The first step checks a row against the plain forward.
+    ppo.step(*tiny.batch())
     embeddings = ppo.model.pretrained_model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, args: tokens.append(args[0].numel()))
     queries = [[9, 9, 9, 1], [9, 9, 9, 2, 3]] * 4
@@ -153,7 +162,7 @@ def test_sampling_spares_work():
     assert sum(tokens) == 6 + sum(len(response) - 1 for response in responses)
     tokens.clear()
     ppo.step(queries, responses, range(8))
-    assert len(tokens) == 1
+    assert len(tokens) == (1 if "sample_reuse" in ppo.fast_paths else 2)
 
 
 @either_route
@@ -285,7 +294,7 @@ def test_what_is_kept_between_calls_follows_the_weights(shared_layers, monkeypat
 
 
 def test_a_row_that_ends_with_the_context_may_wait_in_the_loop(monkeypatch):
-    monkeypatch.setattr("ppotune.sampling.loop._steps_between_syncs", lambda _: 8)
+    monkeypatch.setattr("ppotune.sampling.batching._steps_between_syncs", lambda _: 8)
     options = {"return_prompt": False, "do_sample": True, "max_new_tokens": 12, "eos_token_id": -1}
     with pytest.warns(PPOWarning, match="context ends"):
         responses = tiny.trainer().generate([[5] * 126, [6]], **options)

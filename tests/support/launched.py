@@ -128,7 +128,7 @@ def sampling(folder):
         for route in ({}, {"repetition_penalty": 1.1} if RANK else {}):
             ppo.step(queries, draw(ppo, queries, **route), list(range(len(queries))))
     drawn = draw(build(), [[1, 2]], max_new_tokens=20, eos_token_id=-1)[0].tolist()
-    everyones = ppo._comm.exchange("a check", drawn)
+    everyones = ppo._engine.comm.exchange("a check", drawn)
     assert everyones[0] != everyones[1]
 
 
@@ -157,7 +157,7 @@ def resuming(folder):
             return queries
 
         first = build(**options)
-        seen = first._comm.exchange("a check", go(first, 1))
+        seen = first._engine.comm.exchange("a check", go(first, 1))
         assert not set(map(tuple, seen[0])) & set(map(tuple, seen[1]))
         first.save_checkpoint(folder / "checkpoint", extra=RANK)
         first.dataloader.load_state_dict(first.dataloader.state_dict())
@@ -194,7 +194,7 @@ def warm_up_with_adam(folder):
 
 def bad_input(folder):
     ppo, (queries, responses, scores) = build(), tiny.batch()
-    if ppo._backend.shards_weights:
+    if ppo._engine.backend.shards_weights:
         with pytest.raises(InputError, match="is empty"):
             draw(ppo, [[]] if RANK else queries)
         ppo.model.generate(queries[0][None], max_new_tokens=2 + 3 * RANK)
@@ -235,7 +235,7 @@ def main_alone(folder):
     ppo, (queries, responses, _) = build(**logging), tiny.batch((2, 3, 4))
     scores = [10.0 * RANK] * 3
     stats = ppo.step(queries, responses, scores)
-    if not ppo._backend.shards_weights and ppo.accelerator.is_main_process:
+    if not ppo._engine.backend.shards_weights and ppo.accelerator.is_main_process:
         draw(ppo, queries)
         ppo.save_pretrained(folder / "model")
         AutoModelForCausalLM.from_pretrained(folder / "model")

@@ -33,7 +33,7 @@ def read_critic(critic, query, response):
 
 
 class NaivePPO:
-    """Each epoch is one update on the whole batch, by SGD."""
+    """Each epoch shuffles the rows, and updates by SGD on one minibatch after another."""
 
     def __init__(self, config, model, reference, rate, critic=None):
         self.config, self.rate = config, rate
@@ -46,6 +46,7 @@ class NaivePPO:
         if self.kl_in_loss is None:
             self.kl_in_loss = self.estimator == "grpo" and config.kl_penalty != "full"
         self.scores_seen, self.steps = [], 0
+        self.shuffler = torch.Generator().manual_seed(config.seed)
 
     def look(self, query, response, temperature):
         logprobs, values = read(self.model, query, response, temperature)
@@ -84,9 +85,13 @@ class NaivePPO:
             ratios = (old_logprobs - torch.tensor(theirs)).exp()
             advantages = advantages * ratios.clamp(max=config.max_importance_weight)
         old_values = torch.tensor([value for row in old_values for value in row])
+        fixed = old_logprobs, torch.tensor(ref_logprobs), old_values, advantages, returns
+        by_row = [column.split([len(steps) for steps in trained]) for column in fixed]
         for _ in range(config.ppo_epochs):
-            old = old_logprobs, torch.tensor(ref_logprobs), old_values
-            self.descend(self.loss(rows, temperature, *old, advantages, returns))
+            order = torch.randperm(len(rows), generator=self.shuffler)
+            for chosen in order.split(config.mini_batch_size * config.gradient_accumulation_steps):
+                own = [torch.cat([column[row] for row in chosen]) for column in by_row]
+                self.descend(self.loss([rows[row] for row in chosen], temperature, *own))
 
         kl = sum(kls) / len(rows)
         if config.adap_kl_ctrl:
@@ -115,7 +120,10 @@ class NaivePPO:
         """Advantages and returns, token after token."""
         if self.estimator in ("grpo", "rloo"):
             each = [self.within_group(row, queries, rewards) for row in range(len(queries))]
-            return torch.tensor([a for a, row in zip(each, rewards, strict=True) for _ in row]), 0
+            advantages = torch.tensor(
+                [a for a, row in zip(each, rewards, strict=True) for _ in row]
+            )
+            return advantages, torch.zeros_like(advantages)
         pairs = zip(rewards, values, strict=True)
         advantages = torch.tensor([a for pair in pairs for a in self.gae(*pair)])
         returns = advantages + torch.tensor([value for row in values for value in row])
@@ -150,11 +158,20 @@ class NaivePPO:
 
         ratio, d = (logprobs - old_logprobs).exp(), logprobs - ref_logprobs
         highest = 1 + (config.cliprange_high or config.cliprange)
-        near_ratio = ratio.clamp(1 - config.cliprange, highest)
-        losses = torch.max(-advantages * ratio, -advantages * near_ratio)
+        lengths, own = [len(steps) for _, _, steps in rows], ratio
+        if config.policy_loss == "gspo":
+            own = torch.cat(
+                [row.log().mean().exp().expand(len(row)) for row in ratio.split(lengths)]
+            )
+        losses = torch.max(
+            -advantages * own, -advantages * own.clamp(1 - config.cliprange, highest)
+        )
+        if config.policy_loss == "cispo":
+            losses = -advantages * logprobs * ratio.detach().clamp(max=highest)
         losses = losses - config.entropy_coef * entropies
         if self.kl_in_loss:
             kinds = {"kl": d * d / 2, "mse": d * d / 2, "abs": d.abs(), "k3": (-d).exp() - 1 + d}
+            kinds["k3"] = kinds["k3"] * ratio
             losses = losses + self.beta * kinds[config.kl_penalty]
         if self.estimator == "gae":
             width = config.cliprange_value
@@ -163,7 +180,7 @@ class NaivePPO:
             losses = losses + config.vf_coef * errors / 2
         if config.loss_averaging == "token":
             return losses.mean()
-        by_row = losses.split([len(steps) for _, _, steps in rows])
+        by_row = losses.split(lengths)
         return sum(row.mean() for row in by_row) / len(rows)
 
     def descend(self, loss):

@@ -14,18 +14,26 @@ MODES = {
     "shared layers": {"num_shared_layers": 1},
     "lora": {"lora": True},
 }
+DECODING = [FastPath.PACKING, FastPath.DECODE_LOOP]
 NEEDS = {
-    FastPath.PACKED_PREFILL: [FastPath.DECODE_LOOP, FastPath.PACKING],
-    FastPath.KEPT_PREFIX: [FastPath.DECODE_LOOP, FastPath.PACKING, FastPath.PACKED_PREFILL],
-    FastPath.TILED_ATTENTION: [FastPath.PACKING],
-    FastPath.CPU_PRODUCTS: [FastPath.DECODE_LOOP, FastPath.CHUNKED_HEAD],
+    FastPath.FLASH_ATTENTION: [FastPath.PACKING],
+    FastPath.DECODE_LOOP: [FastPath.PACKING],
+    FastPath.DECODE_KERNEL: DECODING,
+    FastPath.CUDA_GRAPHS: [*DECODING, FastPath.DECODE_KERNEL],
+    FastPath.KEPT_PREFIX: DECODING,
+    FastPath.CPU_MATMUL: [*DECODING, FastPath.CHUNKED_HEAD],
     FastPath.IN_PLACE_GRADIENTS: [FastPath.CHUNKED_HEAD],
-    FastPath.SAMPLE_REUSE: [FastPath.DECODE_LOOP, FastPath.FROZEN_TRUNK],
+    FastPath.SAMPLE_REUSE: [*DECODING, FastPath.FROZEN_TRUNK],
 }
-NEED_PACKING = {"packing", "packed_prefill", "tiled_attention", "kept_prefix"}
-NOT_HERE = set() if cpu.is_available(tiny.language_model()) else {"cpu_products"}
-if torch.accelerator.is_available():
-    NOT_HERE = {"cpu_products", "in_place_gradients"}
+NEED_PACKING = {"packing", *(path for path, needs in NEEDS.items() if "decode_loop" in needs)}
+NEED_PACKING = NEED_PACKING - {"cpu_products"} | {"decode_loop"}
+# These three need half precision or one update a batch, and have tests of their own.
+NOT_HERE = {"flash_attention", "half_weights", "single_pass"}
+if torch.cuda.is_available():
+    NOT_HERE |= {"cpu_products", "in_place_gradients", "sample_reuse"}
+else:
+    NOT_HERE |= {"decode_kernel", "cuda_graphs"}
+    NOT_HERE |= set() if cpu.is_available(tiny.language_model()) else {"cpu_products"}
 pytestmark = [
     pytest.mark.filterwarnings("ignore:KL is negative"),
     pytest.mark.usefixtures("at_a_tiny_scale"),
@@ -98,13 +106,13 @@ def test_all_paths_together(architecture, mode):
     assert set(FastPath) - set(ppo.fast_paths) == off
 
 
-@pytest.mark.parametrize("path", [p for p in FastPath if p != FastPath.FUSED_OPTIMIZER])
+@pytest.mark.parametrize("path", [p for p in FastPath if p not in {"fused_optimizer", *NOT_HERE}])
 @pytest.mark.parametrize("architecture", tiny.MAIN_ARCHITECTURES)
 def test_each_path_alone(architecture, path):
     disabled = list(set(FastPath) - {path, *NEEDS.get(path, [])})
     shared = None if path == FastPath.IN_PLACE_GRADIENTS else 1
     ppo = compare(architecture, steps=1, num_shared_layers=shared, disabled_fast_paths=disabled)
-    is_barred = path in NOT_HERE or (architecture == "bloom" and path in NEED_PACKING)
+    is_barred = architecture == "bloom" and path in NEED_PACKING
     assert (path in ppo.fast_paths) != is_barred
 
 
@@ -137,6 +145,12 @@ def test_the_plain_path(architecture):
         {"gradient_checkpointing": True, "num_shared_layers": 1},
         {"gradient_checkpointing": True, "lora": True},
         {"mini_batch_size": 2, "gradient_accumulation_steps": 3},
+        {"mini_batch_size": 2},
+        {"mini_batch_size": 3, "num_shared_layers": 1, "masked": True, "max_grad_norm": 0.3},
+        {"mini_batch_size": 2, "advantage_estimator": "grpo", "loss_averaging": "sequence"},
+        {"policy_loss": "gspo", "cliprange": 0.01, "masked": True, "token_budget": 30},
+        {"policy_loss": "gspo", "advantage_estimator": "grpo", "loss_averaging": "sequence"},
+        {"policy_loss": "cispo", "cliprange_high": 0.01, "off_policy": True},
         {"kl_penalty": "k3"},
         *({"kl_penalty": kind, "kl_in_loss": True} for kind in ("kl", "abs", "k3")),
         {"entropy_coef": 0.3},
@@ -167,8 +181,24 @@ def test_settings(settings):
 
 @pytest.mark.parametrize("architecture", [*tiny.MAIN_ARCHITECTURES, "phi", "cohere"])
 def test_a_head_in_many_chunks(architecture, monkeypatch):
-    monkeypatch.setattr(head, "_LOGITS_IN_A_CHUNK", 5 * tiny.VOCABULARY)
+    monkeypatch.setattr(
+        head, "_LOGITS_IN_A_CHUNK", dict.fromkeys(("cpu", "cuda"), 11 * tiny.VOCABULARY)
+    )
     compare(architecture, steps=1, kl_penalty="full", entropy_coef=0.2)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"advantage_estimator": "grpo", "kl_penalty": "k3", "masked": True, "token_budget": 30},
+        {"advantage_estimator": "grpo", "lora": True, "policy_loss": "gspo"},
+        {"advantage_estimator": "rloo", "init_kl_coef": 0, "num_shared_layers": 1},
+    ],
+    ids=str,
+)
+def test_one_update_a_batch_needs_no_pass_of_the_old_policy(settings, monkeypatch):
+    monkeypatch.delattr("ppotune.training.models.Models.with_old_policy")
+    assert "single_pass" in compare("llama", ppo_epochs=1, **settings).fast_paths
 
 
 def test_fused_adam_gives_the_plain_update():

@@ -8,7 +8,7 @@ from naive_ppo import read
 
 from ppotune import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
 from ppotune.errors import PPOWarning
-from ppotune.forward.scorer import Scorer
+from ppotune.training.models import Models
 
 pytestmark = pytest.mark.filterwarnings("ignore:KL is negative")
 
@@ -53,9 +53,10 @@ def test_every_update_is_clipped():
 def test_half_precision_weights_train_in_fp32(dtype):
     def update(widened):
         model = tiny.policy("llama").to(dtype)
-        return tiny.update_of(
-            tiny.trainer(model.float() if widened else model, learning_rate=1e-5), *tiny.batch()
-        )
+        # A GPU would otherwise compute the one in half precision.
+        settings = {"learning_rate": 1e-5, "accelerator_kwargs": {"mixed_precision": "no"}}
+        ppo = tiny.trainer(model.float() if widened else model, **settings)
+        return tiny.update_of(ppo, *tiny.batch())
 
     assert tiny.relative_error(update(widened=False), update(widened=True)) < 1e-4
 
@@ -169,7 +170,7 @@ def test_step_works_under_no_grad_and_leaves_the_model_clean():
 
 def test_running_out_of_memory_halves_the_budget_and_keeps_the_update(monkeypatch):
     expected = tiny.update_of(tiny.trainer(sgd=1), *tiny.batch())
-    ppo, score, calls = tiny.trainer(sgd=1, token_budget=40), Scorer.score, []
+    ppo, score, calls = tiny.trainer(sgd=1, token_budget=40), Models.forward, []
 
     def fail_second_pass(scorer, group, **options):
         calls.append(scorer.token_budget)
@@ -177,7 +178,7 @@ def test_running_out_of_memory_halves_the_budget_and_keeps_the_update(monkeypatc
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return score(scorer, group, **options)
 
-    monkeypatch.setattr(Scorer, "score", fail_second_pass)
+    monkeypatch.setattr(Models, "forward", fail_second_pass)
     with pytest.warns(PPOWarning, match="token_budget"):
         found = tiny.update_of(ppo, *tiny.batch())
     assert calls[:3] == [40, 40, 20]

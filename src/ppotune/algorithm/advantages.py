@@ -45,8 +45,11 @@ def gae(
 
 def normalised_advantages(advantages: Tensor, mask: Tensor) -> Tensor:
     """Whiten over the batch. A lone row is only rescaled: centring would erase its score."""
-    normalise = masked_whiten if len(advantages) > 1 else masked_rescale
-    return torch.where(mask, normalise(advantages, mask), 0)
+    if len(advantages) == 1:
+        return torch.where(mask, masked_rescale(advantages, mask), 0)
+    # Measured from the best, equal advantages give exact zeros and no rounding error.
+    gaps = advantages - advantages.masked_fill(~mask, -torch.inf).max()
+    return torch.where(mask, masked_whiten(gaps, mask), 0)
 
 
 def reinforce_plus_plus(rewards: Tensor, mask: Tensor, gamma: float) -> tuple[Tensor, Tensor]:

@@ -24,12 +24,14 @@ SAMPLED_PENALTIES: dict[str, Callable[[Tensor], Tensor]] = {
 """Penalties that need only the sampled token's log-prob, less the reference's."""
 
 
-def loss_penalty(kind: str, log_ratio: Tensor) -> Tensor:
-    """The penalty as a term of the loss.
+def loss_penalty(kind: str, log_ratio: Tensor, log_ratio_to_old: Tensor) -> Tensor:
+    """The penalty as a term of the loss, whose gradient is that of KL(policy || reference).
 
-    The log-ratio's own gradient is zero on average. That of half its square is KL's gradient.
+    The log-ratio's own gradient is zero on average, so half its square stands in for it. k3's own
+    is that of the reverse KL, until it is weighted by the ratio to the old policy.
     """
-    return SAMPLED_PENALTIES["mse" if kind == "kl" else kind](log_ratio)
+    penalty = SAMPLED_PENALTIES["mse" if kind == "kl" else kind](log_ratio)
+    return penalty * log_ratio_to_old.exp() if kind == "k3" else penalty
 
 
 def exact_kl(logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:

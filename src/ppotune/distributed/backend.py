@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import Any, ClassVar
+from functools import partial
+from typing import Any, ClassVar, Protocol, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,10 +11,22 @@ from torch import Tensor, nn
 from ppotune.config import FastPath, PPOConfig
 from ppotune.distributed.comm import Comm
 from ppotune.models.anatomy import LanguageModel
+from ppotune.models.wrappers import PreTrainedModelWrapper
+
+
+class HasLoss(Protocol):
+    @property
+    def loss(self) -> Tensor: ...
+
+
+Output = TypeVar("Output", bound=HasLoss)
 
 
 class Learner(nn.Module):
-    """All of a trainer's models. DDP and DeepSpeed see only work done inside this `forward`."""
+    """All of a trainer's models. DDP and DeepSpeed see only work done inside this `forward`.
+
+    Its attributes' names are keys in checkpoints.
+    """
 
     def __init__(self, policy: nn.Module, reference: nn.Module, critic: nn.Module | None) -> None:
         super().__init__()
@@ -43,6 +56,11 @@ class Backend:
         self.config, self.accelerator, self.comm = config, accelerator, comm
         self.learner, self.bare_optimizer = learner, optimizer
         self.module, self.optimizer = self._prepare()
+        if comm.world_size > 1 or self.shards_weights:
+            for part in (learner.policy, learner.critic):
+                if isinstance(part, PreTrainedModelWrapper):
+                    # Not the bound method, which a copy of the model would copy too.
+                    part.while_saving = lambda model: self.saving(model)
 
     def _prepare(self) -> tuple[Any, Any]:
         return self.learner, self.accelerator.prepare(self.bare_optimizer)
@@ -52,22 +70,47 @@ class Backend:
         """What a checkpoint must have been written under."""
         return "no sharding"
 
-    def passes_to_make(self, own: int) -> int:
-        """For one update, where this process has work for `own`. The rest must be idle ones."""
+    def backward(
+        self, passes: Sequence[Callable[[], Output]], idle: Callable[[], Tensor]
+    ) -> list[Output]:
+        """Run each pass and add its loss's gradient. Those of all ranks are summed.
+
+        `idle` gives a loss of zero, for a rank that must make more passes than it has work for.
+        """
+        outputs: list[Output] = []
+
+        def loss_of(work: Callable[[], Output]) -> Tensor:
+            outputs.append(work())
+            # DDP and DeepSpeed divide by the number of ranks.
+            return outputs[-1].loss * self.comm.world_size
+
+        losses: list[Callable[[], Tensor]] = [partial(loss_of, work) for work in passes]
+        losses += [idle] * (self._passes_to_make(len(passes)) - len(passes))
+        for number, loss in enumerate(losses, 1):
+            self._backward(loss, is_last=number == len(losses))
+        return outputs
+
+    def _passes_to_make(self, own: int) -> int:
         return own
 
-    def backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
-        """Add the gradient of the loss that `work` gives. Those of all processes are summed."""
+    def _backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
         loss = self.module(work)
         with torch.autocast(loss.device.type, enabled=False):
-            # DDP divides by the number of processes.
-            self.accelerator.backward(
-                loss * self.comm.world_size if self.comm.world_size > 1 else loss
-            )
+            self.accelerator.backward(loss)
+
+    def zero_grad(self) -> None:
+        """Through the optimizer's own method, which scripts replace to see or keep gradients."""
+        trained = {p for group in self.optimizer.param_groups for p in group["params"]}
+        if any(p.grad is not None for p in trained):
+            self.optimizer.zero_grad()
+        for parameter in self.learner.parameters():
+            if parameter not in trained:
+                parameter.grad = None
 
     def step(self) -> bool:
         """Apply the gradients if they are finite, and say whether they were."""
-        self.accelerator.unscale_gradients(self.optimizer)
+        if self.accelerator.scaler is not None:
+            self.accelerator.scaler.unscale_(self.bare_optimizer)
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
         is_finite = bool(norm.isfinite())
@@ -100,6 +143,10 @@ class Backend:
     def saving(self, model: nn.Module) -> Iterator[bool]:
         """Says whether this process is to write the model, whose weights it then has whole."""
         yield self.comm.is_main
+
+    def local_part(self, parameter: Tensor) -> Tensor:
+        """What this rank holds of it."""
+        return parameter.detach()
 
     def settle(self) -> None:
         """Forget what is cached of the weights."""

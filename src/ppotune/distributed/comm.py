@@ -1,7 +1,8 @@
 """Messages between the processes of a launch. Alone, a process talks to itself."""
 
 import pickle
-from collections.abc import Callable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -10,7 +11,7 @@ from typing import Any, TypeVar
 
 import torch
 from accelerate.utils import send_to_device
-from torch import distributed
+from torch import Tensor, distributed
 
 from ppotune.errors import InputError
 
@@ -32,7 +33,14 @@ class _OutOfStepError(InputError):
 @cache
 def _side_group(world: Any) -> Any:
     """A group of our own on the CPU, so that a message never meets a collective on the models."""
-    return distributed.new_group(backend="gloo", timeout=_WAIT)
+    try:
+        return distributed.new_group(backend="gloo", timeout=_WAIT)
+    except RuntimeError as failure:
+        raise InputError(
+            f"The ranks could not connect through gloo, which ppotune uses beside NCCL "
+            f"({failure}). gloo goes by host names: if those do not resolve, set "
+            "GLOO_SOCKET_IFNAME to the network interface that joins the machines, such as eth0."
+        ) from failure
 
 
 @dataclass(frozen=True)
@@ -85,6 +93,17 @@ class Comm:
             self.exchange(purpose, send_to_device(value, "cpu")), device
         )
         return values
+
+    def sum(self, purpose: str, parts: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+        """Each name's total over these scalars and those of the other ranks."""
+        names = [name for part in parts for name in part]
+        scalars = [scalar for part in parts for scalar in part.values()]
+        own: dict[str, float] = defaultdict(float)
+        for name, number in zip(names, torch.stack(scalars).tolist() if names else [], strict=True):
+            own[name] += number
+        everyones = self.exchange(purpose, own)
+        all_names = dict.fromkeys(name for sums in everyones for name in sums)
+        return {name: sum(sums[name] for sums in everyones) for name in all_names}
 
     def together(self, purpose: str, work: Callable[[], Value]) -> list[Value]:
         """Each process does its own work. All get all results, or all raise the first error."""

@@ -27,9 +27,9 @@ class DataParallel(Backend):
         module = self.accelerator.prepare_model(self.learner, device_placement=False)
         return module, self.accelerator.prepare(self.bare_optimizer)
 
-    def passes_to_make(self, own: int) -> int:
+    def _passes_to_make(self, own: int) -> int:
         return max(own, 1)
 
-    def backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
+    def _backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
         with nullcontext() if is_last else self.module.no_sync():
-            super().backward(work, is_last=is_last)
+            super()._backward(work, is_last=is_last)

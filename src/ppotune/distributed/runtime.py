@@ -1,8 +1,6 @@
 """Starts accelerate, and picks the back end for the way that the script was launched."""
 
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 from torch import nn
 
-from ppotune.config import FastPath, PPOConfig
+from ppotune.config import PPOConfig
 from ppotune.distributed import zero
 from ppotune.distributed.backend import Backend, Learner
 from ppotune.distributed.comm import Comm
@@ -44,16 +42,31 @@ class Runtime:
         elif accelerator.mixed_precision == "fp16" and self.device.type == "cpu":
             # accelerate would pass over the setting, though torch can do it.
             accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+        self.autocast: torch.dtype | None = None
+        """What the models compute in, unless that is their weights' own dtype."""
+        if accelerator.native_amp and not issubclass(self._kind, zero.Zero):
+            self.autocast = (
+                torch.float16 if accelerator.mixed_precision == "fp16" else torch.bfloat16
+            )
+
+    def offer_autocast(self, dtype: torch.dtype) -> None:
+        """Compute in this dtype, unless the launch or the settings have chosen a precision."""
+        is_chosen = (
+            self._config.accelerator_kwargs.get("mixed_precision")
+            or "ACCELERATE_MIXED_PRECISION" in os.environ
+            or self.accelerator.mixed_precision != "no"
+            or issubclass(self._kind, zero.Zero)
+        )
+        if not is_chosen:
+            self.autocast = dtype
+            if dtype == torch.float16:
+                self.accelerator.scaler = torch.amp.GradScaler(self.device.type)
 
     @property
     def device(self) -> torch.device:
         device: torch.device = self.accelerator.device
         # A launch names it cpu:0, which no tensor's device equals.
         return torch.device("cpu") if device.type == "cpu" else device
-
-    @property
-    def barred_paths(self) -> frozenset[FastPath]:
-        return self._kind.barred_paths
 
     @property
     def keeps_master_weights(self) -> bool:
@@ -69,11 +82,6 @@ class Runtime:
 
     def backend(self, learner: Learner, optimizer: torch.optim.Optimizer) -> Backend:
         return self._kind(self._config, self.accelerator, self.comm, learner, optimizer)
-
-    @contextmanager
-    def autocast(self) -> Iterator[None]:
-        with self.accelerator.autocast():
-            yield
 
 
 def _start(config: PPOConfig, trackers: list[Any]) -> Any:

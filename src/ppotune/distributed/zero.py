@@ -88,13 +88,16 @@ class Zero(Backend):
     def name(self) -> str:
         return f"ZeRO stage {int(self.module.zero_optimization_stage())}"
 
-    def passes_to_make(self, own: int) -> int:
+    def _passes_to_make(self, own: int) -> int:
         return max(self.comm.exchange("an update", own))
 
-    def backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
+    def _backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
         # Not through accelerate, whose backward also steps the optimizer.
         self.module.set_gradient_accumulation_boundary(is_last)
-        self.module.backward(self.module(lambda: work() * self.comm.world_size))
+        self.module.backward(self.module(work))
+
+    def zero_grad(self) -> None:
+        self.learner.zero_grad()
 
     def step(self) -> bool:
         self.module.step()

@@ -6,7 +6,7 @@ from importlib import import_module
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ppotune.config import FastPath
 from ppotune.distributed.lockstep import in_lockstep
@@ -23,7 +23,9 @@ class Zero3(Zero):
     barred_paths = Zero.barred_paths | {
         FastPath.CHUNKED_HEAD,
         FastPath.FROZEN_TRUNK,
-        FastPath.CPU_PRODUCTS,
+        FastPath.CPU_MATMUL,
+        FastPath.HALF_WEIGHTS,
+        FastPath.CUDA_GRAPHS,
         FastPath.KEPT_PREFIX,
         FastPath.SAMPLE_REUSE,
     }
@@ -98,6 +100,10 @@ class Zero3(Zero):
         finally:
             for parameter, stub in stubs.items():
                 parameter.data = stub
+
+    def local_part(self, parameter: Tensor) -> Tensor:
+        part: Tensor = getattr(parameter, "ds_tensor", parameter)
+        return part.detach()
 
     def settle(self) -> None:
         # DeepSpeed fetches ahead by a trace of the modules that ran, which holds within updates.

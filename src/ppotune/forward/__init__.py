@@ -1,1 +1,1 @@
-"""From tokens to log-probs, entropies and values, with as little work as possible."""
+"""Forward passes: from tokens to log-probs, entropies and hidden states."""

@@ -1,69 +1,224 @@
-"""Attention over a pack that leaves out the keys which a run of queries cannot see."""
+"""Our attention function, which a model's own forward calls in place of its usual one.
 
-from collections.abc import Callable
-from typing import Any
+transformers builds no mask for an attention function that it does not know, and hands keyword
+arguments down to it. So all rows can lie in one lane, and a keyword says who sees whom.
+"""
 
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+import numpy as np
 import torch
-from torch import Tensor
-from torch.nn.functional import pad, scaled_dot_product_attention
+from torch import Tensor, nn
+from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
 
-_TILE = 32
-# Gathering keys has a cost, which only a large saving pays for.
-_LARGEST_SHARE_OF_KEYS = 0.7
+from ppotune.devices import to_device
+
+IMPLEMENTATION = "ppotune"
+KEYWORD = "ppotune_attention"
+# Padding that a bucket may hold rather than be split, as a share and as query-key pairs.
+_PADDING_SHARE, _PADDING_PAIRS = 0.6, 2**14
+
+Indices = np.ndarray[Any, np.dtype[np.int64]]
 
 
-class TiledMask(Tensor):
-    """An additive (1, 1, slots, slots) mask that makes torch's attention run tile by tile.
+class Options(NamedTuple):
+    """What a layer asks of its attention."""
 
-    A model that does anything else with it sees an ordinary tensor, and attends densely.
-    """
+    scale: float
+    window: int | None
+    softcap: float | None
 
-    keys: Tensor
-    """(tiles, keys): the slots that any query of each tile can see."""
-    tiles: Tensor
-    """(tiles, 1, queries, keys): the mask for those."""
 
-    @classmethod
-    def of(cls, mask: Tensor, last_queries: Tensor) -> Tensor:
-        """Key k is seen by the queries from k to `last_queries[k]`, which is on the CPU."""
-        size = mask.shape[-1]
-        starts = torch.arange(0, size, _TILE)[:, None]
-        is_seen = (torch.arange(size) < starts + _TILE) & (last_queries >= starts)
-        width = int(is_seen.sum(1).max())
-        if width > _LARGEST_SHARE_OF_KEYS * size:
-            return mask
-        # Tiles that see fewer keys are filled up with unseen ones, which their mask hides.
-        keys = is_seen.int().argsort(dim=1, descending=True, stable=True)[:, :width]
-        tiled = mask.as_subclass(cls)
-        tiled.keys = keys.to(mask.device, non_blocking=mask.is_cuda)
-        by_tile = pad(mask[0, 0], (0, 0, 0, -size % _TILE)).view(-1, _TILE, size)
-        tiled.tiles = by_tile.gather(2, tiled.keys[:, None].expand(-1, _TILE, -1))[:, None]
-        return tiled
+class Attention(Protocol):
+    """Says, for one forward pass, which keys each query sees."""
 
-    @classmethod
-    def __torch_function__(
-        cls, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
-    ) -> Any:
-        kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func is scaled_dot_product_attention and "attn_mask" in kwargs:
-                return _attend(*args, **kwargs)
-            return func(*args, **kwargs)
+    compiles: ClassVar[bool]
+    """Whether blocks that use it are worth compiling."""
+
+    def __call__(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        """Each tensor is (tokens, heads, size)."""
 
 
 def _attend(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: TiledMask, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, mask: Any, **keywords: Any
+) -> tuple[Tensor, None]:
+    attention = keywords.get(KEYWORD)
+    scale = keywords.get("scaling") or query.shape[-1] ** -0.5
+    if attention is None:
+        # A pass that is none of the runner's, such as the idle ones that sharding needs.
+        output = scaled_dot_product_attention(
+            query, key, value, is_causal=True, scale=scale, enable_gqa=True
+        )
+        return output.transpose(1, 2).contiguous(), None
+    if isinstance(attention, Survey):
+        attention.keywords.append(keywords | {"attention_mask": mask})
+    kind = query.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
+    query, key, value = (part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value))
+    options = Options(scale, keywords.get("sliding_window"), keywords.get("softcap"))
+    return attention(module, query, key, value, options)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attend)
+
+
+class AttentionLayer(NamedTuple):
+    module: nn.Module
+    key_heads: int
+    key_size: int
+    value_size: int
+    dtype: torch.dtype
+    options: Options
+
+
+@dataclass
+class Survey:
+    """Attends to nothing, and notes what each layer asks for."""
+
+    compiles: ClassVar[bool] = False
+    layers: list[AttentionLayer] = field(default_factory=list)
+    keywords: list[dict[str, Any]] = field(default_factory=list)
+
+    def __call__(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        sizes = key.shape[1], key.shape[2], value.shape[2]
+        self.layers.append(AttentionLayer(module, *sizes, value.dtype, options))
+        return value.new_zeros(*query.shape[:2], value.shape[2])
+
+
+@dataclass(frozen=True)
+class FlashSegments:
+    """Runs of queries, each of which is the end of its own path of keys.
+
+    Flash attention aligns its causal mask with the last key, so this needs no other mask.
+    """
+
+    compiles: ClassVar[bool] = True
+    keys: Tensor
+    query_starts: Tensor
+    key_starts: Tensor
+    most_queries: int
+    most_keys: int
+
+    @classmethod
+    def of(
+        cls, paths: Sequence[Indices], counts: Sequence[int], device: torch.device
+    ) -> "FlashSegments":
+        """Segment i has the next `counts[i]` queries, and the keys at `paths[i]`."""
+        lengths = [len(path) for path in paths]
+        starts = (to_device(np.cumsum([0, *n]), device, torch.int32) for n in (counts, lengths))
+        keys = to_device(np.concatenate(paths), device)
+        return cls(keys, next(starts), next(starts), max(counts), max(lengths))
+
+    def __call__(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        keys = self.keys.to(query.device)
+        # The public varlen_attn takes grouped keys only from torch 2.13 on.
+        output: Tensor = torch.ops.aten._flash_attention_forward(
+            query,
+            key.index_select(0, keys),
+            value.index_select(0, keys),
+            self.query_starts.to(query.device),
+            self.key_starts.to(query.device),
+            self.most_queries,
+            self.most_keys,
+            dropout_p=0.0,
+            is_causal=True,
+            return_debug_mask=False,
+            scale=options.scale,
+            window_size_left=None if options.window is None else options.window - 1,
+            window_size_right=None if options.window is None else 0,
+        )[0]
+        return output
+
+
+@dataclass(frozen=True)
+class PaddedSegments:
+    """The same on any device and in any dtype: segments of like size are padded into a batch."""
+
+    compiles: ClassVar[bool] = True
+    buckets: list[tuple[Tensor, Tensor, Tensor]]
+    """For each: (segments, queries) slots, (segments, keys) slots, and the queries' positions."""
+    outputs: Tensor
+    """Where each query's output lies among those of all buckets."""
+
+    @classmethod
+    def of(
+        cls, paths: Sequence[Indices], counts: Sequence[int], device: torch.device
+    ) -> "PaddedSegments":
+        sizes, lengths = np.array(counts), np.array([len(path) for path in paths])
+        starts, outputs = sizes.cumsum() - sizes, np.empty(sizes.sum(), np.int64)
+        buckets, taken = [], 0
+        for members in _buckets(sizes, lengths):
+            # Padding repeats a segment's last query and its last key.
+            steps = np.arange(sizes[members].max())
+            own = np.minimum(steps, sizes[members, None] - 1)
+            width = np.arange(lengths[members].max())
+            keys = np.stack([paths[i].take(width, mode="clip") for i in members])
+            queries = starts[members, None] + own
+            outputs[queries[own == steps]] = taken + np.flatnonzero(own == steps)
+            taken += queries.size
+            positions = (lengths - sizes)[members, None] + own
+            parts = (to_device(part, device) for part in (queries, keys, positions))
+            buckets.append((next(parts), next(parts), next(parts)))
+        return cls(buckets, to_device(outputs, device))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        outputs = [
+            padded_attention(
+                rows_at(query, queries), rows_at(key, keys), rows_at(value, keys), places, options
+            ).flatten(0, 1)
+            for queries, keys, places in self.buckets
+        ]
+        return rows_at(torch.cat(outputs) if outputs[1:] else outputs[0], self.outputs)
+
+
+def _buckets(queries: Indices, keys: Indices) -> list[list[int]]:
+    buckets: list[list[int]] = []
+    pairs = widest = 0
+    for i in np.argsort(-queries, kind="stable").tolist():
+        pairs, widest = pairs + queries[i] * keys[i], max(widest, keys[i])
+        padded = (len(buckets[-1]) + 1) * queries[buckets[-1][0]] * widest if buckets else np.inf
+        if padded > (1 + _PADDING_SHARE) * pairs + _PADDING_PAIRS:
+            buckets.append([])
+            pairs, widest = queries[i] * keys[i], keys[i]
+        buckets[-1].append(i)
+    return buckets
+
+
+def rows_at(tensor: Tensor, indices: Tensor) -> Tensor:
+    """`tensor[indices]`, by the kernel that is the faster in both directions."""
+    return tensor.index_select(0, indices.flatten().to(tensor.device)).unflatten(0, indices.shape)
+
+
+def padded_attention(
+    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, options: Options
 ) -> Tensor:
-    """Each tensor is (1, heads, slots, size), and the tiles become a batch."""
-    slots = query.shape[2]
-
-    def by_tile(states: Tensor) -> Tensor:
-        chosen = states.squeeze(0).transpose(0, 1).index_select(0, attn_mask.keys.flatten())
-        return chosen.view(*attn_mask.keys.shape, *chosen.shape[1:]).transpose(1, 2)
-
-    queries = pad(query.squeeze(0).transpose(0, 1), (0, 0, 0, 0, 0, -slots % _TILE))
-    queries = queries.unflatten(0, (-1, _TILE)).transpose(1, 2)
-    outputs = scaled_dot_product_attention(
-        queries, by_tile(key), by_tile(value), attn_mask=attn_mask.tiles, **options
-    )
-    return outputs.transpose(1, 2).flatten(0, 1)[None, :slots].transpose(1, 2)
+    """Each tensor is (rows, tokens, heads, size). Key k is at position k of its row."""
+    rows, queries, heads, _ = query.shape
+    sharing = heads // key.shape[2]
+    # Heads that share keys become more queries of one head, so the keys need no copies.
+    query = query.transpose(1, 2).reshape(rows, key.shape[2], sharing * queries, -1)
+    key, value = key.transpose(1, 2), value.transpose(1, 2)
+    places = positions.to(query.device).repeat(1, sharing)[:, None, :, None]
+    columns = torch.arange(key.shape[2], device=query.device)
+    visible = columns <= places
+    if options.window is not None:
+        visible &= columns > places - options.window
+    if options.softcap is None:
+        output = scaled_dot_product_attention(query, key, value, visible, scale=options.scale)
+    else:
+        scores = (query @ key.mT).float() * (options.scale / options.softcap)
+        scores = (scores.tanh() * options.softcap).masked_fill(~visible, -torch.inf)
+        output = scores.softmax(-1).to(value.dtype) @ value
+    return output.reshape(rows, heads, queries, -1).transpose(1, 2)

@@ -1,14 +1,15 @@
-"""Matrix products in fp32 on x86 CPUs, at the shapes where torch's default is slow.
+"""What only a CPU gains from: oneDNN's matmul, and gradients that reuse their memory.
 
-The choice follows from the shapes and the CPU's maker. Timing the candidates here would make the
-rounding, and so a seeded run, differ from one start to the next.
+The choice of matmul follows from the shapes and the CPU's maker. Timing the candidates here would
+make the rounding, and so a seeded run, differ from one start to the next.
 """
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
@@ -32,14 +33,25 @@ def is_available(model: LanguageModel) -> bool:
     return is_x86 and is_on_cpu and torch.backends.mkldnn.is_available()
 
 
-def product(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """`linear`, without gradient."""
+@cache
+def gives_right_results() -> bool:
+    """Packing a model's weights would take seconds, so the kernels are tried on a small one."""
+    weight = torch.linspace(-1, 1, 2**18).view(512, 512)
+    layer = nn.utils.skip_init(nn.Linear, 512, 512, bias=False).requires_grad_(False)
+    layer.weight.copy_(weight)
+    with PackedWeights().in_use(layer, passes=1, rows=8):
+        found = layer(weight[:8]), linear(weight[:8], weight, None)
+    return all(torch.allclose(each, weight[:8] @ weight.T, atol=1e-2) for each in found)
+
+
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """torch's `linear` without gradient, but faster at the shapes where that is slow."""
     if not _suits(inputs) or weight.numel() < _SMALLEST_WEIGHT:
         return nn.functional.linear(inputs, weight, bias)
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     if not 1 < len(rows) <= _FEW_ROWS:
         return _onednn(rows, weight, bias).view(*inputs.shape[:-1], -1)
-    # A product repacks its second operand at every call, so the small one takes that place.
+    # A matmul repacks its second operand at every call, so the small one takes that place.
     outputs = _onednn(weight, rows, None).T.contiguous()
     return (outputs if bias is None else outputs.add_(bias)).view(*inputs.shape[:-1], -1)
 
@@ -66,9 +78,9 @@ class PackedWeights:
                 pays = is_much_used or not layer.weight.requires_grad
                 if pays and layer.weight.numel() <= room:
                     room -= layer.weight.numel()
-                    forward = partial(_packed_product, layer, layer.forward, self._copy_of(layer))
+                    forward = partial(_packed_linear, layer, layer.forward, self._copy_of(layer))
                 elif isinstance(layer, nn.Linear):
-                    forward = partial(product, weight=layer.weight, bias=layer.bias)
+                    forward = partial(linear, weight=layer.weight, bias=layer.bias)
                 else:
                     continue
                 patches.enter_context(replaced_forward(layer, forward))
@@ -76,7 +88,7 @@ class PackedWeights:
 
     def _copy_of(self, layer: nn.Linear | Conv1D) -> Tensor:
         weight: Any = layer.weight
-        now = checksum(weight).tolist()
+        now = checksum([weight])
         if weight not in self._copies or self._copies[weight][0] != now:
             # GPT-2 stores its weights the other way round.
             matrix = weight.detach().T if isinstance(layer, Conv1D) else weight.detach()
@@ -94,7 +106,7 @@ def _is_suitable(layer: Any) -> bool:
     return bool(layer.weight.dtype == torch.float32 and layer.weight.numel() >= _SMALLEST_WEIGHT)
 
 
-def _packed_product(
+def _packed_linear(
     layer: nn.Linear | Conv1D, plain: Callable[[Tensor], Tensor], packed: Tensor, inputs: Tensor
 ) -> Tensor:
     return _onednn(inputs.contiguous(), packed, layer.bias) if _suits(inputs) else plain(inputs)
@@ -103,3 +115,39 @@ def _packed_product(
 def _suits(inputs: Tensor) -> bool:
     is_fp32 = inputs.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
     return is_fp32 and inputs.numel() > _ROWS_LEFT_TO_MKL * inputs.shape[-1]
+
+
+@contextmanager
+def in_place_gradients(model: LanguageModel) -> Iterator[Callable[[], None]]:
+    """Keep the gradients of the embeddings and the output head in one buffer each.
+
+    Autograd would make a vocabulary-sized temporary for each in every pass, and a CPU spends long
+    on touching that much fresh memory. Call the function that this gives before each update.
+    """
+    embeddings = model.get_input_embeddings()
+    layers = [m for m in (embeddings, model.get_output_embeddings()) if _holds_gradient(m)]
+    # NumPy asks for huge pages, which are quicker to touch for the first time.
+    buffers = {m.weight: torch.from_numpy(np.empty(m.weight.shape, np.float32)) for m in layers}
+
+    def install() -> None:
+        for weight, buffer in buffers.items():
+            if weight.grad is None:
+                weight.grad = buffer.zero_()
+
+    # A sparse gradient is added into a dense one row by row.
+    turns_sparse = embeddings in layers and not embeddings.sparse
+    if turns_sparse:
+        embeddings.sparse = True
+    try:
+        yield install
+    finally:
+        if turns_sparse:
+            embeddings.sparse = False
+
+
+def _holds_gradient(layer: nn.Module) -> bool:
+    if not isinstance(layer, nn.Embedding | nn.Linear):
+        return False
+    weight = layer.weight
+    is_plain = weight.is_cpu and weight.dtype == torch.float32 and not weight._backward_hooks
+    return weight.requires_grad and is_plain

@@ -1,24 +1,26 @@
 """The output head, applied to chosen tokens and a chunk at a time."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from ppotune.config import FastPath
 from ppotune.core import entropy_from_logits, logprobs_from_logits
-from ppotune.forward.cpu import product
+from ppotune.forward.compiler import Compiler, fix_width
 from ppotune.models.anatomy import LanguageModel, text_config
 
-_LOGITS_IN_A_CHUNK = 2**24
-_LOGITS_IN_A_CACHE = 2**19
+# A GPU's chunk holds a whole micro-batch as a rule, so its logits are computed only once.
+_LOGITS_IN_A_CHUNK = {"cpu": 2**24, "cuda": 2**30}
+# Uncompiled elementwise work makes several fp32 temporaries. A CPU's should stay in its cache.
+_LOGITS_IN_A_BLOCK = {"cpu": 2**18, "cuda": 2**26}
 
 
-def chunks(tokens: int, vocabulary: int) -> list[slice]:
+def chunks(tokens: int, vocabulary: int, most_logits: int = 2**24) -> list[slice]:
     """Even slices of the tokens, each small enough that its logits are cheap to hold."""
-    count = -(-tokens * vocabulary // _LOGITS_IN_A_CHUNK)
+    count = -(-tokens * vocabulary // most_logits)
     size = -(-tokens // count)
     return [slice(start, start + size) for start in range(0, tokens, size)]
 
@@ -27,9 +29,9 @@ class Head(Protocol):
     """Turns (tokens, features) into distributions over the vocabulary."""
 
     def logits(self, features: Tensor) -> Tensor:
-        """(tokens, vocabulary), in fp32."""
+        """(tokens, vocabulary), perhaps in half precision."""
 
-    def score(
+    def log_probs(
         self, features: Tensor, targets: Tensor, temperatures: Tensor, *, trains_entropy: bool
     ) -> tuple[Tensor, Tensor]:
         """Each target's log-prob, and each distribution's entropy."""
@@ -39,12 +41,12 @@ class PlainHead:
     """For features that are the model's own logits."""
 
     def logits(self, features: Tensor) -> Tensor:
-        return features.float()
+        return features
 
-    def score(
+    def log_probs(
         self, features: Tensor, targets: Tensor, temperatures: Tensor, *, trains_entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        logits = self.logits(features) / temperatures[:, None]
+        logits = features.float() / temperatures[:, None]
         entropy = entropy_from_logits(logits if trains_entropy else logits.detach())
         return logprobs_from_logits(logits, targets), entropy
 
@@ -56,57 +58,101 @@ class ChunkedHead:
     layer: nn.Linear
     scale: float
     cap: float | None
-    paths: frozenset[FastPath]
+    linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = nn.functional.linear
+    adds_in_place: bool = False
+    """Adding to the weight's own gradient spares a temporary as large as the weight."""
+    compiler: Compiler = field(default_factory=Compiler)
 
     @classmethod
-    def of(cls, model: LanguageModel, paths: frozenset[FastPath] = frozenset()) -> "ChunkedHead":
-        layer, config = model.get_output_embeddings(), text_config(model)
-        if type(layer) is not nn.Linear:
-            raise TypeError(f"the output head is a {type(layer).__name__}")
+    def of(cls, model: LanguageModel, **options: Any) -> "ChunkedHead":
+        config = text_config(model)
         scale = getattr(config, "logit_scale", None) or 1.0
         scale /= getattr(config, "logits_scaling", None) or 1.0
-        return cls(layer, scale, getattr(config, "final_logit_softcapping", None), paths)
+        cap = getattr(config, "final_logit_softcapping", None)
+        return cls(model.get_output_embeddings(), scale, cap, **options)
 
-    def multiply(self, features: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        if FastPath.CPU_PRODUCTS in self.paths and not torch.is_grad_enabled():
-            return product(features, weight, bias)
-        return nn.functional.linear(features, weight, bias)
-
-    def gradient_to_add_to(self) -> Tensor | None:
-        """Adding to the weight's own gradient spares a temporary as large as the weight."""
-        weight = self.layer.weight
-        is_watched = bool(weight._backward_hooks)
-        return weight.grad if FastPath.IN_PLACE_GRADIENTS in self.paths and not is_watched else None
-
-    def finish(self, products: Tensor) -> Tensor:
-        """From the linear layer's output to logits, in place where it is fp32."""
-        logits = products.float()
-        if self.scale != 1:
-            logits.mul_(self.scale)
-        if self.cap:
-            logits.div_(self.cap).tanh_().mul_(self.cap)
-        return logits
+    def finish(self, outputs: Tensor) -> Tensor:
+        """From the linear layer's outputs to logits."""
+        is_plain = self.scale == 1 and not self.cap
+        return outputs if is_plain else _logits(outputs, self.scale, self.cap)
 
     def logits(self, features: Tensor) -> Tensor:
         # Not through the layer's hooks, but through any faster forward that it has been given.
         return self.finish(self.layer.forward(features))
 
-    def score(
+    def log_probs(
         self, features: Tensor, targets: Tensor, temperatures: Tensor, *, trains_entropy: bool
     ) -> tuple[Tensor, Tensor]:
-        kind = features.device.type
-        autocast = torch.is_autocast_enabled(kind)
-        dtype = torch.get_autocast_dtype(kind) if autocast else self.layer.weight.dtype
+        device = self.layer.weight.device
+        autocast = torch.is_autocast_enabled(device.type)
+        dtype = torch.get_autocast_dtype(device.type) if autocast else self.layer.weight.dtype
         weight = self.layer.weight.to(dtype)
         bias = None if self.layer.bias is None else self.layer.bias.to(dtype)
-        with torch.autocast(kind, enabled=False):
-            logprobs, entropy = _Score.apply(  # type: ignore[no-untyped-call]
-                features.to(dtype), weight, bias, targets, temperatures, self
-            )
+        rest = targets.to(device), temperatures.to(device), self
+        with torch.autocast(device.type, enabled=False):
+            logprobs, entropy = _LogProbs.apply(features.to(device, dtype), weight, bias, *rest)  # type: ignore[no-untyped-call]
         return logprobs, entropy if trains_entropy else entropy.detach()
 
+    def blocks(self, outputs: Tensor) -> list[slice]:
+        if self.compiler.is_on:
+            return [slice(None)]
+        return chunks(*outputs.shape, _size(_LOGITS_IN_A_BLOCK, outputs))
 
-class _Score(torch.autograd.Function):
+
+def _size(sizes: dict[str, int], tensor: Tensor) -> int:
+    return sizes.get(tensor.device.type, _LOGITS_IN_A_CHUNK["cpu"])
+
+
+def _logits(outputs: Tensor, scale: float, cap: float | None) -> Tensor:
+    fix_width(outputs)
+    logits = outputs.float() if scale == 1 else outputs.float() * scale
+    return (logits / cap).tanh() * cap if cap else logits
+
+
+def _statistics(
+    outputs: Tensor, targets: Tensor, temperatures: Tensor, scale: float, cap: float | None
+) -> Tensor:
+    """(3, tokens): each target's log-prob, the entropy, and the log of the partition sum."""
+    logits = _logits(outputs, scale, cap)
+    top = logits.amax(1, keepdim=True)
+    shifted = (logits - top).div_(temperatures[:, None])
+    weights = shifted.exp()
+    total = weights.sum(1)
+    entropy = total.log() - (weights * shifted).sum(1) / total
+    logprobs = shifted.gather(1, targets[:, None])[:, 0] - total.log()
+    return torch.stack([logprobs, entropy, total.log() + top[:, 0] / temperatures])
+
+
+def _write_gradient(
+    outputs: Tensor,
+    targets: Tensor,
+    temperatures: Tensor,
+    log_totals: Tensor,
+    entropy: Tensor,
+    grad: Tensor,
+    grad_entropy: Tensor | None,
+    scale: float,
+    cap: float | None,
+) -> None:
+    """Overwrite the linear layer's outputs with their gradient."""
+    logits = _logits(outputs, scale, cap)
+    logprobs = (logits / temperatures[:, None]).sub_(log_totals[:, None])
+    # By the logits, a log-prob's derivative is one-hot - p, and entropy's is -p (log p + H).
+    grad = (grad * scale / temperatures)[:, None]
+    pull = grad
+    if grad_entropy is not None:
+        pull = grad + (grad_entropy * scale / temperatures)[:, None] * (logprobs + entropy[:, None])
+    gradient = logprobs.exp_().mul_(-pull)
+    if torch.compiler.is_compiling():
+        # A scatter would end the fused kernel.
+        is_target = torch.arange(outputs.shape[1], device=outputs.device) == targets[:, None]
+        gradient = gradient + is_target * grad
+    else:
+        gradient.scatter_add_(1, targets[:, None], grad)
+    outputs.copy_(gradient * (1 - (logits / cap).square()) if cap else gradient)
+
+
+class _LogProbs(torch.autograd.Function):
     """Holds one chunk's logits at a time. The backward pass starts from the chunk that the forward
     pass ended on, and computes the others again.
     """
@@ -121,86 +167,44 @@ class _Score(torch.autograd.Function):
         temperatures: Tensor,
         head: ChunkedHead,
     ) -> tuple[Tensor, Tensor]:
-        logprobs = features.new_empty(len(features), dtype=torch.float32)
-        entropy = torch.empty_like(logprobs)
-        for chunk in chunks(len(features), len(weight)):
-            ctx.last = None
-            all_logprobs, slope = _distribution(
-                features[chunk], weight, bias, temperatures[chunk], head
-            )
-            logprobs[chunk] = all_logprobs.gather(1, targets[chunk, None]).squeeze(1)
-            entropy[chunk] = _entropy_leaving_probabilities(all_logprobs)
-            ctx.last = all_logprobs, slope
-            del all_logprobs, slope
-        ctx.head = head
-        ctx.save_for_backward(features, weight, bias, targets, temperatures, entropy)
+        ctx.head, parts = head, []
+        ctx.chunks = chunks(len(features), len(weight), _size(_LOGITS_IN_A_CHUNK, features))
+        for chunk in ctx.chunks:
+            ctx.last = None  # So that two chunks are never held at once.
+            ctx.last = head.linear(features[chunk], weight, bias)
+            for rows in head.blocks(ctx.last):
+                columns = ctx.last[rows], targets[chunk][rows], temperatures[chunk][rows]
+                parts.append(head.compiler.run(_statistics, *columns, head.scale, head.cap))
+            del columns
+        logprobs, entropy, log_totals = torch.cat(parts, 1)
+        ctx.save_for_backward(features, weight, bias, targets, temperatures, log_totals, entropy)
         ctx.set_materialize_grads(False)
-        return logprobs, entropy
+        return logprobs.clone(), entropy.clone()
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
-        features, weight, bias, targets, temperatures, entropy = ctx.saved_tensors
-        grad = grad * ctx.head.scale / temperatures
-        pull = grad
-        if grad_entropy is not None:
-            grad_entropy = grad_entropy * ctx.head.scale / temperatures
-            pull = grad + grad_entropy * entropy
-        grad_features = torch.empty_like(features)
-        held = ctx.head.gradient_to_add_to() if ctx.needs_input_grad[1] else None
-        grad_weight = held if held is not None and held.dtype == weight.dtype else None
-        grad_bias = torch.zeros_like(bias) if ctx.needs_input_grad[2] else None
-        for chunk in reversed(chunks(len(features), len(weight))):
-            if ctx.last is None:
-                probabilities, slope = _distribution(
-                    features[chunk], weight, bias, temperatures[chunk], ctx.head
-                )
-                probabilities.exp_()
-            else:
-                (probabilities, slope), ctx.last = ctx.last, None
-            # By the logits, a log-prob's derivative is one-hot - p, and entropy's -p (log p + H).
-            if grad_entropy is None:
-                grad_logits = probabilities.mul_(-pull[chunk, None])
-            else:
-                grad_logits = probabilities.xlogy(probabilities).mul_(-grad_entropy[chunk, None])
-                grad_logits.addcmul_(probabilities, -pull[chunk, None])
-            grad_logits.scatter_add_(1, targets[chunk, None], grad[chunk, None])
-            if slope is not None:
-                grad_logits.mul_(slope)
-            grad_logits = grad_logits.to(weight.dtype)
-            torch.mm(grad_logits, weight, out=grad_features[chunk])
+        head, (features, weight, bias, *by_token) = ctx.head, ctx.saved_tensors
+        by_token += [grad, grad_entropy]
+        _, wants_weight, wants_bias, *_ = ctx.needs_input_grad
+        own = head.layer.weight
+        is_held = head.adds_in_place and wants_weight and own.dtype == weight.dtype
+        held = own.grad if is_held and not own._backward_hooks else None
+        grad_features, grad_weight = torch.empty_like(features), held
+        grad_bias = torch.zeros_like(bias) if wants_bias else None
+        for chunk in reversed(ctx.chunks):
+            outputs, ctx.last = ctx.last, None
+            if outputs is None:
+                outputs = head.linear(features[chunk], weight, bias)
+            for rows in head.blocks(outputs):
+                columns = (None if x is None else x[chunk][rows] for x in by_token)
+                head.compiler.run(_write_gradient, outputs[rows], *columns, head.scale, head.cap)
+            torch.mm(outputs, weight, out=grad_features[chunk])
             if grad_weight is not None:
-                grad_weight.addmm_(grad_logits.T, features[chunk])
-            elif ctx.needs_input_grad[1]:
-                grad_weight = grad_logits.T @ features[chunk]
+                grad_weight.addmm_(outputs.T, features[chunk])
+            elif wants_weight:
+                grad_weight = outputs.T @ features[chunk]
             if grad_bias is not None:
-                grad_bias += grad_logits.sum(0)
-        return (
-            grad_features,
-            None if grad_weight is held else grad_weight,
-            grad_bias,
-            None,
-            None,
-            None,
-        )
-
-
-def _entropy_leaving_probabilities(logprobs: Tensor) -> Tensor:
-    """In place. A CPU takes a few rows at a time, since fresh memory is slow to touch there."""
-    rows = max(1, _LOGITS_IN_A_CACHE // logprobs.shape[1]) if logprobs.is_cpu else len(logprobs)
-    entropies = []
-    for part in logprobs.split(rows):
-        probabilities = part.exp()
-        entropies.append(-part.mul_(probabilities).sum(1))
-        part.copy_(probabilities)
-    return torch.cat(entropies)
-
-
-def _distribution(
-    features: Tensor, weight: Tensor, bias: Tensor | None, temperatures: Tensor, head: ChunkedHead
-) -> tuple[Tensor, Tensor | None]:
-    """All log-probs of a chunk, and the derivative of the soft cap if there is one."""
-    logits = head.finish(head.multiply(features, weight, bias))
-    slope = (logits / head.cap).square_().neg_().add_(1) if head.cap else None
-    logits.div_(temperatures[:, None])
-    return torch.log_softmax(logits, 1, out=logits), slope
+                grad_bias += outputs.sum(0)
+        grad_weight = None if grad_weight is held else grad_weight
+        return grad_features, grad_weight, grad_bias, None, None, None

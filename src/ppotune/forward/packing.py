@@ -1,15 +1,93 @@
-"""Arranges rows into the tensors of one forward pass, padded or packed."""
+"""Splits rows into micro-batches, and arranges each as the tensors of one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from ppotune.forward.attention import TiledMask
-from ppotune.types import Row, Tokens
+from ppotune.devices import to_device
+from ppotune.forward.attention import KEYWORD, Attention, Indices
+from ppotune.types import Tokens, Trajectory
+
+# Attention copies a shared prompt's keys for each row, so many short rows need a bound too.
+_KEYS_FOR_EACH_TOKEN = 8
+
+Segmenter = Callable[[Sequence[Indices], Sequence[int], torch.device], Attention]
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    """The trajectories of one forward pass, and their rows in the batch."""
+
+    rows: list[int]
+    trajectories: list[Trajectory]
+    is_packed: bool = False
+
+    @property
+    def lengths(self) -> list[int]:
+        return [len(each.response) for each in self.trajectories]
+
+    def cells(self) -> tuple[Indices, Indices]:
+        """The index of the response tokens in a (batch rows, longest response) tensor."""
+        columns = np.concatenate([np.arange(length) for length in self.lengths])
+        return np.repeat(self.rows, self.lengths), columns
+
+    def targets(self, device: torch.device) -> Tensor:
+        return to_device(_joined([each.response for each in self.trajectories]), device)
+
+    def temperatures(self, device: torch.device) -> Tensor:
+        each = np.array([each.temperature for each in self.trajectories], np.float32)
+        return to_device(each.repeat(self.lengths), device)
+
+
+def split(
+    rows: Mapping[int, Trajectory], budget: int, length_limit: int | None, *, packs: bool
+) -> list[MicroBatch]:
+    """Micro-batches of at most `budget` tokens, or of one longer row.
+
+    Rows past the model's `length_limit` are never packed, and never meet shorter ones.
+    """
+    lengths = {row: len(each.prompt) + len(each.response) for row, each in rows.items()}
+    long = {row: n for row, n in lengths.items() if length_limit is not None and n > length_limit}
+    short = {row: n for row, n in lengths.items() if row not in long}
+    if packs:
+        contexts = {row: _context(rows[row]) for row in short}
+        first = _packs(contexts, min(budget, length_limit or budget))
+    else:
+        first = _grids(short, budget)
+    return [
+        MicroBatch(some, [rows[row] for row in some], is_packed)
+        for parts, is_packed in ((first, packs), (_grids(long, budget), False))
+        for some in parts
+    ]
+
+
+def _packs(contexts: dict[int, Tokens], size: int) -> list[list[int]]:
+    packs: list[list[int]] = []
+    previous: Tokens = ()
+    tokens = keys = 0
+    for row, context in sorted(contexts.items(), key=lambda item: item[1]):
+        tokens += len(context) - common_prefix_length(previous, context)
+        keys += len(context)
+        if not packs or tokens > size or keys > _KEYS_FOR_EACH_TOKEN * size:
+            packs.append([])
+            tokens = keys = len(context)
+        packs[-1].append(row)
+        previous = context
+    return packs
+
+
+def _grids(lengths: dict[int, int], size: int) -> list[list[int]]:
+    grids: list[list[int]] = []
+    for row in sorted(lengths, key=lambda row: -lengths[row]):
+        if not grids or lengths[grids[-1][0]] * (len(grids[-1]) + 1) > size:
+            grids.append([])
+        grids[-1].append(row)
+    return grids
 
 
 @dataclass(frozen=True)
@@ -17,21 +95,21 @@ class Placement:
     """Where each row's tokens lie in a (lanes, width) grid. Rows may share slots."""
 
     shape: tuple[int, int]
-    slots: list[Tensor]
+    slots: Sequence[Indices] = ()
     """For each row, indices into the flattened grid."""
 
     def collect(self, grid: Tensor) -> list[Tensor]:
         """From (lanes, width, size) to one (tokens, size) tensor a row."""
-        flat = grid.flatten(0, 1)
-        return [flat[slots] for slots in self.slots]
+        slots = to_device(np.concatenate(self.slots), grid.device)
+        return list(grid.flatten(0, 1)[slots].split([len(own) for own in self.slots]))
 
     def spread(self, rows: Sequence[Tensor]) -> Tensor:
-        """The reverse of `collect`. Padding gets zeros."""
-        lanes, width = self.shape
-        grid = rows[0].new_zeros(lanes * width, rows[0].shape[-1])
-        for slots, row in zip(self.slots, rows, strict=True):
-            grid[slots] = row
-        return grid.view(lanes, width, -1)
+        """The reverse of `collect`. Padding gets zeros, as may a row's unread last token."""
+        pairs = [(s[: len(row)], row[: len(s)]) for s, row in zip(self.slots, rows, strict=True)]
+        slots, states = zip(*pairs, strict=True)
+        grid = rows[0].new_zeros(self.shape[0] * self.shape[1], rows[0].shape[-1])
+        grid[to_device(np.concatenate(slots), grid.device)] = torch.cat(states)
+        return grid.view(*self.shape, -1)
 
 
 @dataclass(frozen=True)
@@ -39,26 +117,17 @@ class Layout:
     """One forward pass."""
 
     inputs: dict[str, Any]
-    predictors: Tensor
-    """The slots whose outputs are wanted, as indices into the decoder's flattened grid."""
+    predictors: Tensor | None
+    """The slots whose outputs are wanted, in the decoder's flattened grid. None means all."""
     placements: tuple[Placement, ...]
     """One for each stack of blocks: any encoder's, then the decoder's."""
 
-
-def to_device(data: Any, device: torch.device) -> Tensor:
-    """The data on the device. A blocking copy would wait for all work that is queued there."""
-    return torch.as_tensor(data).to(device, non_blocking=device.type == "cuda")
-
-
-def context(row: Row, decoder_start: int | None = None) -> Tokens:
-    """The tokens that the decoder reads. Its last len(response) outputs predict the response."""
-    lead = row.prompt if decoder_start is None else (decoder_start,)
-    return lead + row.response[:-1]
-
-
-def _predictors(rows: Sequence[Row], placement: Placement) -> Tensor:
-    pairs = zip(rows, placement.slots, strict=True)
-    return torch.cat([slots[-len(row.response) :] for row, slots in pairs])
+    @classmethod
+    def in_one_lane(
+        cls, tokens: Tensor, positions: Tensor, attention: Attention, predictors: Tensor | None
+    ) -> "Layout":
+        inputs = {"input_ids": tokens[None], "position_ids": positions[None], KEYWORD: attention}
+        return cls(inputs, predictors, (Placement((1, len(tokens))),))
 
 
 def common_prefix_length(first: Tokens, second: Tokens) -> int:
@@ -70,68 +139,71 @@ def pad_rows(
     sequences: Sequence[Tokens], device: torch.device, side: str = "right"
 ) -> tuple[Tensor, Tensor, Placement]:
     """Ids, attention mask and placement, with one lane a row."""
-    rows = [torch.tensor(tokens) for tokens in sequences]
-    ids = pad_sequence(rows, batch_first=True, padding_side=side)
-    mask = pad_sequence([torch.ones_like(row) for row in rows], batch_first=True, padding_side=side)
-    slots = mask.flatten().nonzero().squeeze(1)
-    by_row = list(to_device(slots, device).split([len(row) for row in rows]))
-    return (
-        to_device(ids, device),
-        to_device(mask, device),
-        Placement((len(rows), ids.shape[1]), by_row),
-    )
+    lengths = np.array([len(tokens) for tokens in sequences])
+    columns = np.arange(lengths.max())
+    mask = (columns if side == "right" else columns[::-1]) < lengths[:, None]
+    ids = np.zeros(mask.shape, np.int64)
+    ids[mask] = _joined(sequences)
+    placement = Placement(mask.shape, np.split(np.flatnonzero(mask), lengths.cumsum()[:-1]))
+    return to_device(ids, device), to_device(mask, device, torch.long), placement
 
 
-def padded_layout(rows: Sequence[Row], device: torch.device, decoder_start: int | None) -> Layout:
-    """Padding goes on the right, where no causal model can see it."""
-    ids, mask, decoder = pad_rows([context(row, decoder_start) for row in rows], device)
-    if decoder_start is None:
-        inputs = {"input_ids": ids, "attention_mask": mask}
-        return Layout(inputs, _predictors(rows, decoder), (decoder,))
-    prompts, prompt_mask, encoder = pad_rows([row.prompt for row in rows], device)
-    inputs = {"input_ids": prompts, "attention_mask": prompt_mask, "decoder_input_ids": ids}
-    return Layout(inputs, _predictors(rows, decoder), (encoder, decoder))
-
-
-def packed_layout(
-    rows: Sequence[Row], device: torch.device, dtype: torch.dtype, *, tiled: bool = False
+def padded_layout(
+    rows: Sequence[Trajectory], device: torch.device, decoder_start: int | None
 ) -> Layout:
-    """All rows in one lane, as a tree: what a row has in common with the last is stored once.
-
-    Sorted rows share the most. A token attends to its ancestors in the tree.
-    """
-    tokens: list[int] = []
-    positions: list[int] = []
-    paths: list[list[int]] = []
-    previous: Tokens = ()
-    for current in map(context, rows):
-        shared = common_prefix_length(previous, current)
-        new_slots = range(len(tokens), len(tokens) + len(current) - shared)
-        paths.append([*(paths[-1][:shared] if shared else ()), *new_slots])
-        tokens += current[shared:]
-        positions += range(shared, len(current))
-        previous = current
-    slots = [to_device(path, device) for path in paths]
-    placement = Placement((1, len(tokens)), slots)
-    inputs = {
-        "input_ids": to_device([tokens], device),
-        "position_ids": to_device([positions], device),
-        "attention_mask": _ancestor_mask(paths, len(tokens), device, dtype, tiled),
-    }
-    return Layout(inputs, _predictors(rows, placement), (placement,))
+    """Padding goes on the right, where no causal model can see it."""
+    if decoder_start is None:
+        # With its last token, since what some models compute depends on a row's whole length.
+        ids, mask, decoder = pad_rows([row.prompt + row.response for row in rows], device)
+        predictors = _predictors(rows, [slots[:-1] for slots in decoder.slots], device)
+        return Layout({"input_ids": ids, "attention_mask": mask}, predictors, (decoder,))
+    ids, _, decoder = pad_rows([(decoder_start, *row.response[:-1]) for row in rows], device)
+    prompts, mask, encoder = pad_rows([row.prompt for row in rows], device)
+    inputs = {"input_ids": prompts, "attention_mask": mask, "decoder_input_ids": ids}
+    return Layout(inputs, _predictors(rows, decoder.slots, device), (encoder, decoder))
 
 
-def _ancestor_mask(
-    paths: list[list[int]], size: int, device: torch.device, dtype: torch.dtype, tiled: bool
+def packed_layout(rows: Sequence[Trajectory], device: torch.device, segments: Segmenter) -> Layout:
+    """All rows in one lane, as a tree: what a row shares with the one before it is stored once."""
+    contexts = [_context(row) for row in rows]
+    shared = [common_prefix_length(*pair) for pair in zip([(), *contexts], contexts, strict=False)]
+    paths: list[Indices] = []
+    size = 0
+    for context, known in zip(contexts, shared, strict=True):
+        own = np.arange(size, size + len(context) - known)
+        paths.append(np.concatenate([paths[-1][:known], own]) if known else own)
+        size += len(own)
+    tokens, positions, attention = new_tokens(contexts, shared, paths, device, segments)
+    layout = Layout.in_one_lane(tokens, positions, attention, _predictors(rows, paths, device))
+    return Layout(layout.inputs, layout.predictors, (Placement((1, size), paths),))
+
+
+def new_tokens(
+    contexts: Sequence[Tokens],
+    shared: Sequence[int],
+    paths: Sequence[Indices],
+    device: torch.device,
+    segments: Segmenter,
+) -> tuple[Tensor, Tensor, Attention]:
+    """The ids, positions and attention of what each context has beyond its `shared` tokens."""
+    own = [i for i, context in enumerate(contexts) if shared[i] < len(context)]
+    tails = [contexts[i][shared[i] :] for i in own]
+    positions = np.concatenate([np.arange(shared[i], len(contexts[i])) for i in own])
+    attention = segments([paths[i] for i in own], [len(tail) for tail in tails], device)
+    return to_device(_joined(tails), device), to_device(positions, device), attention
+
+
+def _context(row: Trajectory) -> Tokens:
+    """The tokens whose last len(response) outputs predict the response."""
+    return row.prompt + row.response[:-1]
+
+
+def _predictors(
+    rows: Sequence[Trajectory], paths: Sequence[Indices], device: torch.device
 ) -> Tensor:
-    # Slots are in depth-first order, so a token's descendants are the run of slots after it.
-    last_descendant = torch.zeros(size, dtype=torch.long)
-    newest = 0
-    for path in paths:
-        newest = max(newest, path[-1])
-        last_descendant[path] = newest
-    slot = torch.arange(size, device=device)
-    visible = (slot <= slot[:, None]) & (slot[:, None] <= to_device(last_descendant, device))
-    mask = torch.zeros(1, 1, size, size, dtype=dtype, device=device)
-    mask.masked_fill_(~visible, torch.finfo(dtype).min)
-    return TiledMask.of(mask, last_descendant) if tiled else mask
+    ends = [path[-len(row.response) :] for row, path in zip(rows, paths, strict=True)]
+    return to_device(np.concatenate(ends), device)
+
+
+def _joined(sequences: Sequence[Tokens]) -> Indices:
+    return np.fromiter(chain.from_iterable(sequences), np.int64)

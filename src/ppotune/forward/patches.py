@@ -1,6 +1,6 @@
 """Changes to a model's modules that last only while the engine runs it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ppotune.forward.attention import KEYWORD
+from ppotune.forward.compiler import Compiler
 from ppotune.models.anatomy import LanguageModel, block_stacks
 
 # Each spells out the tanh approximation of GELU in several operations.
@@ -39,6 +41,79 @@ def fused_activations(model: LanguageModel) -> Iterator[None]:
         yield
 
 
+@contextmanager
+def fp32_residuals(model: LanguageModel) -> Iterator[None]:
+    """Under autocast, half-precision weights then give the numbers of their fp32 copies."""
+
+    def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+        # A CPU's norms refuse fp32 inputs beside half-precision weights.
+        return output.float() if output.is_cuda or not has_half_norms else output
+
+    has_half_norms = any(p.ndim == 1 and p.itemsize == 2 for p in model.parameters())
+    with model.get_input_embeddings().register_forward_hook(widen):
+        yield
+
+
+@contextmanager
+def compiled_blocks(model: LanguageModel, compiler: Compiler) -> Iterator[None]:
+    """All blocks share one compiled function, so a deep model compiles as fast as a shallow one."""
+
+    def run(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        if getattr(kwargs.get(KEYWORD), "compiles", False):
+            return compiler.run(_run_block, block, *args, **kwargs)
+        return _run_block(block, *args, **kwargs)
+
+    with ExitStack() as patches:
+        for block in block_stacks(model)[-1]:
+            if "forward" not in vars(block):
+                patches.enter_context(replaced_forward(block, partial(run, block)))
+                for module in list(block.modules())[1:]:
+                    if module._forward_hooks:
+                        patches.enter_context(_without_transformers_hooks(module))
+        yield
+
+
+@contextmanager
+def _without_transformers_hooks(module: nn.Module) -> Iterator[None]:
+    """They collect attention weights, which we never ask for, and cannot be compiled."""
+    hooks = module._forward_hooks
+    theirs = [key for key, hook in hooks.items() if is_hook_of("transformers", hook)]
+    taken = {key: hooks.pop(key) for key in theirs}
+    try:
+        yield
+    finally:
+        hooks.update(taken)
+
+
+def is_hook_of(package: str, hook: Any) -> bool:
+    return str(getattr(hook, "__module__", "")).startswith(f"{package}.")
+
+
+def _run_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return type(block).forward(block, *args, **kwargs)
+
+
+@contextmanager
+def nonzero_adapters(models: Iterable[LanguageModel]) -> Iterator[None]:
+    """A new adapter adds nothing, and would hide from a probe whatever depends on it."""
+    zeros = [
+        p.data
+        for model in models
+        for name, p in model.named_parameters()
+        if not getattr(model, "peft_config", {}).keys().isdisjoint(name.split("."))
+        and not p.is_meta
+        and not p.any()
+    ]
+    generator = torch.Generator().manual_seed(0)
+    try:
+        for weight in zeros:
+            weight.copy_(0.02 * torch.randn(weight.shape, generator=generator))
+        yield
+    finally:
+        for weight in zeros:
+            weight.zero_()
+
+
 def feed_forward_of(block: nn.Module) -> nn.Module | None:
     return getattr(block, "mlp", None) or getattr(block, "feed_forward", None)
 
@@ -47,7 +122,7 @@ def feed_forward_of(block: nn.Module) -> nn.Module | None:
 def lean_block(block: nn.Module, shape: tuple[int, int], wanted: Tensor) -> Iterator[None]:
     """A last block's feed-forward part reads only the `wanted` slots of a grid of this shape."""
     part = feed_forward_of(block)
-    # A block that is checkpointed runs again later, and must then do the same.
+    # A checkpointed block must do the same when it runs again, and a compiled one as the others.
     if part is None or "forward" in vars(block):
         yield
         return

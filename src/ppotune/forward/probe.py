@@ -1,207 +1,194 @@
-"""Tries each fast path against the plain forward on a few tokens, and keeps those that agree."""
+"""Compares a runner with the model's plain forward, on a few rows."""
 
-import logging
 import random
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ppotune.config import FastPath
+from ppotune.errors import InputError
 from ppotune.forward import cpu
-from ppotune.forward.batching import MicroBatch
-from ppotune.forward.head import ChunkedHead
-from ppotune.forward.patches import feed_forward_of
+from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ModelRunner
-from ppotune.forward.trunk import Trunk
-from ppotune.models.anatomy import (
-    LanguageModel,
-    attention_reach,
-    block_stacks,
-    decoder_start,
-    forward_arguments,
-    input_device,
-    run_briefly,
-    vocabulary_size,
-)
-from ppotune.models.precision import computes_in_fp32
-from ppotune.types import Row
-
-logger = logging.getLogger(__name__)
+from ppotune.models.anatomy import LanguageModel, context_length, vocabulary_size
+from ppotune.types import Trajectory
 
 _FP32_TOLERANCE = 2e-3
-_LOW_PRECISION_TOLERANCE = 0.08
+_HALF_TOLERANCE = 0.08
+_TIMES_THE_NOISE = 4
+_LAST_TOKENS = 128
+# Gradients of norms, biases and adapters pass through everything, and cost little to hold.
+_LARGEST_DIFFERENTIATED = 2**19
+_LONG_PROMPT = 40
 
-Observation = list[tuple[Tensor, Tensor]]
-"""For each row: the hidden states and the logits that predict its response."""
-
-
-class Probe:
-    """A few uneven rows that share a prefix, and what the plain forward makes of them."""
-
-    def __init__(self, model: LanguageModel) -> None:
-        self.rows = _probe_rows(model)
-        self.tolerance = _FP32_TOLERANCE if computes_in_fp32(model) else _LOW_PRECISION_TOLERANCE
-        self.expected = observe(ModelRunner(model), self.rows)
-
-    def passes(self, path: FastPath, attempt: Callable[[], Observation]) -> bool:
-        """Whether `attempt`, which uses `path`, sees what the plain forward saw."""
-        try:
-            error = _largest_error(attempt(), self.expected)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as failure:
-            # A model may refuse unfamiliar inputs in any way at all.
-            logger.info("The fast path %s is off: %r", path, failure)
-            return False
-        if not error <= self.tolerance:
-            logger.info("The fast path %s is off: it differs by %.2g", path, error)
-        return error <= self.tolerance
-
-    def reader(
-        self, model: LanguageModel, wanted: frozenset[FastPath], trunk: Trunk | None
-    ) -> ModelRunner:
-        """A reader with each wanted path that passes, in company with those before it."""
-        reader = ModelRunner(model)
-        for path, attempt in _ATTEMPTS.items():
-            candidate = replace(reader, paths=reader.paths | {path})
-            if path is FastPath.FROZEN_TRUNK:
-                candidate = replace(candidate, trunk=trunk)
-            if path in wanted and self.passes(path, partial(attempt, candidate, self.rows)):
-                reader = candidate
-        return reader
+Observation = dict[tuple[str, int], Tensor]
+"""Each row's states and log-probs, and the gradient of them all."""
 
 
-@torch.no_grad()
-def observe(reader: ModelRunner, rows: list[Row]) -> Observation:
-    seen: dict[int, tuple[Tensor, Tensor]] = {}
-    with reader.active():
-        for group in reader.split(dict(enumerate(rows)), budget=1024):
-            readout = reader.read(reader.layout(group), group.rows)
-            lengths = [len(row.response) for row in group.rows]
-            parts = zip(readout.states.split(lengths), readout.logits().split(lengths), strict=True)
-            seen.update(zip(group.indices, parts, strict=True))
-    return [seen[index] for index in range(len(rows))]
-
-
-def _observe_packed(reader: ModelRunner, rows: list[Row]) -> Observation:
-    if decoder_start(reader.model) is not None:
-        raise TypeError("the model has an encoder")
-    if "position_ids" not in forward_arguments(reader.model):
-        raise TypeError("the model takes no position_ids")
-    if not any(group.packed for group in reader.split(dict(enumerate(rows)), budget=1024)):
-        raise TypeError("the model's window is too short to pack rows in")
-    return observe(reader, rows)
-
-
-@torch.no_grad()
-def _observe_head(reader: ModelRunner, rows: list[Row]) -> Observation:
-    # Ordinary logits are too small to reveal a cap, so the model is handed large ones.
-    head = ChunkedHead.of(reader.model)
-    planted: list[Tensor] = []
-
-    def plant(_: torch.nn.Module, __: object, output: Tensor) -> Tensor:
-        ramp = torch.linspace(-200, 200, output.shape[-1]).to(output)
-        planted.append(ramp.expand_as(output).clone())
-        return planted[0].clone()
-
-    with head.layer.register_forward_hook(plant):
-        logits = run_briefly(reader.model).logits
-    if not torch.allclose(head.finish(planted[0]), logits.float(), rtol=1e-2, atol=1e-3):
-        raise TypeError("the model transforms its logits in a way of its own")
-    return observe(reader, rows)
-
-
-@torch.no_grad()
-def _observe_replayed(reader: ModelRunner, rows: list[Row]) -> Observation:
-    if reader.trunk is None:
-        raise TypeError("no lower blocks are frozen")
-    known = []
-    with reader.active():
-        for row in rows:
-            layout = reader.layout(MicroBatch([0], [row], packed=False))
-            _, outputs = reader.read_keeping_trunk(layout)
-            known.append(replace(row, trunk=tuple(output[0] for output in outputs)))
-    return observe(reader, known)
-
-
-def _observe_tiled(reader: ModelRunner, rows: list[Row]) -> Observation:
-    if FastPath.PACKING not in reader.paths:
-        raise TypeError("packing is off")
-    # Only a pack of several tiles is tiled, so short rows that share nothing are added.
-    vocabulary = vocabulary_size(reader.model)
-    fillers = [Row((token % vocabulary,) * 3, (0,)) for token in range(24)]
-    return observe(reader, rows + fillers)[: len(rows)]
-
-
-def _observe_lean(reader: ModelRunner, rows: list[Row]) -> Observation:
-    if feed_forward_of(block_stacks(reader.model)[-1][-1]) is None:
-        raise TypeError("the last block has no feed-forward module")
-    return observe(reader, rows)
-
-
-def _observe_products(reader: ModelRunner, rows: list[Row]) -> Observation:
-    if not cpu.is_available(reader.model):
-        raise TypeError("the model is not on an x86 CPU")
-    # Packing every weight would take seconds, so the kernels are tried on a small one.
-    weight = torch.linspace(-1, 1, 2**18).view(512, 512)
-    layer = torch.nn.utils.skip_init(torch.nn.Linear, 512, 512, bias=False).requires_grad_(False)
-    layer.weight.copy_(weight)
-    with cpu.PackedWeights().in_use(layer, passes=1, rows=8):
-        found = layer(weight[:8]), cpu.product(weight[:8], weight, None)
-    if not all(torch.allclose(each, weight[:8] @ weight.T, atol=1e-2) for each in found):
-        raise TypeError("oneDNN gives other products")
-    return observe(reader, rows)
-
-
-def _observe_on_cpu(reader: ModelRunner, rows: list[Row]) -> Observation:
-    if input_device(reader.model).type != "cpu":
-        raise TypeError("an accelerator's allocator reuses its memory anyway")
-    return observe(reader, rows)
-
-
-_ATTEMPTS: dict[FastPath, Callable[[ModelRunner, list[Row]], Observation]] = {
-    FastPath.BATCHING: observe,
-    FastPath.PACKING: _observe_packed,
-    FastPath.RESPONSE_HEAD: observe,
-    FastPath.CHUNKED_HEAD: _observe_head,
-    FastPath.TILED_ATTENTION: _observe_tiled,
-    FastPath.LEAN_LAST_BLOCK: _observe_lean,
-    FastPath.CPU_PRODUCTS: _observe_products,
-    FastPath.IN_PLACE_GRADIENTS: _observe_on_cpu,
-    FastPath.FUSED_ACTIVATIONS: observe,
-    FastPath.FROZEN_TRUNK: _observe_replayed,
-}
-
-
-def _probe_rows(model: LanguageModel) -> list[Row]:
-    rng = random.Random(0)
-    vocabulary = min(vocabulary_size(model), 5000)
-    long = 9 if (attention_reach(model) or 32) >= 32 else 2
+def probe_rows(model: LanguageModel, length_limit: int | None) -> list[Trajectory]:
+    """Uneven rows that share prefixes, with one prompt twice."""
+    rng, vocabulary = random.Random(0), min(vocabulary_size(model), 5000)
+    room = min(filter(None, [context_length(model), length_limit, 2 * _LONG_PROMPT])) - 6
 
     def draw(count: int) -> tuple[int, ...]:
         return tuple(rng.randrange(vocabulary) for _ in range(count))
 
     shared = draw(2)
-    prompt = shared + draw(long)
-    # Uneven responses make rows leave a decode loop; a repeated prompt is prefilled once.
+    prompt = shared + draw(max(min(room, _LONG_PROMPT), 1))
     return [
-        Row(prompt, draw(2)),
-        Row(shared + draw(1), draw(3)),
-        Row(draw(1), draw(1)),
-        Row(prompt, draw(3)),
+        Trajectory(prompt, draw(2)),
+        Trajectory(shared + draw(1), draw(3)),
+        Trajectory(draw(1), draw(1)),
+        Trajectory(prompt, draw(3)),
     ]
 
 
-def _largest_error(found: Observation, expected: Observation) -> float:
-    """The largest error of any token's vector, relative to that vector's spread."""
-    errors = []
-    for found_row, expected_row in zip(found, expected, strict=True):
-        for ours, plain in zip(found_row, expected_row, strict=True):
-            if ours.shape != plain.shape:
-                raise ValueError(f"shape {ours.shape} where {plain.shape} is right")
-            difference = ours.float() - plain.float()
-            errors.append((difference.std(-1) / plain.float().std(-1).clamp(min=1e-12)).cpu())
-    return torch.cat(errors).max().item()
+class Probe:
+    """Some rows, and what the plain forward makes of each alone."""
+
+    def __init__(
+        self, runner: ModelRunner, rows: Sequence[Trajectory], *, with_gradient: bool = False
+    ) -> None:
+        self._plain, self._rows = runner.plain(), dict(enumerate(rows))
+        self._differentiated = {
+            name: p
+            for name, p in runner.model.named_parameters()
+            if with_gradient and p.requires_grad and p.numel() <= _LARGEST_DIFFERENTIATED
+        }
+        self._expected = self._observe(self._plain, self._plain.split(self._rows, 0))
+
+    def fault(self, runner: ModelRunner, batches: Sequence[MicroBatch] = ()) -> str | None:
+        """How the runner departs from the plain forward, if it does.
+
+        `batches` may hold the probe's rows, by their numbers, among others of higher numbers.
+        """
+        if FastPath.CPU_MATMUL in runner.paths and not cpu.gives_right_results():
+            return "oneDNN gives wrong results"
+        rows = dict(self._rows)
+        if runner.trunk is not None and not batches:
+            with torch.no_grad(), runner.active():
+                for batch in runner.split(rows, 1024):
+                    for row, trunk in zip(batch.rows, runner.forward_keeping_trunks(batch)[1]):  # noqa: B905
+                        rows[row] = replace(rows[row], trunk=trunk)
+        return self._fault_in(self._observe(runner, batches or runner.split(rows, 1024)))
+
+    def sampler_fault(self) -> str | None:
+        """The same for the log-probs that the rows bring along."""
+        found = {
+            ("log-probs", row): each.logprobs[-_LAST_TOKENS:]
+            for row, each in self._rows.items()
+            if each.logprobs is not None
+        }
+        return self._fault_in(found)
+
+    def _fault_in(self, found: Observation) -> str | None:
+        tolerance = _HALF_TOLERANCE if self._is_low_precision else _FP32_TOLERANCE
+        for kind, error in self._errors(found).items():
+            if not error <= tolerance and not error <= _TIMES_THE_NOISE * self._noise[kind]:
+                return f"its {kind} differ from the plain forward's by {error:.2g}"
+        return None
+
+    def _errors(self, found: Observation) -> dict[str, float]:
+        """Of each kind, the worst row's: in nats for log-probs, and otherwise relative."""
+        errors: dict[str, list[Tensor]] = {}
+        for (kind, row), ours in found.items():
+            plain = self._expected[kind, row]
+            difference = (ours - plain).abs()
+            if kind != "log-probs":
+                difference = difference.norm(dim=-1) / plain.norm(dim=-1).clamp(min=1e-12)
+            # A model that gives NaN by itself gets a clearer message later.
+            if plain.isfinite().all():
+                errors.setdefault(kind, []).append(difference.mean())
+        return {kind: torch.stack(each).max().item() for kind, each in errors.items()}
+
+    @cached_property
+    def _is_low_precision(self) -> bool:
+        dtypes = {p.dtype for p in self._plain.model.parameters()}
+        is_tf32 = self._plain.device.type == "cuda" and (
+            torch.backends.cuda.matmul.fp32_precision == "tf32"
+        )
+        return bool(self._plain.autocast or dtypes - {torch.float32, torch.float64} or is_tf32)
+
+    @cached_property
+    def _noise(self) -> dict[str, float]:
+        """What other rounding alone does. Some models, such as Pythia in bf16, magnify it."""
+        size = 2**-7 if self._is_low_precision else 2**-21
+
+        def nudge(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+            wave = torch.arange(output.shape[-1], device=output.device).cos()
+            return (output * (1 + size * wave)).to(output.dtype)
+
+        with self._plain.model.get_input_embeddings().register_forward_hook(nudge):
+            return self._errors(self._observe(self._plain, self._plain.split(self._rows, 0)))
+
+    def _observe(self, runner: ModelRunner, batches: Sequence[MicroBatch]) -> Observation:
+        seen: Observation = {}
+        # With a gradient, a compiled policy runs the very code that the update will.
+        trains = runner.compiler.is_on and any(p.requires_grad for p in runner.model.parameters())
+        with torch.set_grad_enabled(bool(self._differentiated) or trains), runner.active():
+            for batch in batches:
+                seen |= self._observe_batch(runner, batch)
+            if self._differentiated:
+                seen["gradients", 0] = self._gradient(seen)
+        return {key: value.detach().float().cpu() for key, value in seen.items()}
+
+    def _observe_batch(self, runner: ModelRunner, batch: MicroBatch) -> Observation:
+        output, seen, end = runner.forward(batch), {}, 0
+        for row, each in zip(batch.rows, batch.trajectories, strict=True):
+            end += len(each.response)
+            if row in self._rows:
+                last = replace(each, response=each.response[-_LAST_TOKENS:])
+                tokens = slice(end - len(last.response), end)
+                seen["states", row] = output.states[tokens]
+                if runner.model.get_output_embeddings() is not None:
+                    part = replace(output, features=output.features[tokens])
+                    seen["log-probs", row] = part.log_probs(MicroBatch([row], [last]))[0]
+        return seen
+
+    def _gradient(self, seen: Observation) -> Tensor:
+        total: Any = sum(
+            (part.flatten() * torch.arange(part.numel(), device=part.device).cos()).mean().cpu()
+            for part in seen.values()
+        )
+        parameters = list(self._differentiated.values())
+        if not total.requires_grad:
+            return torch.zeros(sum(p.numel() for p in parameters))
+        with torch.autocast(self._plain.device.type, enabled=False):
+            gradients = torch.autograd.grad(total, parameters, materialize_grads=True)
+        return torch.cat([each.flatten().float().to(self._plain.device) for each in gradients])
+
+
+def require_gradients(runner: ModelRunner) -> None:
+    """Raise if eval mode, in which we train, cuts parameters off that training mode reaches."""
+    model = runner.model
+    trained = {
+        name: p
+        for name, p in model.named_parameters()
+        if p.requires_grad and p.numel() <= _LARGEST_DIFFERENTIATED
+    }
+    batch = MicroBatch([0], [Trajectory((1,), (1,))])
+
+    def unreached(*, training: bool) -> set[str]:
+        with torch.enable_grad(), runner.plain().active():
+            for module in model.modules():
+                module.training = training
+            try:
+                states = runner.plain().forward(batch).features
+            finally:
+                for module in model.modules():
+                    module.training = False
+        if not states.requires_grad:
+            return set(trained)
+        found = torch.autograd.grad(states.sum(), list(trained.values()), allow_unused=True)
+        return {name for name, gradient in zip(trained, found, strict=True) if gradient is None}
+
+    missing = unreached(training=False) if trained else set()
+    if missing and (lost := missing - unreached(training=True)):
+        raise InputError(
+            f"In eval mode, which ppotune trains in, no gradient reaches {min(lost)}. A layer "
+            "above it uses a kernel for inference only. Load the model without that kernel."
+        )

@@ -1,31 +1,47 @@
-"""Runs a model's own forward, with the fast paths that are on."""
+"""Runs a model's own forward, with the attention and the head that were chosen for it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from ppotune.config import FastPath
-from ppotune.forward.batching import MicroBatch, split
+from ppotune.devices import without_cudnn_attention
+from ppotune.forward import cpu, patches
+from ppotune.forward.attention import (
+    IMPLEMENTATION,
+    KEYWORD,
+    AttentionLayer,
+    FlashSegments,
+    PaddedSegments,
+)
+from ppotune.forward.compiler import Compiler
 from ppotune.forward.head import ChunkedHead, Head, PlainHead
-from ppotune.forward.packing import Layout, packed_layout, padded_layout
-from ppotune.forward.patches import fused_activations, lean_block
+from ppotune.forward.packing import (
+    Layout,
+    MicroBatch,
+    Segmenter,
+    packed_layout,
+    padded_layout,
+    split,
+)
 from ppotune.forward.trunk import Trunk, keep_hidden_states
 from ppotune.models.anatomy import (
     LanguageModel,
-    attention_reach,
     block_stacks,
     decoder_start,
     evaluating,
     input_device,
     last_hidden_state,
+    text_config,
     without_peft,
 )
-from ppotune.types import Row
+from ppotune.types import Trajectory, TrunkStates
 
 
 @dataclass(frozen=True)
@@ -37,110 +53,191 @@ class ForwardOutput:
     features: Tensor
     """What `head` turns into logits."""
     head: Head
-    output: Any
-    """The model's own output, for its cache."""
+    trunk: Sequence[Tensor] = ()
+    """The frozen blocks' output at every slot, for each stack, if they ran."""
 
     def logits(self, tokens: slice = slice(None)) -> Tensor:
         return self.head.logits(self.features[tokens])
 
+    def log_probs(
+        self, batch: MicroBatch, *, trains_entropy: bool = False
+    ) -> tuple[Tensor, Tensor]:
+        """The log-prob of each response token, and the entropy of its distribution."""
+        device = self.features.device
+        columns = self.features, batch.targets(device), batch.temperatures(device)
+        return self.head.log_probs(*columns, trains_entropy=trains_entropy)
+
 
 @dataclass(frozen=True)
 class ModelRunner:
-    """A model, and the fast paths that it may take."""
+    """A model, and the fast paths that it takes. With none, it reads one row at a time."""
 
     model: LanguageModel
+    autocast: torch.dtype | None
+    plain_attention: str
+    """What transformers calls the attention of rows that are not packed."""
     paths: frozenset[FastPath] = frozenset()
     trunk: Trunk | None = None
+    layers: Sequence[AttentionLayer] = ()
+    """Empty if the model cannot use our attention."""
+    length_limit: int | None = None
+    """Beyond this many tokens a row depends on more than our attention knows."""
+    compiler: Compiler = field(default_factory=Compiler)
+
+    @classmethod
+    def of(cls, model: LanguageModel, autocast: torch.dtype | None = None) -> "ModelRunner":
+        own = _attention_of(model)
+        # A flash kernel takes no fp32.
+        is_fp32 = autocast is None and model.dtype == torch.float32
+        return cls(model, autocast, "sdpa" if is_fp32 and "flash" in str(own) else own)
+
+    @cached_property
+    def device(self) -> torch.device:
+        return input_device(self.model)
+
+    @property
+    def segments(self) -> Segmenter:
+        return FlashSegments.of if FastPath.FLASH_ATTENTION in self.paths else PaddedSegments.of
+
+    def plain(self) -> "ModelRunner":
+        return ModelRunner(self.model, self.autocast, self.plain_attention)
 
     @contextmanager
     def active(self) -> Iterator[None]:
         """Encloses every use, and any backward pass, which may run blocks again."""
-        fuse = FastPath.FUSED_ACTIVATIONS in self.paths
-        with evaluating(self.model), fused_activations(self.model) if fuse else nullcontext():
+        with ExitStack() as contexts:
+            enter = contexts.enter_context
+            enter(evaluating(self.model))
+            enter(without_cudnn_attention())
+            contexts.callback(self._use_attention, _attention_of(self.model))
+            self._use_attention(self.plain_attention)
+            if self.autocast is not None:
+                # Cached casts would outlive a change of the weights, or a captured graph.
+                enter(torch.autocast(self.device.type, self.autocast, cache_enabled=False))
+                enter(patches.fp32_residuals(self.model))
+            if FastPath.FUSED_ACTIVATIONS in self.paths:
+                enter(patches.fused_activations(self.model))
+            if self.compiler.is_on:
+                enter(self.compiler.active())
+                enter(patches.compiled_blocks(self.model, self.compiler))
             yield
 
     def split(
-        self, rows: dict[int, Row], budget: int, *others: "ModelRunner | None"
+        self, rows: Mapping[int, Trajectory], budget: int, *others: "ModelRunner | None"
     ) -> list[MicroBatch]:
-        """Groups that suit the `others` too."""
-        readers = [self, *filter(None, others)]
-        paths = frozenset.intersection(*(reader.paths for reader in readers))
-        reach = min(attention_reach(reader.model) or budget for reader in readers)
-        return split(rows, paths, budget, reach)
+        """Micro-batches that suit the `others` too."""
+        runners = [self, *filter(None, others)]
+        paths = frozenset.intersection(*(runner.paths for runner in runners))
+        limit = min(filter(None, (runner.length_limit for runner in runners)), default=None)
+        packs = FastPath.PACKING in paths
+        return split(rows, budget if packs or FastPath.BATCHING in paths else 0, limit, packs=packs)
 
-    def layout(self, group: MicroBatch) -> Layout:
-        device = input_device(self.model)
-        if not group.packed:
-            return padded_layout(group.rows, device, decoder_start(self.model))
-        tiled = FastPath.TILED_ATTENTION in self.paths
-        return packed_layout(group.rows, device, self.model.dtype, tiled=tiled)
+    def forward(self, batch: MicroBatch) -> ForwardOutput:
+        """If every row knows its trunk states, the pass starts from those."""
+        layout = self._layout(batch)
+        known = [each.trunk for each in batch.trajectories if each.trunk is not None]
+        if self.trunk is None or len(known) < len(batch.rows):
+            return self.run(layout)
+        by_stack = zip(layout.placements, zip(*known, strict=True), strict=True)
+        with self.trunk.replaying([placement.spread(states) for placement, states in by_stack]):
+            return self._run(layout)
 
-    def read(self, layout: Layout, rows: Sequence[Row] = ()) -> ForwardOutput:
-        """One forward pass. If all the layout's `rows` know their trunk states, it starts there."""
-        inputs = {"use_cache": False, "return_dict": True} | layout.inputs
-        with self._replaying_trunk(layout, rows), self._lean_last_block(layout):
+    def forward_keeping_trunks(self, batch: MicroBatch) -> tuple[ForwardOutput, list[TrunkStates]]:
+        """Also gives each row's trunk states, which are empty without a trunk."""
+        layout = self._layout(batch)
+        output = self.run(layout)
+        stacks = [p.collect(grid) for p, grid in zip(layout.placements, output.trunk, strict=False)]
+        return output, [tuple(stack[i] for stack in stacks) for i in range(len(batch.rows))]
+
+    def run(self, layout: Layout) -> ForwardOutput:
+        if self.trunk is None:
+            return self._run(layout)
+        with self.trunk.recording() as outputs:
+            return replace(self._run(layout), trunk=outputs)
+
+    def _layout(self, batch: MicroBatch) -> Layout:
+        if batch.is_packed:
+            return packed_layout(batch.trajectories, self.device, self.segments)
+        return padded_layout(batch.trajectories, self.device, decoder_start(self.model))
+
+    def _run(self, layout: Layout) -> ForwardOutput:
+        # The choice stays after the pass, since its backward pass may run blocks again.
+        self._use_attention(IMPLEMENTATION if KEYWORD in layout.inputs else self.plain_attention)
+        inputs = self._constant_inputs | layout.inputs
+        with self._lean_last_block(layout):
             if self.model.get_output_embeddings() is None:
-                return self._read_without_head(layout, inputs)
+                # The body of a classifier that serves as a critic.
+                states = _at_predictors(self.model(**inputs).last_hidden_state, layout)
+                return ForwardOutput(states, states, PlainHead())
             if self.paths & {FastPath.RESPONSE_HEAD, FastPath.CHUNKED_HEAD}:
-                return self._read_before_head(layout, inputs)
+                return self._run_up_to_head(layout, inputs)
             output = self.model(**inputs, output_hidden_states=True)
         states = _at_predictors(last_hidden_state(output), layout)
-        return ForwardOutput(states, _at_predictors(output.logits, layout), PlainHead(), output)
+        return ForwardOutput(states, _at_predictors(output.logits, layout), PlainHead())
 
-    def read_keeping_trunk(self, layout: Layout) -> tuple[ForwardOutput, list[Tensor]]:
-        """One forward pass, and the trunk's output for each stack, if there is a trunk."""
-        if self.trunk is None:
-            return self.read(layout), []
-        with self.trunk.recording() as outputs:
-            return self.read(layout), outputs
-
-    def _replaying_trunk(self, layout: Layout, rows: Sequence[Row]) -> Any:
-        known = [row.trunk for row in rows if row.trunk is not None]
-        if self.trunk is None or not known or len(known) < len(rows):
-            return nullcontext()
-        by_stack = zip(layout.placements, zip(*known, strict=True), strict=True)
-        return self.trunk.replaying([placement.spread(states) for placement, states in by_stack])
-
-    def _lean_last_block(self, layout: Layout) -> Any:
-        shape = layout.placements[-1].shape
-        if FastPath.LEAN_LAST_BLOCK not in self.paths or len(layout.predictors) >= math.prod(shape):
-            return nullcontext()
-        return lean_block(self._last_block, shape, layout.predictors)
-
-    @cached_property
-    def _last_block(self) -> nn.Module:
-        return block_stacks(self.model)[-1][-1]
-
-    def _read_without_head(self, layout: Layout, inputs: dict[str, Any]) -> ForwardOutput:
-        """The body of a classifier that serves as a critic."""
-        output = self.model(**inputs)
-        states = _at_predictors(output.last_hidden_state, layout)
-        return ForwardOutput(states, states, PlainHead(), output)
-
-    def _read_before_head(self, layout: Layout, inputs: dict[str, Any]) -> ForwardOutput:
+    def _run_up_to_head(self, layout: Layout, inputs: dict[str, Any]) -> ForwardOutput:
         """The model's own head gets the predictors alone, or nothing if ours takes over."""
-        chunked = (
-            ChunkedHead.of(self.model, self.paths) if FastPath.CHUNKED_HEAD in self.paths else None
-        )
+        head = self._chunked_head
         states: list[Tensor] = []
         features: list[Tensor] = []
 
         def intercept(_: nn.Module, args: tuple[Tensor, ...]) -> Tensor:
             features.append(_at_predictors(args[0], layout))
-            return features[0][None, :0].detach() if chunked else features[0][None]
+            return features[0][None, :0].detach() if head else features[0][None]
 
-        decoder, head = without_peft(self.model).get_decoder(), self.model.get_output_embeddings()
-        with ExitStack() as hooks:
-            hooks.enter_context(decoder.register_forward_hook(partial(keep_hidden_states, states)))
-            hooks.enter_context(head.register_forward_pre_hook(intercept))
-            output = self.model(**inputs)
+        decoder = without_peft(self.model).get_decoder()
+        with (
+            decoder.register_forward_hook(partial(keep_hidden_states, states)),
+            self.model.get_output_embeddings().register_forward_pre_hook(intercept),
+        ):
+            logits = self.model(**inputs).logits
         last = _at_predictors(states[0], layout)
-        if chunked:
-            return ForwardOutput(last, features[0], chunked, output)
-        return ForwardOutput(last, output.logits[0], PlainHead(), output)
+        return ForwardOutput(last, features[0] if head else logits[0], head or PlainHead())
+
+    @cached_property
+    def _chunked_head(self) -> ChunkedHead | None:
+        if FastPath.CHUNKED_HEAD not in self.paths:
+            return None
+        return ChunkedHead.of(
+            self.model,
+            linear=cpu.linear if FastPath.CPU_MATMUL in self.paths else nn.functional.linear,
+            adds_in_place=FastPath.IN_PLACE_GRADIENTS in self.paths,
+            compiler=self.compiler,
+        )
+
+    def _lean_last_block(self, layout: Layout) -> AbstractContextManager[None]:
+        shape, wanted = layout.placements[-1].shape, layout.predictors
+        if FastPath.LEAN_LAST_BLOCK not in self.paths or wanted is None:
+            return nullcontext()
+        if len(wanted) >= math.prod(shape):
+            return nullcontext()
+        return patches.lean_block(self._last_block, shape, wanted)
+
+    @cached_property
+    def _last_block(self) -> nn.Module:
+        return block_stacks(self.model)[-1][-1]
+
+    @cached_property
+    def _constant_inputs(self) -> dict[str, Any]:
+        inputs = {"use_cache": False, "return_dict": True}
+        if getattr(text_config(self.model), "output_router_logits", False):
+            inputs["output_router_logits"] = False
+        return inputs
+
+    def _use_attention(self, name: str) -> None:
+        if name != _attention_of(self.model):
+            text_config(self.model)._attn_implementation = name
+
+
+def _attention_of(model: LanguageModel) -> str:
+    name: str = text_config(model)._attn_implementation
+    return name
 
 
 def _at_predictors(grid: Tensor, layout: Layout) -> Tensor:
     _, width = layout.placements[-1].shape
     # Prompt tuning puts virtual tokens in front.
-    return grid[:, -width:].flatten(0, 1).index_select(0, layout.predictors.to(grid.device))
+    flat = (grid if grid.shape[1] == width else grid[:, -width:]).flatten(0, 1)
+    if layout.predictors is None:
+        return flat
+    return flat.index_select(0, layout.predictors.to(grid.device))

@@ -1,12 +1,13 @@
 """Finds the parts of any transformers model, with no table of architectures."""
 
 import inspect
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
 from peft import PeftModel
+from peft.tuners.tuners_utils import BaseTunerLayer
 from torch import Tensor, nn
 
 from ppotune.errors import InputError
@@ -17,6 +18,15 @@ LanguageModel = Any
 
 def without_peft(model: LanguageModel) -> LanguageModel:
     return model.get_base_model() if isinstance(model, PeftModel) else model
+
+
+def adapter_state(model: nn.Module) -> list[Any]:
+    """Which adapters take part in the forward pass, and how strongly."""
+    return [
+        (m.disable_adapters, m.merged, *m.active_adapters, dict(getattr(m, "scaling", {})))
+        for m in model.modules()
+        if isinstance(m, BaseTunerLayer)
+    ]
 
 
 def text_config(model: LanguageModel) -> Any:
@@ -52,13 +62,6 @@ def context_length(model: LanguageModel) -> int | None:
     """The most tokens that the model reads at once, if it has a limit."""
     length = getattr(text_config(model), "max_position_embeddings", None)
     return length if isinstance(length, int) and length > 0 else None
-
-
-def attention_reach(model: LanguageModel) -> int | None:
-    """The most tokens among which every layer lets each see all earlier ones."""
-    names = ("sliding_window", "attention_chunk_size", "window_size")
-    limits = [getattr(text_config(model), name, None) for name in names] + [context_length(model)]
-    return min((limit for limit in limits if isinstance(limit, int) and limit > 0), default=None)
 
 
 def decoder_start(model: LanguageModel) -> int | None:
@@ -136,11 +139,14 @@ def parameters_below(model: LanguageModel, blocks: nn.ModuleList, depth: int) ->
     return below | set(blocks[:depth].parameters())
 
 
-def checksum(weight: Tensor) -> Tensor:
-    """Changes when the weight does. An edit through `.data` would move no version counter."""
-    flat = weight.detach().reshape(-1)
-    # Narrower entries would first be widened, into a copy several times the weight's size.
-    is_in_words = flat.nbytes % 4 == 0 and flat.storage_offset() * flat.itemsize % 4 == 0
-    bits = flat.view(torch.int32 if is_in_words else torch.uint8)
-    # An even number of sign flips cancels in a wrapping sum, so one entry stands beside it.
-    return torch.stack([bits.sum(dtype=torch.int32), bits[-1].int()])
+def checksum(weights: Sequence[Tensor]) -> list[int]:
+    """Changes when the weights do. An edit through `.data` would move no version counter."""
+    parts = []
+    for weight in weights:
+        flat = weight.detach().reshape(-1)
+        # Narrower entries would first be widened, into a copy several times the weight's size.
+        is_in_words = flat.nbytes % 4 == 0 and flat.storage_offset() * flat.itemsize % 4 == 0
+        bits = flat.view(torch.int32 if is_in_words else torch.uint8)
+        # An even number of sign flips cancels in a wrapping sum, so one entry stands beside it.
+        parts += [bits.sum(dtype=torch.int32), bits[-1].int()]
+    return torch.stack([part.to(parts[0].device) for part in parts]).tolist() if parts else []

@@ -1,9 +1,18 @@
-"""Keeps trained weights in fp32, where PPO's small updates are not rounded away."""
+"""Keeps trained weights in fp32, where small updates are not rounded away, and differentiable."""
+
+from importlib import import_module
+from typing import Any
 
 import torch
 from torch import nn
 
+from ppotune.models.anatomy import without_peft
+
 _HALF = (torch.float16, torch.bfloat16)
+
+
+def has_half_weights(model: nn.Module) -> bool:
+    return any(p.dtype in _HALF for p in model.parameters())
 
 
 def trains_in_half_precision(model: nn.Module) -> bool:
@@ -17,10 +26,28 @@ def widen_to_fp32(model: nn.Module) -> None:
             tensor.data = tensor.data.float()
 
 
-def computes_in_fp32(model: nn.Module) -> bool:
-    """Whether the same tokens give the same numbers, to fp32 rounding, however they are batched."""
-    return all(
-        p.dtype in (torch.float32, torch.float64) and not torch.is_autocast_enabled(p.device.type)
-        for p in model.parameters()
-        if not p.is_meta
-    )
+def has_only_fp32_weights(model: nn.Module) -> bool:
+    return all(p.dtype in (torch.float32, torch.float64) for p in model.parameters())
+
+
+def keep_differentiable(model: nn.Module) -> None:
+    """We train in eval mode, in which some libraries pick kernels that have no gradient."""
+    for module in model.modules():
+        if getattr(module, "support_avx512bf16_for_cpu", False):
+            # bitsandbytes would repack its 4-bit weights for such a kernel.
+            layer: Any = module
+            layer.support_avx512bf16_for_cpu = False
+            if getattr(layer.weight.quant_state, "packing_format_for_cpu", False):
+                unpack = import_module(
+                    "bitsandbytes.functional"
+                )._convert_weight_packed_for_cpu_inverse
+                layer.weight.data, layer.weight.quant_state = unpack(
+                    layer.weight.data, layer.weight.quant_state
+                )
+    base = without_peft(model)
+    if getattr(base, "use_kernels", False):
+        # transformers picks its Hub kernels by the last call of train() or eval().
+        modes = {module: module.training for module in base.modules()}
+        base.train()
+        for module, mode in modes.items():
+            module.training = mode

@@ -1,12 +1,20 @@
 """The reference model: the policy as it was at the start."""
 
 import copy
+from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch import nn
+from torch import Tensor, nn
 
 from ppotune.errors import InputError
-from ppotune.models.anatomy import LanguageModel, block_stacks, parameters_below
+from ppotune.models.anatomy import (
+    LanguageModel,
+    adapter_state,
+    block_stacks,
+    parameters_below,
+    text_config,
+    without_peft,
+)
 from ppotune.models.wrappers import language_model
 from ppotune.rules import WHOLE
 
@@ -32,6 +40,44 @@ def create_reference_model(
     shared = {id(part): part for part in _frozen_parts(model)}
     reference = copy.deepcopy(model, shared)
     return reference.requires_grad_(False).eval()
+
+
+def has_same_weights(
+    policy: LanguageModel, reference: LanguageModel, part_of: Callable[[Tensor], Tensor]
+) -> bool:
+    """Whether the two are the same function, as far as `part_of` each weight shows."""
+    ours, theirs = _by_base_name(policy), _by_base_name(reference)
+    if (
+        type(without_peft(policy)) is not type(without_peft(reference))
+        or theirs.keys() - ours.keys()
+    ):
+        return False
+    for name, weight in ours.items():
+        if name not in theirs:
+            # A new LoRA adapter adds nothing to the reference's weights.
+            is_same = ".lora_A." in name or (".lora_B." in name and not part_of(weight).any())
+        else:
+            is_same = weight is theirs[name] or _are_equal(part_of(weight), part_of(theirs[name]))
+        if not is_same:
+            return False
+    has_same_adapters = ours.keys() != theirs.keys() or adapter_state(policy) == adapter_state(
+        reference
+    )
+    return has_same_adapters and _settings(policy) == _settings(reference)
+
+
+def _by_base_name(model: LanguageModel) -> dict[str, Tensor]:
+    return {n.replace(".base_layer", ""): p for n, p in without_peft(model).named_parameters()}
+
+
+def _are_equal(first: Tensor, second: Tensor) -> bool:
+    is_comparable = first.shape == second.shape and not (first.is_meta or second.is_meta)
+    return is_comparable and bool((first == second.to(first.device)).all())
+
+
+def _settings(model: LanguageModel) -> dict[str, Any]:
+    ignored = ("_name_or_path", "dtype", "use_cache", "architectures", "pad_token_id")
+    return {k: v for k, v in text_config(model).to_dict().items() if k not in ignored}
 
 
 def freeze_lower_layers(model: LanguageModel, count: int, pattern: str | None = None) -> None:

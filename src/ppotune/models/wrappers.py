@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any, ClassVar, Self
 
+import torch
 from peft import PeftConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
@@ -61,6 +62,8 @@ class PreTrainedModelWrapper(nn.Module):
         ).to(input_device(pretrained_model))
         self.score: nn.Linear | None = None
         self.training_notes = TrainingNotes()
+        self.compute_dtype: torch.dtype | None = None
+        """The half precision to compute in, once it has been asked for or chosen."""
         self.while_saving: Callable[[Any], AbstractContextManager[bool]] = _as_sole_writer
         """Says whether this process writes. A trainer of several processes replaces it."""
         self.training = pretrained_model.training
@@ -100,6 +103,8 @@ class PreTrainedModelWrapper(nn.Module):
             model, head = source, None
         cls._check_kind(model)
         wrapper = cls(_with_adapter(model, peft_config), **head_options)
+        if (options.get("dtype") or options.get("torch_dtype")) in (torch.float16, "float16"):
+            wrapper.compute_dtype = torch.float16
         if head is not None:
             wrapper.v_head.restore(head)
         if reward_adapter is not None:

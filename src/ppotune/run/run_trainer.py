@@ -1,69 +1,71 @@
-"""The trainer as a run uses it: prompts in, samples out, and a say after every update."""
+"""The engine as a run uses it: prompts in, samples out, and a say after every update."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from itertools import chain
+from pathlib import Path
 from typing import Any
 
 from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import Prompt
-from ppotune.distributed.comm import Comm
 from ppotune.envs.rewards import RewardOutput, Scores
 from ppotune.envs.samples import Batch, decoded_sample
 from ppotune.errors import InputError
-from ppotune.models.anatomy import context_length, decoder_start
+from ppotune.models.anatomy import context_length
 from ppotune.run.folder import Record
 from ppotune.run.plan import Plan
-from ppotune.sampling.params import SamplingOptions
-from ppotune.training.metrics import Statistics
-from ppotune.training.trainer import PPOTrainer
+from ppotune.training.engine import Engine
+from ppotune.training.inputs import InputChecker
+from ppotune.types import Metrics, Trajectory
 
 
-class RunTrainer(PPOTrainer):
+class RunTrainer:
     def __init__(self, plan: Plan, after_update: Callable[[], bool]) -> None:
         self._plan, self._on_update = plan, after_update
         self.encoder = PromptEncoder(
             plan.tokenizer, _prompt_limit(plan), plan.settings.truncation_side
         )
-        super().__init__(
+        self.engine = Engine(
             plan.settings,
             plan.policy,
             tokenizer=plan.tokenizer,
             optimizer=plan.optimizer,
-            lr_scheduler=plan.scheduler,
+            scheduler=plan.scheduler,
             value_model=plan.value_model,
+            planned_steps=plan.settings.length,
         )
-
-    @property
-    def comm(self) -> Comm:
-        return self._comm
+        self.comm, self.accelerator = self.engine.comm, self.engine.accelerator
+        self._checker = InputChecker(self.engine)
+        self._trajectories: list[Trajectory] = []
 
     def sample(
         self, prompts: Sequence[Prompt], columns: frozenset[str], *, is_training: bool
     ) -> Batch:
-        """Each process answers its share of the prompts, and all get every sample."""
-        settings, is_causal = self._plan.settings, not self.is_encoder_decoder
-        options, own = self._options(is_training), prompts[self._comm.share(len(prompts))]
-        # A process without a share samples too, since under ZeRO stage 3 the others need it to.
-        queries = [self.encoder(prompt) for prompt in own or prompts[:1]]
-        drawn = self.generate(queries, return_prompt=False, **options)
-        if not is_training:
-            self._memory.note_training()
-        outputs = [response.tolist()[0 if is_causal else 1 :] for response in drawn]
-        pairs = list(zip(queries, outputs, strict=True))[: len(own)]
-        everyones = chain.from_iterable(self._comm.exchange("the end of sampling", pairs))
-
-        parsed = SamplingOptions.parse(options, self.model.pretrained_model, self.tokenizer, None)
+        """Each rank answers its share of the prompts, and all get every sample."""
+        settings, is_causal = self._plan.settings, not self._plan.policy.is_encoder_decoder
+        own = prompts[self.comm.share(len(prompts))]
+        # A rank without a share samples too, since under ZeRO stage 3 the others need it to.
+        drawn = self._draw(own or prompts[:1], self._options(is_training))[: len(own)]
+        if is_training:
+            self._trajectories = drawn
+        bare = [each.without_states() for each in drawn]
+        everyones = chain.from_iterable(self.comm.exchange("the end of sampling", bare))
         samples = []
-        for prompt, (query, ids) in zip(prompts, everyones, strict=True):
-            facts = {"ended": parsed.has_ended(ids), "is_causal": is_causal}
-            stops = settings.stop_sequences
-            samples.append(decoded_sample(prompt, query, ids, self.tokenizer, stops, **facts))
-        return Batch(samples, columns, self.tokenizer, is_training, "" if is_causal else " ")
+        for prompt, each in zip(prompts, everyones, strict=True):
+            facts = {"ended": each.finish_reason == "stop", "is_causal": is_causal}
+            ids, stops = (list(each.prompt), list(each.response)), settings.stop_sequences
+            samples.append(decoded_sample(prompt, *ids, self._plan.tokenizer, stops, **facts))
+        return Batch(samples, columns, self._plan.tokenizer, is_training, "" if is_causal else " ")
+
+    def _draw(self, prompts: Sequence[Prompt], options: dict[str, Any]) -> list[Trajectory]:
+        with self.engine.sharing_sampling_failures():
+            queries = self._checker.queries([self.encoder(prompt) for prompt in prompts])
+            params = self._checker.sampling_params(options)
+            return self.engine.sample(self._checker.requests(queries, params), params)
 
     def judge(self, batch: Batch) -> RewardOutput:
         """Each process judges its share, or the main one all. All get every score."""
-        reward, comm = self._plan.reward, self._comm
+        reward, comm = self._plan.reward, self.comm
         own = batch.samples
         if not self._plan.settings.reward_on_main:
             own = own[comm.share(len(own))]
@@ -74,29 +76,38 @@ class RunTrainer(PPOTrainer):
 
     def dry_run(self) -> None:
         """Raise now if the first prompt or the sampling options cannot work."""
-        query = self.encoder(self._plan.prompts[0])
         for is_training in (True, False):
-            options: dict[str, Any] = self._options(is_training) | {"max_new_tokens": 1}
-            self.generate([query], **options)
-        self._memory.note_training()
+            self._draw([self._plan.prompts[0]], self._options(is_training) | {"max_new_tokens": 1})
 
-    def learn(self, batch: Batch, scores: list[Scores]) -> Statistics:
-        start = decoder_start(self.model.pretrained_model)
-        lead = [] if start is None else [start]
-        own = self._comm.share(len(scores))
-        queries = [sample.prompt_ids for sample in batch.samples[own]]
-        responses = [lead + sample.output_ids for sample in batch.samples[own]]
-        # Rows with equal prompts may differ in the columns that the reward reads.
-        groups = [row // self._plan.settings.group_size for row in range(len(queries))]
-        is_grouped = self.config.compares_in_groups
-        return self.step(queries, responses, scores[own], group_ids=groups if is_grouped else None)
+    def learn(self, batch: Batch, scores: list[Scores]) -> Metrics:
+        """Train on the latest batch that was sampled for training."""
+        trajectories, self._trajectories = self._trajectories, []
+        own, size = self.comm.share(len(scores)), self._plan.settings.group_size
+        # By place, since rows with equal prompts may differ in the columns that the reward reads.
+        groups = [row // size for row in range(len(scores))[own]]
+        numbers = [each.tolist() for each in scores[own]]
+        metrics = self.engine.train_on(
+            trajectories, numbers, groups, after_update=self._after_update
+        )
+        if not self._plan.counts_updates:
+            self.engine.advance_schedule()
+        return metrics
 
-    def track(self, figures: Statistics, texts: list[Record]) -> None:
+    def track(self, figures: Metrics, texts: list[Record]) -> None:
         table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
-        self.log_stats(figures, table, [text["reward"] for text in texts])
+        self.engine.tracking.log(figures, table, [text["reward"] for text in texts], list(table))
 
     def track_evaluation(self, figures: Record) -> None:
-        self._tracking.log_beside({f"eval/{name}": value for name, value in figures.items()})
+        self.engine.tracking.log_beside({f"eval/{name}": value for name, value in figures.items()})
+
+    def save_pretrained(self, folder: Path) -> None:
+        self.engine.model.save_pretrained(folder)
+
+    def save_checkpoint(self, folder: Path, extra: Any) -> None:
+        self.engine.save_checkpoint(folder, extra)
+
+    def load_checkpoint(self, folder: Path) -> Any:
+        return self.engine.load_checkpoint(folder)
 
     def _options(self, is_training: bool) -> dict[str, Any]:
         settings = self._plan.settings
@@ -110,12 +121,8 @@ class RunTrainer(PPOTrainer):
 
     def _after_update(self) -> bool:
         if self._plan.counts_updates:
-            self.lr_scheduler.step()
+            self.engine.advance_schedule()
         return self._on_update()
-
-    def _advance_schedule(self, mean_score: float) -> None:
-        if not self._plan.counts_updates:
-            super()._advance_schedule(mean_score)
 
 
 def _prompt_limit(plan: Plan) -> int | None:

@@ -1,1 +1,1 @@
-"""Draws responses: our own decode loop, and transformers for what that lacks."""
+"""Draws responses: our own scheduler and decode loop, and transformers for what those lack."""

@@ -1,87 +1,122 @@
-"""Sampling through transformers' `generate`, for options and models that our loop lacks."""
+"""Sampling through transformers' `generate`, for options and models that our own loop lacks."""
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from transformers import StoppingCriteria, StoppingCriteriaList
 
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
-from ppotune.models.anatomy import LanguageModel, decoder_start, input_device
-from ppotune.sampling.params import Job, SamplingOptions, StopStrings
-from ppotune.types import Tokens
+from ppotune.forward.runner import ModelRunner
+from ppotune.models.anatomy import decoder_start, without_peft
+from ppotune.sampling.params import Request, SamplingParams
+from ppotune.types import Trajectory
 
 
-def generate_with_transformers(
-    model: LanguageModel, jobs: Sequence[Job], options: SamplingOptions, *, may_batch: bool
-) -> list[Tokens]:
-    """`options.copies` responses for each job, in order."""
-    if not may_batch:
-        return [response for job in jobs for response in _alone(model, job, options)]
-    # transformers takes one pair of limits a call, and processors would see padding as text.
-    may_pad = not {"logits_processor", "stopping_criteria"} & options.foreign.keys()
-    alike = defaultdict(list)
-    for index, job in enumerate(jobs):
-        length = None if may_pad else len(job.prompt)
-        alike[job.min_new_tokens, job.max_new_tokens, length].append(index)
-    responses: dict[int, list[Tokens]] = {}
-    for indices in alike.values():
-        drawn = _generate(model, [jobs[index] for index in indices], options)
-        for place, index in enumerate(indices):
-            responses[index] = drawn[place * options.copies : (place + 1) * options.copies]
-    return [response for index in range(len(jobs)) for response in responses[index]]
+@dataclass(frozen=True)
+class TransformersSampler:
+    """Call `sample` while the runner is active."""
+
+    runner: ModelRunner
+
+    def sample(
+        self, requests: Sequence[Request], params: SamplingParams, slots: int
+    ) -> list[Trajectory]:
+        """`params.copies` trajectories for each request, about `slots` of them at a time."""
+        if params.copies > slots and not params.searches_beams:
+            repeated = [request for request in requests for _ in range(params.copies)]
+            return self.sample(repeated, replace(params, copies=1), slots)
+        # transformers takes one pair of limits a call, and processors would see padding as text.
+        may_pad = not {"logits_processor", "stopping_criteria"} & params.foreign.keys()
+        alike = defaultdict(list)
+        for index, request in sorted(enumerate(requests), key=lambda item: len(item[1].prompt)):
+            is_short = request.max_length <= (self.runner.length_limit or request.max_length)
+            length = None if may_pad and is_short else len(request.prompt)
+            alike[request.min_new_tokens, request.max_new_tokens, length].append(index)
+        drawn: dict[int, list[Trajectory]] = {}
+        size, copies = max(1, slots // params.copies), params.copies
+        for batch in (
+            some[i : i + size] for some in alike.values() for i in range(0, len(some), size)
+        ):
+            rows = self._generate([requests[index] for index in batch], params)
+            drawn |= {index: rows[n * copies : (n + 1) * copies] for n, index in enumerate(batch)}
+        return [each for index in range(len(requests)) for each in drawn[index]]
+
+    def _generate(self, requests: list[Request], params: SamplingParams) -> list[Trajectory]:
+        model = self.runner.model
+        is_causal = decoder_start(model) is None
+        prompts = [request.prompt for request in requests]
+        ids, mask, _ = pad_rows(prompts, self.runner.device, "left" if is_causal else "right")
+        watcher = _Watcher(params, lead=ids.shape[1] if is_causal else 1)
+        settings = _settings(params, requests[0])
+        settings["stopping_criteria"] = StoppingCriteriaList(
+            [*settings.get("stopping_criteria", ()), watcher]
+        )
+        try:
+            with without_peft(model).register_forward_hook(watcher.keep_logits):
+                output = model.generate(input_ids=ids, attention_mask=mask, **settings)
+        except ValueError as refusal:
+            raise InputError(f"transformers refused the generation options: {refusal}") from refusal
+        responses = output[:, watcher.lead :].tolist()
+        # Beams, and drafts of several tokens, do not line up with the passes.
+        is_plain = not params.searches_beams and len(watcher.logprobs) >= len(responses[0])
+        logprobs = torch.stack(watcher.logprobs, 1).cpu() if is_plain else None
+        return [
+            params.trajectory(
+                requests[row // params.copies],
+                response,
+                None if logprobs is None else logprobs[row, : len(response)],
+            )
+            for row, response in enumerate(map(params.cut, responses))
+        ]
 
 
-def _alone(model: LanguageModel, job: Job, options: SamplingOptions) -> list[Tokens]:
-    """Some caches mix up the rows of a batch, even where none is padded."""
-    if (options.foreign.get("num_beams") or 1) > 1:
-        return _generate(model, [job], options)
-    single = replace(options, copies=1)
-    return [_generate(model, [job], single)[0] for _ in range(options.copies)]
-
-
-def _generate(model: LanguageModel, jobs: list[Job], options: SamplingOptions) -> list[Tokens]:
-    is_causal = decoder_start(model) is None
-    prompts = [job.prompt for job in jobs]
-    ids, mask, _ = pad_rows(prompts, input_device(model), "left" if is_causal else "right")
-    shaping = {"temperature": options.temperature, "top_k": options.top_k, "top_p": options.top_p}
-    lead = ids.shape[1] if is_causal else 1
-    settings: dict[str, Any] = (
-        options.overruled | (shaping if options.do_sample else {}) | options.foreign
-    )
-    settings |= {
-        "do_sample": bool(options.do_sample),
-        "num_return_sequences": options.copies,
-        "max_new_tokens": jobs[0].max_new_tokens,
-        "min_new_tokens": min(jobs[0].min_new_tokens, jobs[0].max_new_tokens) or None,
+def _settings(params: SamplingParams, request: Request) -> dict[str, Any]:
+    shaping = {
+        "temperature": params.temperature,
+        "top_k": params.top_k,
+        "top_p": params.top_p,
+        "min_p": params.min_p or None,
+    }
+    return {
+        **params.overruled,
+        **(shaping if params.do_sample else {}),
+        **params.foreign,
+        "do_sample": bool(params.do_sample),
+        "num_return_sequences": params.copies,
+        "max_new_tokens": request.max_new_tokens,
+        "min_new_tokens": min(request.min_new_tokens, request.max_new_tokens) or None,
         "max_length": None,
         "min_length": None,
-        "eos_token_id": list(options.stop_ids) or None,
-        "pad_token_id": options.stop_ids[0] if options.stop_ids else 0,
+        "eos_token_id": list(params.stop_ids) or None,
+        "pad_token_id": params.stop_ids[0] if params.stop_ids else 0,
         "use_cache": True,
     }
-    if options.stop_strings:
-        criteria = [
-            *settings.get("stopping_criteria", ()),
-            _AtStopStrings(options.stop_strings, lead),
-        ]
-        settings["stopping_criteria"] = StoppingCriteriaList(criteria)
-    try:
-        output = model.generate(input_ids=ids, attention_mask=mask, **settings)
-    except ValueError as refusal:
-        raise InputError(f"transformers refused the generation options: {refusal}") from refusal
-    return [options.cut(tuple(row)) for row in output[:, lead:].tolist()]
 
 
-class _AtStopStrings(StoppingCriteria):
-    """Unlike transformers' own criterion, it reads the new tokens alone."""
+class _Watcher(StoppingCriteria):
+    """Sees each token as it is chosen: notes its log-prob, and looks for stop strings.
 
-    def __init__(self, stop_strings: StopStrings, lead: int) -> None:
-        self._stop_strings, self._lead = stop_strings, lead
+    Unlike transformers' own criterion for those, it reads the new tokens alone.
+    """
+
+    def __init__(self, params: SamplingParams, lead: int) -> None:
+        self._params, self.lead = params, lead
+        self._logits: Tensor | None = None
+        self.logprobs: list[Tensor] = []
+
+    def keep_logits(self, _: nn.Module, __: Any, output: Any) -> None:
+        self._logits = output.logits[:, -1]
 
     def __call__(self, input_ids: Tensor, scores: Any, **_: Any) -> Any:
-        responses = input_ids[:, self._lead :].tolist()
-        return input_ids.new_tensor(list(map(self._stop_strings.end, responses))).bool()
+        if self._logits is not None and len(self._logits) == len(input_ids):
+            logprobs = (self._logits.float() / self._params.temperature).log_softmax(-1)
+            self.logprobs.append(logprobs.gather(1, input_ids[:, -1:].to(logprobs.device))[:, 0])
+        if (strings := self._params.stop_strings) is None:
+            return input_ids.new_zeros(len(input_ids), dtype=torch.bool)
+        responses = input_ids[:, self.lead :].tolist()
+        return input_ids.new_tensor(list(map(strings.end, responses))).bool()

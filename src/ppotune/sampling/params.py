@@ -1,16 +1,17 @@
-"""Turns transformers' generation options into one checked request."""
+"""What a sampler is asked for, read from transformers' generation options."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
+from torch import Tensor
 from transformers import GenerationConfig
 
 from ppotune.errors import InputError, Notices
 from ppotune.models.anatomy import LanguageModel, context_length, decoder_start, vocabulary_size
 from ppotune.rules import COUNT, FRACTION, POSITIVE, WHOLE
-from ppotune.types import Tokens
+from ppotune.types import Tokens, Trajectory
 
 UNSAMPLED = "do_sample unset"
 _DEFAULT_NEW_TOKENS = 20
@@ -40,12 +41,20 @@ _NOT_BIASING = ("stopping_criteria", "max_time", "streamer")
 
 
 @dataclass(frozen=True)
-class Job:
-    """One response to draw."""
+class Request:
+    """A prompt to continue."""
 
     prompt: Tokens
     min_new_tokens: int
     max_new_tokens: int
+    seed: int = 0
+
+    @property
+    def max_length(self) -> int:
+        return len(self.prompt) + self.max_new_tokens
+
+    def copy(self, number: int) -> "Request":
+        return replace(self, seed=self.seed + number)
 
 
 @dataclass(frozen=True)
@@ -61,30 +70,42 @@ class StopStrings:
         text = self.tokenizer.decode(tail, clean_up_tokenization_spaces=False)
         return any(string in text for string in self.strings)
 
+    def first_end(self, response: Sequence[int], checked: int) -> int | None:
+        """The least length above `checked` at which the response ends."""
+        lengths = range(checked + 1, len(response) + 1)
+        return next((length for length in lengths if self.end(response[:length])), None)
+
 
 @dataclass(frozen=True)
-class SamplingOptions:
+class SamplingParams:
+    """What all requests of one call have in common."""
+
     do_sample: bool | None
     """None where nobody chose, which decodes greedily."""
-    temperature: float
-    top_k: int
-    top_p: float
-    stop_ids: tuple[int, ...]
-    stop_strings: StopStrings | None
-    copies: int
-    lengths: dict[str, int]
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    stop_ids: tuple[int, ...] = ()
+    stop_strings: StopStrings | None = None
+    copies: int = 1
+    lengths: dict[str, int] = field(default_factory=dict)
     """Those of transformers' four length limits that were given."""
-    foreign: dict[str, Any]
+    foreign: dict[str, Any] = field(default_factory=dict)
     """Options that only transformers' `generate` implements."""
-    overruled: dict[str, Any]
+    overruled: dict[str, Any] = field(default_factory=dict)
     """Neutral values for the checkpoint's own preferences."""
+    batch_size: int | None = None
+    """The most prompts to decode at once."""
 
     @classmethod
     def parse(
         cls, given: dict[str, Any], model: LanguageModel, tokenizer: Any, temperature: float | None
-    ) -> "SamplingOptions":
+    ) -> "SamplingParams":
         """Read keyword options, over any `generation_config` among them, over the checkpoint's."""
         given = _merged(given)
+        batch_size = given.pop("batch_size", None)
+        COUNT.or_none().enforce("batch_size", batch_size)
         stored = _settings_of(model.generation_config)
         stop_ids = _stop_ids(given, stored, tokenizer, vocabulary_size(model))
         inherited = {key: stored[key] for key in _FROM_CHECKPOINT if key in stored}
@@ -107,13 +128,19 @@ class SamplingOptions:
             raise InputError("num_return_sequences above 1 needs do_sample=True or num_beams.")
         preferences = {k: v for k, v in _effective(stored).items() if k not in _FROM_CHECKPOINT}
         overruled = {key: _NEUTRAL.get(key) for key in preferences}
-        return cls(do_sample, *shaping, stop_ids, strings, copies, lengths, foreign, overruled)
+        rest = copies, lengths, foreign, overruled, batch_size
+        return cls(do_sample, *shaping, stop_ids, strings, *rest)
+
+    @property
+    def searches_beams(self) -> bool:
+        return bool((self.foreign.get("num_beams") or 1) > 1)
 
     @property
     def biases(self) -> tuple[str, ...]:
         """The options that make responses follow another distribution than the policy's."""
         names = [key for key in self.foreign if key not in _NOT_BIASING]
         names += ["top_k"] * (self.top_k > 0) + ["top_p"] * (self.top_p < 1)
+        names += ["min_p"] * (self.min_p > 0)
         names += [k for k, v in self.lengths.items() if k.startswith("min") and v and self.stop_ids]
         greedy = UNSAMPLED if self.do_sample is None else "do_sample=False"
         return tuple(names) if self.do_sample else (greedy, *names)
@@ -123,18 +150,36 @@ class SamplingOptions:
         strings = self.stop_strings
         return response[-1] in self.stop_ids or (strings is not None and strings.end(response))
 
-    def cut(self, tokens: Tokens) -> Tokens:
+    def cut(self, tokens: list[int]) -> list[int]:
         ends = (length for length in range(1, len(tokens)) if self.has_ended(tokens[:length]))
         return tokens[: next(ends, None)]
 
-    def job(
+    def trajectory(
+        self, request: Request, response: list[int], logprobs: Tensor | None, **states: Any
+    ) -> Trajectory:
+        if logprobs is not None and logprobs.isnan().any():
+            raise InputError(
+                "The model gives NaN logits, so nothing can be sampled. Check its weights, and if "
+                "it is in float16, load it in bfloat16 or float32."
+            )
+        return Trajectory(
+            request.prompt,
+            tuple(response),
+            logprobs=None if logprobs is None else logprobs.clone(),
+            temperature=self.temperature,
+            finish_reason="stop" if self.has_ended(response) else "length",
+            biases=self.biases,
+            **states,
+        )
+
+    def request(
         self,
         row: int,
         prompt: Tokens,
         model: LanguageModel,
         length_sampler: Callable[[], int] | None,
         notices: Notices,
-    ) -> Job:
+    ) -> Request:
         """The limits for one prompt. `max_length` counts that prompt's own tokens."""
         lead = len(prompt) if decoder_start(model) is None else 1
         if length_sampler is not None:
@@ -163,7 +208,8 @@ class SamplingOptions:
             )
             most = limit - lead
         least = self.lengths.get("min_new_tokens", self.lengths.get("min_length", 0) - lead)
-        return Job(prompt, max(least, 0), int(most))
+        seed = int(torch.randint(2**62, ())) if self.do_sample else 0
+        return Request(prompt, max(least, 0), int(most), seed)
 
 
 def _merged(given: dict[str, Any]) -> dict[str, Any]:
@@ -196,16 +242,18 @@ def _effective(options: dict[str, Any]) -> dict[str, Any]:
 
 def _shaping(
     given: dict[str, Any], do_sample: bool, default_temperature: float | None
-) -> tuple[float, int, float]:
-    """Take temperature, top_k and top_p out of the options. None of them moves a greedy choice."""
+) -> tuple[float, int, float, float]:
+    """Take temperature, top_k, top_p and min_p out of the options. None moves a greedy choice."""
     temperature = given.pop("temperature", default_temperature or 1.0)
     top_k, top_p = _whole(given.pop("top_k", 0)), given.pop("top_p", 1.0)
+    min_p = given.pop("min_p", 0.0)
     if not do_sample:
-        return default_temperature or 1.0, 0, 1.0
+        return default_temperature or 1.0, 0, 1.0, 0.0
     POSITIVE.enforce("temperature", temperature)
     WHOLE.enforce("top_k", top_k)
     FRACTION.enforce("top_p", top_p)
-    return float(temperature), int(top_k), float(top_p)
+    FRACTION.enforce("min_p", min_p)
+    return float(temperature), int(top_k), float(top_p), float(min_p)
 
 
 def _whole(value: Any) -> Any:

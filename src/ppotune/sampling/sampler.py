@@ -1,92 +1,236 @@
-"""Draws responses by whichever route can honour the options."""
+"""What the engine asks of a sampler, and the one that samples from the model in this process."""
 
-from collections.abc import Callable, Sequence
+import gc
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import cached_property
+from importlib.util import find_spec
+from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from ppotune.config import FastPath
-from ppotune.errors import InputError
+from ppotune.devices import free_bytes, is_out_of_memory
+from ppotune.errors import InputError, Notices, warn
+from ppotune.forward.choice import Paths, Reasons, choose
+from ppotune.forward.patches import nonzero_adapters
+from ppotune.forward.probe import Probe, probe_rows
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import decoder_start, input_device
-from ppotune.sampling.choice import Chooser
-from ppotune.sampling.fallback import generate_with_transformers
-from ppotune.sampling.kept import Kept
-from ppotune.sampling.loop import decode
-from ppotune.sampling.params import Job, SamplingOptions
-from ppotune.types import Recording, Row
+from ppotune.models.anatomy import decoder_start
+from ppotune.models.precision import has_only_fp32_weights
+from ppotune.sampling.batching import BatchingSampler
+from ppotune.sampling.decoder import ValueFunction
+from ppotune.sampling.fallback import TransformersSampler
+from ppotune.sampling.graphs import HostSyncError
+from ppotune.sampling.params import Request, SamplingParams
+from ppotune.sampling.weights import HalfWeights, fp32_matrices
+from ppotune.types import Trajectory
+
+_PROMPTS_AT_ONCE = {"cuda": 512}
+_PROMPTS_AT_ONCE_ELSEWHERE = 64
+_MOST_ROWS = 1024
 
 
-@torch.no_grad()
-def sample(
-    reader: ModelRunner,
-    values_of: Callable[[Tensor], Tensor] | None,
-    jobs: Sequence[Job],
-    options: SamplingOptions,
-    batch_size: int,
-    budget: int,
-    kept: Kept,
-) -> list[Row]:
-    """`options.copies` rows for each job, in order. With `values_of` they may carry recordings."""
-    uses_loop = FastPath.DECODE_LOOP in reader.paths and not options.foreign
-    # Neighbours in this order have similar lengths, and equal prompts meet.
-    order = sorted(range(len(jobs)), key=lambda i: (len(jobs[i].prompt), jobs[i].prompt))
-    rows: dict[int, list[Row]] = {}
-    with reader.active():
-        for start in range(0, len(jobs), batch_size):
-            indices = order[start : start + batch_size]
-            batch = [jobs[index] for index in indices]
-            if uses_loop:
-                drawn = _from_loop(reader, values_of, batch, options, budget, kept)
-            else:
-                drawn = _from_transformers(reader, batch, options)
-            for place, index in enumerate(indices):
-                rows[index] = drawn[place * options.copies : (place + 1) * options.copies]
-    return [row for index in range(len(jobs)) for row in rows[index]]
+class Sampler(Protocol):
+    """`tests/sampling/test_contract.py` holds for every sampler."""
+
+    def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
+        """`params.copies` trajectories for each request, in order."""
+
+    def sync_weights(self, version: int) -> None:
+        """Take up the policy's weights as they are now. Trajectories then carry this version."""
+
+    def release_memory(self) -> None:
+        """An update is about to need the room."""
 
 
-def _from_transformers(reader: ModelRunner, jobs: list[Job], options: SamplingOptions) -> list[Row]:
-    # These probes have shown that neighbours, padded as this model needs, change nothing.
-    is_causal = decoder_start(reader.model) is None
-    may_batch = (FastPath.DECODE_LOOP if is_causal else FastPath.BATCHING) in reader.paths
-    responses = generate_with_transformers(reader.model, jobs, options, may_batch=may_batch)
-    return [
-        Row(jobs[place // options.copies].prompt, response, options.temperature, options.biases)
-        for place, response in enumerate(responses)
-    ]
+class LocalSampler:
+    """Sends each request to our own loop if that can serve it, and else to transformers.
+
+    Args:
+        runner: With the sampling paths that are on, beside its own.
+        value_function: Lets trajectories bring along what training would compute again.
+        may_retry: False where a pass that ran out of memory has left other ranks waiting.
+    """
+
+    def __init__(
+        self,
+        runner: ModelRunner,
+        token_budget: int,
+        value_function: ValueFunction | None = None,
+        *,
+        may_retry: bool = True,
+    ) -> None:
+        self.runner, self._token_budget, self._may_retry = runner, token_budget, may_retry
+        is_ours = FastPath.DECODE_LOOP in runner.paths
+        self._own = BatchingSampler(runner, value_function) if is_ours else None
+        self._half: HalfWeights | None = None
+        self._version, self._most_rows, self._notices = 0, _MOST_ROWS, Notices()
+
+    def sync_weights(self, version: int) -> None:
+        self._version = version
+        self.release_memory()
+        if self._half is not None and self._half.fits(self.runner.model):
+            self._half.refresh()
+        else:
+            self._half = None
+
+    def release_memory(self) -> None:
+        if self._own is not None:
+            self._own.forget()
+
+    @torch.no_grad()
+    def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
+        prompts = params.batch_size or _PROMPTS_AT_ONCE.get(
+            self.runner.device.type, _PROMPTS_AT_ONCE_ELSEWHERE
+        )
+        while True:
+            slots = min(min(prompts, len(requests)) * params.copies, self._most_rows)
+            try:
+                drawn = self._sample(requests, params, slots)
+                return [replace(each, policy_version=self._version) for each in drawn]
+            except HostSyncError as failure:
+                if not self._may_retry:
+                    raise
+                warn(f"Sampling goes on without CUDA graphs, more slowly: {failure}.")
+                self.runner = replace(self.runner, paths=self.runner.paths - {FastPath.CUDA_GRAPHS})
+                self._own = BatchingSampler(self.runner, None)
+                continue
+            except RuntimeError as failure:
+                if not is_out_of_memory(failure) or not self._may_retry:
+                    raise
+                if slots == 1:
+                    raise _too_large(requests, self.runner.device) from failure
+            # Out here the traceback has let go of the failed call's tensors.
+            gc.collect()
+            self._most_rows, self._token_budget = slots // 2, max(self._token_budget // 2, 1)
+            warn(f"Memory ran out, so sampling goes on with {self._most_rows} rows at a time.")
+
+    def _sample(
+        self, requests: Sequence[Request], params: SamplingParams, slots: int
+    ) -> list[Trajectory]:
+        is_ours = [self._serves(request, params) for request in requests]
+        ours = [r for r, own in zip(requests, is_ours, strict=True) if own]
+        theirs = [r for r, own in zip(requests, is_ours, strict=True) if not own]
+        drawn: dict[bool, Iterator[Trajectory]] = {}
+        if theirs:
+            rows = slots if slots == 1 or self._transformers_may_batch else 1
+            with self._active():
+                drawn[False] = iter(TransformersSampler(self.runner).sample(theirs, params, rows))
+        if ours and self._own is not None:
+            copies = [request.copy(number) for request in ours for number in range(params.copies)]
+            with self._active():
+                drawn[True] = iter(self._own.sample(copies, params, slots, self._token_budget))
+        return [next(drawn[own]) for own in is_ours for _ in range(params.copies)]
+
+    def _serves(self, request: Request, params: SamplingParams) -> bool:
+        if self._own is None or params.foreign:
+            return False
+        limit = self.runner.length_limit
+        if is_long := limit is not None and request.max_length > limit:
+            self._notices.warn(
+                "length",
+                f"This model computes otherwise beyond {limit} tokens, so rows that may grow past "
+                "that are sampled by transformers, more slowly. A lower max_new_tokens avoids it.",
+            )
+        return not is_long
+
+    @contextmanager
+    def _active(self) -> Iterator[None]:
+        runner = self.runner
+        with runner.active():
+            if FastPath.HALF_WEIGHTS in runner.paths and runner.autocast and self._half is None:
+                self._half = HalfWeights(runner.model, runner.autocast)
+            with nullcontext() if self._half is None else self._half.in_use():
+                yield
+
+    @cached_property
+    def _transformers_may_batch(self) -> bool:
+        """Some caches mix up the rows of a batch, and some models see their padding."""
+        runner = self.runner
+        if FastPath.BATCHING not in runner.paths:
+            return False
+        if runner.layers or decoder_start(runner.model) is not None:
+            return True
+        requests = _probe_requests(runner)
+        with self._active():
+            drawn = TransformersSampler(runner).sample(
+                requests, SamplingParams(False), len(requests)
+            )
+        if fault := Probe(runner, drawn).sampler_fault():
+            warn(f"This model samples one row at a time, which is slow. In a batch, {fault}.")
+        return fault is None
 
 
-def _from_loop(
-    reader: ModelRunner,
-    values_of: Callable[[Tensor], Tensor] | None,
-    jobs: list[Job],
-    options: SamplingOptions,
-    budget: int,
-    kept: Kept,
-) -> list[Row]:
-    jobs = [job for job in jobs for _ in range(options.copies)]
-    prompts = [job.prompt for job in jobs]
-    chooser = Chooser(options, jobs, input_device(reader.model))
-    decoded = decode(
-        reader, prompts, chooser, max(job.max_new_tokens for job in jobs), budget, kept
+def chosen_sampler_paths(
+    runner: ModelRunner, wanted: Paths, *, is_sharded: bool
+) -> tuple[ModelRunner, Reasons]:
+    """The runner with each wanted sampling path that applies and passes its probe."""
+    model, device = runner.model, runner.device
+    is_whole = all(p.device == device for p in model.parameters())
+    spread = None if is_whole else "the model is offloaded, or spread over several devices"
+    is_exact = runner.autocast is None and has_only_fp32_weights(model) and device.type == "cpu"
+    obstacles = {
+        FastPath.DECODE_LOOP: spread,
+        FastPath.HALF_WEIGHTS: spread or _half_obstacle(runner),
+        FastPath.DECODE_KERNEL: _kernel_obstacle(runner),
+        FastPath.CUDA_GRAPHS: None,
+        FastPath.KEPT_PREFIX: None,
+        # Other rounding than in the reference's pass would be taken for KL.
+        FastPath.SAMPLE_REUSE: None if is_exact else "it needs fp32 on a CPU",
+    }
+
+    def fault_of(paths: Paths) -> str | None:
+        # oneDNN has its own probe, and packing every weight would take seconds.
+        candidate = replace(runner, paths=paths - {FastPath.CPU_MATMUL})
+        sampler = LocalSampler(candidate, 1024, lambda s: s[:, 0].float(), may_retry=False)
+        requests, params = _probe_requests(runner), SamplingParams(True, batch_size=2)
+        if FastPath.DECODE_LOOP not in paths:
+            params = SamplingParams(False, batch_size=1)
+        later = [*requests[:2], requests[3]]
+        # The first call leaves a prefix behind, and in the second a row joins late.
+        drawn = sampler.sample(requests[1:2], params) + sampler.sample(later, params)
+        probe = Probe(runner, drawn)
+        if fault := probe.sampler_fault():
+            return fault
+        replays = drawn[0].trunk is not None
+        return (
+            probe.fault(candidate, runner.split(dict(enumerate(drawn)), 1024)) if replays else None
+        )
+
+    with nonzero_adapters([] if is_sharded else [model]):
+        paths, reasons = choose(obstacles, wanted, runner.paths, fault_of)
+    return replace(runner, paths=paths), reasons
+
+
+def _probe_requests(runner: ModelRunner) -> list[Request]:
+    rows = probe_rows(runner.model, runner.length_limit)
+    return [Request(row.prompt, 0, 3 + seed % 2, seed) for seed, row in enumerate(rows)]
+
+
+def _half_obstacle(runner: ModelRunner) -> str | None:
+    size = 2 * sum(p.numel() for p in fp32_matrices(runner.model))
+    if runner.autocast is None or not size:
+        return "no fp32 weights compute in half precision"
+    # Their gradients and Adam's moments come first.
+    reserved = 12 * sum(p.numel() for p in runner.model.parameters() if p.requires_grad)
+    fits = size <= (free_bytes(runner.device) - reserved) / 2
+    return None if fits else f"a copy of {size / 2**30:.1f} GB would leave the update no room"
+
+
+def _kernel_obstacle(runner: ModelRunner) -> str | None:
+    if runner.device.type != "cuda" or find_spec("triton") is None:
+        return "it needs an NVIDIA GPU and Triton"
+    if any(n.key_size != n.value_size or n.dtype == torch.float64 for n in runner.layers):
+        return "the kernel does not take this model's heads"
+    return None
+
+
+def _too_large(requests: Sequence[Request], device: torch.device) -> InputError:
+    longest = max(requests, key=lambda request: request.max_length)
+    return InputError(
+        f"Memory ran out with a single row: a prompt of {len(longest.prompt)} tokens and up to "
+        f"{longest.max_new_tokens} new ones, with {free_bytes(device) / 2**30:.1f} GB free. Lower "
+        "max_new_tokens, shorten the prompt, or train an adapter instead of all weights."
     )
-    if torch.cat([each.logprobs for each in decoded]).isnan().any():
-        raise InputError(
-            "The model gives NaN logits, so nothing can be sampled. Check its weights, and if it "
-            "is in float16, load it in bfloat16 or float32."
-        )
-    rows = [
-        Row(prompt, each.tokens, options.temperature, options.biases)
-        for prompt, each in zip(prompts, decoded, strict=True)
-    ]
-    if values_of is None or FastPath.SAMPLE_REUSE not in reader.paths:
-        return rows
-    return [
-        replace(
-            row,
-            recording=Recording(each.logprobs, values_of(each.states)),
-            trunk=None if each.trunk is None else (each.trunk,),
-        )
-        for row, each in zip(rows, decoded, strict=True)
-    ]

@@ -1,30 +1,72 @@
 """Gets the caller's models ready for training, or says why they cannot train."""
 
+from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import nn
 from transformers import PreTrainedModel
 
 from ppotune.config import FastPath, PPOConfig
-from ppotune.distributed.backend import Learner
+from ppotune.devices import free_bytes, has_bf16
+from ppotune.distributed.backend import Backend, Learner
 from ppotune.distributed.runtime import Runtime
-from ppotune.errors import InputError
-from ppotune.forward.probe import Probe
+from ppotune.errors import InputError, warn
+from ppotune.forward.choice import chosen_runner
+from ppotune.forward.compiler import Compiler
+from ppotune.forward.probe import require_gradients
 from ppotune.forward.runner import ModelRunner
-from ppotune.forward.scorer import Scorer
 from ppotune.forward.trunk import Trunk
-from ppotune.models.anatomy import LanguageModel, decoder_start, is_sharded, without_peft
+from ppotune.models.anatomy import (
+    LanguageModel,
+    block_stacks,
+    decoder_start,
+    hidden_size,
+    input_device,
+    is_sharded,
+    text_config,
+    vocabulary_size,
+    without_peft,
+)
 from ppotune.models.critic import Critic, own_parameters, with_own_top_blocks
-from ppotune.models.precision import trains_in_half_precision, widen_to_fp32
-from ppotune.models.reference import create_reference_model, freeze_lower_layers
+from ppotune.models.precision import (
+    has_half_weights,
+    keep_differentiable,
+    trains_in_half_precision,
+    widen_to_fp32,
+)
+from ppotune.models.reference import create_reference_model, freeze_lower_layers, has_same_weights
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model, wrapper_for
-from ppotune.sampling.probe import with_sampling_paths
+from ppotune.training.models import Models
 
 _CPU_TOKEN_BUDGET = 768
-_ACCELERATOR_TOKEN_BUDGET = 4096
+# Tokens times width. More than this makes a pass larger, but no faster for each token.
+_STATES_THAT_FILL_A_GPU = 2**23
+_BUDGET_STEP = 256
+_ACTIVATIONS_SHARE_OF_FREE_MEMORY = 0.6
 
 
-def as_policy(model: Any, config: PPOConfig, value_model: Any) -> PreTrainedModelWrapper:
+def checked_policy(
+    config: PPOConfig, model: Any, ref_model: Any, value_model: Any
+) -> PreTrainedModelWrapper:
+    """The policy with its value head, once the settings and all models are known to fit."""
+    if not isinstance(config, PPOConfig):
+        raise InputError(f"config is a {type(config).__name__}. Give a PPOConfig.")
+    config.check()
+    for sentence in config.idle_settings():
+        warn(sentence)
+    policy = _as_policy(model, config, value_model)
+    _check_models(policy, ref_model, value_model)
+    _check_value_model(value_model, config, policy, ref_model)
+    if getattr(text_config(policy.pretrained_model), "output_router_logits", False):
+        warn(
+            "The model's config asks for router logits, but its load-balancing loss is no part of "
+            "the update. Set output_router_logits=False to say that this is as you want it."
+        )
+    return policy
+
+
+def _as_policy(model: Any, config: PPOConfig, value_model: Any) -> PreTrainedModelWrapper:
     """A plain model is wrapped, where its own value head would lie idle anyway."""
     if isinstance(model, PreTrainedModelWrapper):
         return model
@@ -38,7 +80,7 @@ def as_policy(model: Any, config: PPOConfig, value_model: Any) -> PreTrainedMode
     return wrapper_for(is_encoder_decoder=model.config.is_encoder_decoder)(model)
 
 
-def check_value_model(
+def _check_value_model(
     value_model: Any, config: PPOConfig, model: PreTrainedModelWrapper, ref_model: Any
 ) -> None:
     if value_model is None:
@@ -54,7 +96,7 @@ def check_value_model(
         raise InputError("value_model trains, so it cannot be the reference too. Load it twice.")
 
 
-def check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: Any) -> None:
+def _check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: Any) -> None:
     for each in (model, ref_model, value_model):
         if isinstance(each, nn.Module) and is_sharded(each):
             raise InputError(
@@ -86,14 +128,14 @@ def check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: Any
             f"tokens and {type(policy).__name__} {sizes[0]}. Give a model of the same kind and "
             "vocabulary, or None for a copy of the policy."
         )
-    require_fixed_reference(model, ref_model)
+    _require_fixed_reference(model, ref_model)
 
 
 def _output_size(model: Any) -> int | None:
     return getattr(model.get_output_embeddings(), "out_features", None)
 
 
-def require_fixed_reference(model: nn.Module, ref_model: nn.Module) -> None:
+def _require_fixed_reference(model: nn.Module, ref_model: nn.Module) -> None:
     trained = {p for p in language_model(model).parameters() if p.requires_grad}
     if not trained.isdisjoint(ref_model.parameters()):
         raise InputError(
@@ -102,17 +144,17 @@ def require_fixed_reference(model: nn.Module, ref_model: nn.Module) -> None:
         )
 
 
-def require_unchanged(
-    config: PPOConfig, scorer: Scorer, model: nn.Module, ref_model: nn.Module
-) -> None:
+def require_unchanged(config: PPOConfig, models: Models, learner: Learner) -> None:
     """Raise if something that the trainer was built around has changed since."""
-    require_fixed_reference(model, ref_model)
-    if scorer.policy.trunk is not None and not scorer.policy.trunk.is_frozen():
+    config.check()
+    _require_fixed_reference(learner.policy, learner.reference)
+    keep_differentiable(models.policy.model)
+    if models.policy.trunk is not None and not models.policy.trunk.is_frozen():
         raise InputError(
             "Blocks that were frozen when the trainer was built now require gradients, and "
             "would get none. Choose what trains first, then build the trainer."
         )
-    if config.has_critic != (scorer.value_head is not None):
+    if config.has_critic != (models.value_head is not None):
         raise InputError(
             "advantage_estimator has gained or lost its critic since the trainer was built. "
             "Build a new trainer."
@@ -135,9 +177,18 @@ def assembled(
             raise InputError(
                 f"num_shared_layers={num_shared_layers} leaves nothing to train. Share fewer."
             )
-    if not runtime.keeps_master_weights:
-        _widen(model, ref_model, value_model)
+        if ref_model is not None and not _shares_weights(model, ref_model):
+            warn(
+                "num_shared_layers freezes the policy's lower blocks, but they are not shared with "
+                "ref_model, so they are stored and run twice. Pass ref_model=None to share them."
+            )
+    keep_differentiable(model.pretrained_model)
+    if has_bf16(runtime.device) and (has_half_weights(model) or model.compute_dtype):
+        model.compute_dtype = model.compute_dtype or torch.bfloat16
+        runtime.offer_autocast(model.compute_dtype)
     reference = create_reference_model(model) if ref_model is None else ref_model
+    if not runtime.keeps_master_weights:
+        _widen(model, reference, value_model, runtime)
     if config.num_value_layers:
         value_model = with_own_top_blocks(model, config.num_value_layers)
     for other in (reference, value_model):
@@ -146,41 +197,83 @@ def assembled(
     return Learner(model, reference, value_model)
 
 
-def _widen(model: nn.Module, ref_model: nn.Module | None, value_model: nn.Module | None) -> None:
+def _shares_weights(model: nn.Module, other: nn.Module) -> bool:
+    return not set(model.parameters()).isdisjoint(other.parameters())
+
+
+def _widen(
+    model: nn.Module, reference: nn.Module, value_model: nn.Module | None, runtime: Runtime
+) -> None:
+    """Whole models are widened, so that the caller can still run them outside autocast."""
     if trains_in_half_precision(model):
         widen_to_fp32(model)
-        if ref_model is not None and not getattr(language_model(ref_model), "is_quantized", False):
-            # Otherwise the two would round differently, and KL would not start at 0.
-            widen_to_fp32(ref_model)
+        # Under a GPU's autocast, half-precision weights round just as their fp32 copies do.
+        rounds_alike = runtime.autocast is not None and runtime.device.type == "cuda"
+        is_quantized = getattr(language_model(reference), "is_quantized", False)
+        if not is_quantized and (not rounds_alike or _shares_weights(model, reference)):
+            widen_to_fp32(reference)
     if value_model is not None and trains_in_half_precision(value_model):
         widen_to_fp32(value_model)
 
 
-def probed_scorer(config: PPOConfig, runtime: Runtime, learner: Any) -> Scorer:
-    """A scorer with every wanted fast path that these models pass."""
-    wanted = config.wanted_paths - runtime.barred_paths
-    model = learner.policy.pretrained_model
-    trunk = Trunk.find(model) if FastPath.FROZEN_TRUNK in wanted else None
-    policy = _probed_reader(model, wanted, trunk)
+def is_at_reference(backend: Backend) -> bool:
+    """Whether the policy equals the reference, in the weights that this rank holds."""
+    policy, reference = map(language_model, (backend.learner.policy, backend.learner.reference))
+    return has_same_weights(policy, reference, backend.local_part)
 
-    def beside_the_policy(other: LanguageModel, wanted: frozenset[FastPath]) -> ModelRunner:
+
+def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | None) -> Models:
+    """A runner for each model, with every wanted fast path that it passes."""
+    learner: Any = backend.learner
+    wanted, compiler = config.wanted_paths - backend.barred_paths, Compiler()
+    model, fixed = learner.policy.pretrained_model, language_model(learner.reference)
+
+    def runner(
+        each: LanguageModel, trunk: Trunk | None, wanted: frozenset[FastPath]
+    ) -> ModelRunner:
+        is_beside = input_device(each).type == input_device(model).type
+        plain = replace(ModelRunner.of(each, autocast if is_beside else None), compiler=compiler)
+        trains = each is not fixed
+        if trains and not backend.shards_weights:
+            require_gradients(plain)
+        return chosen_runner(
+            plain, wanted, trunk, is_sharded=backend.shards_weights, trains=trains
+        )[0]
+
+    policy = runner(model, Trunk.find(model) if FastPath.FROZEN_TRUNK in wanted else None, wanted)
+
+    def beside_the_policy(other: LanguageModel) -> ModelRunner:
         trunk = policy.trunk
-        if trunk is None or not trunk.parameters <= set(other.parameters()):
-            return _probed_reader(other, wanted, None)
-        return _probed_reader(other, wanted, Trunk.of(other, trunk.depth))
+        shares = trunk is not None and trunk.parameters <= set(other.parameters())
+        own = Trunk.of(other, trunk.depth) if trunk and shares else None
+        return runner(other, own, wanted - {FastPath.IN_PLACE_GRADIENTS})
 
-    wanted -= {FastPath.IN_PLACE_GRADIENTS, FastPath.KEPT_PREFIX, FastPath.SAMPLE_REUSE}
-    reference = beside_the_policy(language_model(learner.reference), wanted)
+    reference = beside_the_policy(fixed)
     head, critic = learner.policy.v_head if config.has_critic else None, None
     if learner.critic is not None:
         parts = Critic.of(learner.critic, learner.policy)
-        head, critic = parts.head, beside_the_policy(parts.body, wanted - {FastPath.DECODE_LOOP})
-    budget = _CPU_TOKEN_BUDGET if runtime.device.type == "cpu" else _ACCELERATOR_TOKEN_BUDGET
-    return Scorer(policy, reference, head, critic, config.token_budget or budget)
+        head, critic = parts.head, beside_the_policy(parts.body)
+    budget = config.token_budget or _token_budget(
+        config, learner, [policy, *filter(None, [critic])]
+    )
+    return Models(policy, reference, critic, head, budget)
 
 
-def _probed_reader(model: Any, wanted: frozenset[FastPath], trunk: Trunk | None) -> ModelRunner:
-    if not wanted:
-        return ModelRunner(model)
-    probe = Probe(model)
-    return with_sampling_paths(probe.reader(model, wanted, trunk), probe, wanted)
+def _token_budget(config: PPOConfig, learner: Learner, trained: list[ModelRunner]) -> int:
+    """What keeps a GPU busy, or else what fits beside the gradients and the optimizer."""
+    policy = trained[0]
+    if policy.device.type == "cpu":
+        return _CPU_TOKEN_BUDGET
+    # Gradients, Adam's two moments, and half-precision copies for the passes and the sampler.
+    state = 16 * sum(p.numel() for p in learner.parameters() if p.requires_grad)
+    room = _ACTIVATIONS_SHARE_OF_FREE_MEMORY * (free_bytes(policy.device) - state)
+    a_token = 4 * vocabulary_size(policy.model)
+    for runner in trained:
+        blocks = [block for stack in block_stacks(runner.model) for block in stack]
+        # Bytes that an uncompiled block keeps for the backward pass, on the high side.
+        a_block = (100 if runner.autocast else 160) * hidden_size(runner.model)
+        a_token += a_block * (
+            2 + len(blocks) // 16 if config.gradient_checkpointing else len(blocks)
+        )
+    tokens = min(room / a_token, _STATES_THAT_FILL_A_GPU / max(hidden_size(policy.model), 512))
+    return max(int(tokens) // _BUDGET_STEP, 1) * _BUDGET_STEP

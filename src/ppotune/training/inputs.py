@@ -5,17 +5,19 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.utils.rnn import pad_sequence
 
-from ppotune.errors import InputError, Notices
+from ppotune.errors import InputError
 from ppotune.models.anatomy import LanguageModel, context_length, decoder_start, vocabulary_size
-from ppotune.training.joining import BatchMeta
-from ppotune.types import Rollout, Row, Tokens
+from ppotune.sampling.params import Request, SamplingParams
+from ppotune.types import Tokens, Trajectory
+
+if TYPE_CHECKING:
+    from ppotune.training.engine import Engine
 
 # Beyond this, the squares in the value loss and in Adam's moments overflow fp32.
 _LARGEST_SCORE = 1e12
@@ -35,13 +37,6 @@ class StepInputs:
 
 
 @dataclass(frozen=True)
-class CheckedBatch:
-    outline: BatchMeta
-    rollout: Rollout | None
-    """The rows that have something to train on, if any has."""
-
-
-@dataclass(frozen=True)
 class Limits:
     """What the models can read."""
 
@@ -57,10 +52,37 @@ class Limits:
 
 
 class InputChecker:
-    def __init__(self, limits: Limits, tokenizer: Any, notices: Notices) -> None:
-        self._limits = limits
-        self._tokenizer = tokenizer
-        self._notices = notices
+    def __init__(self, engine: "Engine") -> None:
+        self._config, self._tokenizer, self._notices = (
+            engine.config,
+            engine.tokenizer,
+            engine.notices,
+        )
+        self._limits = Limits.of(*(runner.model for runner in engine.models.runners.values()))
+        self._policy, self._rank = engine.models.policy.model, engine.comm.rank
+
+    def sampling_params(self, given: dict[str, Any]) -> SamplingParams:
+        params = SamplingParams.parse(
+            given, self._policy, self._tokenizer, self._config.temperature
+        )
+        if params.do_sample and (names := [key for key in params.overruled if key not in given]):
+            self._notices.warn(
+                "overruled",
+                f"The model's generation_config sets {', '.join(names)}, which generate does not "
+                "apply: PPO needs the policy's full distribution. To use them, pass them.",
+            )
+        return params
+
+    def requests(
+        self,
+        prompts: Sequence[Tokens],
+        params: SamplingParams,
+        length_sampler: Callable[[], int] | None = None,
+    ) -> list[Request]:
+        return [
+            params.request(row, prompt, self._policy, length_sampler, self._notices)
+            for row, prompt in enumerate(prompts)
+        ]
 
     def queries(self, queries: Any, name: str = "queries", masks: Any = None) -> list[Tokens]:
         """With attention `masks`, padding is taken off."""
@@ -83,43 +105,36 @@ class InputChecker:
         return checked
 
     def batch(
-        self,
-        given: StepInputs,
-        recall: Callable[[list[tuple[Tokens, Tokens]]], list[Row]],
-        owner: int,
-        device: torch.device,
-    ) -> CheckedBatch:
-        """`recall` adds what sampling knows of the rows, and `owner` is this process."""
+        self, given: StepInputs, recall: Callable[[list[tuple[Tokens, Tokens]]], list[Trajectory]]
+    ) -> tuple[list[Trajectory], list[list[float]], list[Hashable]]:
+        """Trajectories, scores and groups. `recall` adds what sampling knows of the rows."""
+        if given.group_ids is not None and not self._config.compares_in_groups:
+            self._notices.warn("groups", "group_ids has an effect only under grpo and rloo.")
         prompts = self.queries(given.queries)
-        answers = self._token_rows(given.responses, "responses")
+        responses = self._token_rows(given.responses, "responses")
         numbers = checked_scores(given.scores, "scores")
-        _require_count("responses", answers, len(prompts))
+        _require_count("responses", responses, len(prompts))
         _require_count("scores", numbers, len(prompts))
         if given.response_masks is None:
-            masks = [[True] * len(answer) for answer in answers]
+            masks = [[True] * len(response) for response in responses]
         else:
-            masks = _masks(given.response_masks, answers, "response_masks")
-        for row, (prompt, answer) in enumerate(zip(prompts, answers, strict=True)):
-            if answer and answer[0] == self._limits.decoder_start:
-                answers[row], masks[row] = answer[1:], masks[row][1:]
-            self._check_length(row, prompt, answers[row])
-        self._check_for_echo(prompts, answers)
-        groups = _groups(given.group_ids, prompts, owner)
+            masks = _masks(given.response_masks, responses, "response_masks")
+        for row, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
+            if response and response[0] == self._limits.decoder_start:
+                responses[row], masks[row] = response[1:], masks[row][1:]
+            self._check_length(row, prompt, responses[row])
+        self._check_for_echo(prompts, responses)
+        groups = _groups(given.group_ids, prompts, self._rank)
         foreign = _sampling_logprobs(given.sampling_logprobs, masks)
-
-        kept = [row for row, mask in enumerate(masks) if any(mask)]
-        outline = BatchMeta(groups, [sum(each) for each in numbers], kept)
-        if not kept:
-            return CheckedBatch(outline, None)
-        known = recall([(prompts[row], answers[row]) for row in kept])
-        rows = [replace(k, group=groups[i], owner=owner) for i, k in zip(kept, known, strict=True)]
-        columns = (
-            [torch.tensor(masks[row]) for row in kept],
-            [_token_scores(row, numbers[row], masks[row]) for row in kept],
-            [foreign[row] for row in kept],
-        )
-        grids = (pad_sequence(column, batch_first=True).to(device) for column in columns)
-        return CheckedBatch(outline, Rollout(tuple(rows), *grids))
+        trajectories = []
+        known = recall(list(zip(prompts, responses, strict=True)))
+        for each, mask, logprobs in zip(known, masks, foreign, strict=True):
+            if logprobs is not None:
+                # Whoever gives log-probs did not sample here, whatever the tokens look like.
+                temperature = self._config.temperature or each.temperature
+                each = Trajectory(each.prompt, each.response, None, logprobs, temperature)
+            trajectories.append(replace(each, loss_mask=tuple(mask)))
+        return trajectories, numbers, groups
 
     def _token_rows(self, rows: Any, name: str) -> list[Tokens]:
         return [self._tokens(row, f"{name}[{i}]") for i, row in enumerate(_as_list(rows, name))]
@@ -145,17 +160,17 @@ class InputChecker:
         run = (pad,) * (2 if pad in specials else 1)
         return len(query) > len(run) and run in (query[: len(run)], query[-len(run) :])
 
-    def _check_length(self, row: int, prompt: Tokens, answer: Tokens) -> None:
+    def _check_length(self, row: int, prompt: Tokens, response: Tokens) -> None:
         is_causal = self._limits.decoder_start is None
-        length = len(prompt) + len(answer) if is_causal else max(len(prompt), len(answer))
+        length = len(prompt) + len(response) if is_causal else max(len(prompt), len(response))
         if self._limits.context is not None and length > self._limits.context:
             raise InputError(
-                f"Row {row}: a query of {len(prompt)} tokens and a response of {len(answer)} do "
+                f"Row {row}: a query of {len(prompt)} tokens and a response of {len(response)} do "
                 f"not fit the model's context of {self._limits.context}. Shorten one of them."
             )
 
-    def _check_for_echo(self, prompts: list[Tokens], answers: list[Tokens]) -> None:
-        echoes = [a[: len(p)] == p for p, a in zip(prompts, answers, strict=True) if a]
+    def _check_for_echo(self, prompts: list[Tokens], responses: list[Tokens]) -> None:
+        echoes = [a[: len(p)] == p for p, a in zip(prompts, responses, strict=True) if a]
         # A model repeats a short query by chance now and then, but not every query.
         if echoes and all(echoes) and sum(map(len, prompts)) > 1:
             self._notices.warn(
@@ -186,21 +201,6 @@ def checked_score(score: Any, name: str) -> list[float]:
         if not abs(number) <= _LARGEST_SCORE:
             raise InputError(f"{name} is {number}. {remedy}")
     return numbers
-
-
-def _token_scores(row: int, numbers: list[float], mask: list[bool]) -> Tensor:
-    """A score for each token. That of a masked token goes to the trained token before it."""
-    if len(numbers) == 1:
-        numbers = [0.0] * (len(mask) - 1) + numbers
-    if len(numbers) != len(mask):
-        raise InputError(
-            f"scores[{row}] holds {len(numbers)} numbers. Give one for the response, or one for "
-            f"each of its {len(mask)} tokens."
-        )
-    flags = torch.tensor(mask)
-    receivers = flags.nonzero().squeeze(1)[(flags.cumsum(0) - 1).clamp(min=0)]
-    scores = torch.tensor(numbers, dtype=torch.float32)
-    return torch.zeros_like(scores).index_add_(0, receivers, scores)
 
 
 def _as_list(rows: Any, name: str) -> list[Any]:
@@ -262,7 +262,7 @@ def _masks(masks: Any, rows: list[Tokens], name: str) -> list[list[bool]]:
     return checked
 
 
-def _groups(ids: Any, prompts: list[Tokens], owner: int) -> list[Hashable]:
+def _groups(ids: Any, prompts: list[Tokens], rank: int) -> list[Hashable]:
     """An id means something to its own process alone, and a prompt to all."""
     if ids is None:
         return list(prompts)
@@ -273,24 +273,25 @@ def _groups(ids: Any, prompts: list[Tokens], owner: int) -> list[Hashable]:
             raise InputError(
                 f"group_ids[{row}] is {reprlib.repr(name)}. Give a whole number or a text."
             )
-    return [("id", owner, name) for name in listed]
+    return [("id", rank, name) for name in listed]
 
 
-def _sampling_logprobs(given: Any, masks: list[list[bool]]) -> list[Tensor]:
-    """NaN stands where there is none, and at masked tokens, which no sampler drew."""
+def _sampling_logprobs(given: Any, masks: list[list[bool]]) -> list[Tensor | None]:
+    """NaN stands at masked tokens, which no sampler drew."""
     listed = [None] * len(masks) if given is None else _as_list(given, "sampling_logprobs")
     _require_count("sampling_logprobs", listed, len(masks))
-    checked = []
-    for row, (entry, mask) in enumerate(zip(listed, masks, strict=True)):
-        name = f"sampling_logprobs[{row}]"
+
+    def checked(name: str, entry: Any, mask: list[bool]) -> Tensor:
         remedy = f"Give the log-prob of each of its {len(mask)} generated tokens, or None."
-        numbers = np.full(len(mask), np.nan) if entry is None else _vector(entry, name, remedy)
+        numbers, flags = _vector(entry, name, remedy), np.array(mask, dtype=bool)
         if len(numbers) != len(mask):
             raise InputError(f"{name} has {len(numbers)} entries. {remedy}")
-        flags = np.array(mask, dtype=bool)
         trained = numbers[flags]
-        is_valid = np.isfinite(trained) & (trained <= _LOGPROB_ROUNDING)
-        if entry is not None and not is_valid.all():
+        if not (is_valid := np.isfinite(trained) & (trained <= _LOGPROB_ROUNDING)).all():
             raise InputError(f"{name} holds {trained[~is_valid][0]}. {remedy}")
-        checked.append(torch.tensor(np.where(flags, numbers, np.nan), dtype=torch.float32))
-    return checked
+        return torch.tensor(np.where(flags, numbers, np.nan), dtype=torch.float32)
+
+    return [
+        None if entry is None else checked(f"sampling_logprobs[{row}]", entry, mask)
+        for row, (entry, mask) in enumerate(zip(listed, masks, strict=True))
+    ]

@@ -1,20 +1,38 @@
-"""The statistics that `step` returns."""
+"""The metrics of a step. docs/algorithm.md defines each."""
 
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ppotune.algorithm.masked import masked_mean, masked_sum, variance
-from ppotune.training.terms import Terms
-from ppotune.training.update import Update
-from ppotune.types import Assessment, Experience
+from ppotune.algorithm.losses import Losses, LossInputs
+from ppotune.algorithm.masked import masked_mean, masked_sum, masked_var, variance
+from ppotune.config import PPOConfig
+from ppotune.errors import Notices
+from ppotune.sampling.params import UNSAMPLED
+from ppotune.types import Metrics, Rollout
 
-Statistics = dict[str, Any]
-"""Floats and NumPy arrays, by name."""
+MEAN_RATIO, _GAP, _GAP_TOKENS = HIDDEN = ("mean ratio", "sampler gap", "sampler gap's tokens")
+
+
+class Update(NamedTuple):
+    """One optimizer update, as all ranks together saw it."""
+
+    metrics: dict[str, float]
+    tokens: int
+    is_applied: bool
+
+
+class TokenRecord(NamedTuple):
+    """The log-probs that a step's updates computed, and where in the rollout each belongs."""
+
+    rows: Tensor
+    columns: Tensor
+    logprobs: Tensor
 
 
 class Stopwatch:
@@ -30,59 +48,121 @@ class Stopwatch:
         yield
         self._seconds[stage] = time.perf_counter() - started
 
-    def statistics(self) -> Statistics:
+    def metrics(self) -> Metrics:
         seconds = self._seconds | {"total": time.perf_counter() - self._started}
         return {f"time/ppo/{stage}": value for stage, value in seconds.items()}
 
 
-def row_kl(old: Assessment) -> Tensor:
-    """Each row's penalties, summed."""
-    return masked_sum(old.penalties, old.rollout.mask, 1)
-
-
-def step_statistics(
-    experience: Experience, importance: Tensor, updates: list[Update], learning_rate: float
-) -> Statistics:
-    kl_coef, rollout = experience.kl_coef, experience.old.rollout
-    tensors = _rollout_figures(experience, kl_coef) | _training_figures(updates)
-    if (foreign := rollout.mask & ~rollout.sampling_logprobs.isnan()).any():
-        tensors["objective/importance_weight"] = masked_mean(importance, foreign)
-    figures = {k: v.item() if v.ndim == 0 else v.cpu().numpy() for k, v in tensors.items()}
-    return figures | {
-        "objective/kl_coef": float(kl_coef),
-        "ppo/learning_rate": float(learning_rate),
-        "ppo/updates": float(sum(update.applied for update in updates)),
+@torch.no_grad()
+def loss_sums(
+    inputs: LossInputs, losses: Losses, config: PPOConfig, tokens: int
+) -> dict[str, Tensor]:
+    """These tokens' part of each mean over an update of that many `tokens`."""
+    log_ratio = inputs.log_ratio
+    weighted = {"ppo/loss/policy": losses.policy.loss, "ppo/loss/total": losses.total}
+    plain = {
+        MEAN_RATIO: log_ratio.exp(),
+        "ppo/policy/entropy": inputs.entropy,
+        "ppo/policy/approxkl": log_ratio.square() / 2,
+        "ppo/policy/policykl": -log_ratio,
+        "ppo/policy/clipfrac": losses.policy.clipped,
+        "ppo/policy/advantages_mean": inputs.importance * inputs.advantages,
+        "ppo/returns/mean": inputs.returns,
     }
+    if config.penalises_in_loss:
+        weighted["ppo/loss/kl"] = losses.kl
+    if config.has_critic:
+        weighted["ppo/loss/value"] = losses.value.loss
+        plain |= {
+            "ppo/val/vpred": inputs.values,
+            "ppo/val/error": (inputs.values - inputs.returns).square(),
+            "ppo/val/clipfrac": losses.value.clipped,
+            "ppo/val/mean": inputs.old_values,
+        }
+    sums = (
+        *(torch.stack([*weighted.values()]) * inputs.weights).sum(1),
+        *torch.stack([*plain.values()]).sum(1) / tokens,
+    )
+    return dict(zip([*weighted, *plain], sums, strict=True))
 
 
-def _rollout_figures(experience: Experience, kl_coef: float) -> dict[str, Tensor]:
-    old, rollout = experience.old, experience.old.rollout
-    figures = {
-        "objective/kl": row_kl(old).mean(),
-        "objective/kl_dist": row_kl(old),
-        "objective/logprobs": old.logprobs,
-        "objective/ref_logprobs": old.ref_logprobs,
-        "objective/entropy": -masked_sum(old.logprobs, rollout.mask, 1).mean(),
-        "ppo/mean_non_score_reward": -kl_coef * masked_mean(old.penalties, rollout.mask),
-        "ppo/mean_scores": experience.scores.mean(),
-        "ppo/std_scores": variance(experience.scores).sqrt(),
+@torch.no_grad()
+def sampler_gap_sums(logprobs: Tensor, sampler_logprobs: Tensor) -> dict[str, Tensor]:
+    gaps = (logprobs - sampler_logprobs).abs()
+    return {_GAP: gaps.nansum(), _GAP_TOKENS: (~gaps.isnan()).float().sum()}
+
+
+def variances(
+    config: PPOConfig, returns: Tensor, values: Tensor, mask: Tensor
+) -> dict[str, Tensor]:
+    """Those of an update that do not depend on its passes."""
+    critics = {"ppo/val/var": masked_var(values, mask)} if config.has_critic else {}
+    return {"ppo/returns/var": masked_var(returns, mask)} | critics
+
+
+def row_kl(rollout: Rollout) -> Tensor:
+    return masked_sum(rollout.penalties, rollout.mask, 1)
+
+
+def rollout_metrics(rollout: Rollout, record: TokenRecord, kl_coef: float) -> Metrics:
+    # One copy, so that each metric does not wait for the device.
+    rollout, (rows, columns, logprobs) = rollout.to("cpu"), (part.cpu() for part in record)
+    mask, scores, trained = rollout.mask, rollout.scores.sum(1), rollout.mask[rows, columns]
+    tensors = {
+        "objective/kl": row_kl(rollout).mean(),
+        "objective/kl_dist": row_kl(rollout),
+        "objective/logprobs": rollout.logprobs,
+        "objective/ref_logprobs": rollout.ref_logprobs,
+        "objective/entropy": -masked_sum(rollout.logprobs, mask, 1).mean(),
+        "ppo/mean_non_score_reward": -kl_coef * masked_mean(rollout.penalties, mask),
+        "ppo/mean_scores": scores.mean(),
+        "ppo/std_scores": variance(scores).sqrt(),
+        "ppo/policy/advantages": (rollout.importance * rollout.advantages)[rows, columns][trained],
+        "ppo/policy/ratio": (logprobs - rollout.logprobs[rows, columns]).exp()[trained],
     }
-    lengths = torch.tensor([(len(row.prompt), len(row.response)) for row in rollout.rows]).float()
+    if (off_policy := rollout.off_policy()).any():
+        tensors["objective/importance_weight"] = masked_mean(rollout.importance, off_policy)
+    lengths = torch.tensor([(len(t.prompt), len(t.response)) for t in rollout.trajectories]).float()
     for name, column in zip(("queries", "responses"), lengths.T, strict=True):
-        figures[f"tokens/{name}_len_mean"] = column.mean()
-        figures[f"tokens/{name}_len_std"] = variance(column).sqrt()
-        figures[f"tokens/{name}_dist"] = column
-    return figures
+        tensors[f"tokens/{name}_len_mean"] = column.mean()
+        tensors[f"tokens/{name}_len_std"] = variance(column).sqrt()
+        tensors[f"tokens/{name}_dist"] = column
+    metrics = {name: x.item() if x.ndim == 0 else x.numpy() for name, x in tensors.items()}
+    return metrics | {"objective/kl_coef": float(kl_coef)}
 
 
-def _training_figures(updates: list[Update]) -> dict[str, Tensor]:
-    each = [update.figures for update in updates]
-    means = {name: torch.stack([figures[name] for figures in each]).mean() for name in each[0]}
+def update_metrics(updates: list[Update]) -> Metrics:
+    first = updates[0].metrics
+    means = {n: fmean(each.metrics[n] for each in updates) for n in first if n not in HIDDEN}
     if "ppo/val/error" in means:
         spread, error = means["ppo/returns/var"], means["ppo/val/error"]
-        means["ppo/val/var_explained"] = torch.where(spread > 0, 1 - error / spread, 0)
-    everything = Terms.joined([update.terms for update in updates])
-    return means | {
-        "ppo/policy/advantages": everything.advantages,
-        "ppo/policy/ratio": everything.log_ratio.exp(),
-    }
+        means["ppo/val/var_explained"] = 1 - error / spread if spread > 0 else 0.0
+    # Only in the first update are the weights those that the sampler had.
+    if first[_GAP_TOKENS]:
+        means["objective/sampler_gap"] = first[_GAP] / first[_GAP_TOKENS]
+    return means | {"ppo/updates": float(sum(update.is_applied for update in updates))}
+
+
+def warn_of_biased_sampling(rollout: Rollout, notices: Notices) -> None:
+    """PPO assumes that responses follow the policy's own distribution."""
+    biases = sorted({bias for each in rollout.trajectories for bias in each.biases})
+    if UNSAMPLED in biases:
+        notices.warn(
+            "greedy",
+            "generate chose the likeliest tokens, as transformers does by default, so PPO has "
+            "nothing to explore. Pass do_sample=True.",
+        )
+    kl = row_kl(rollout).cpu()
+    # Even a fair estimate is below zero now and then, so it must be so beyond its noise.
+    margin = 3 * (variance(kl) / len(kl)).sqrt() if len(kl) >= 8 else torch.inf
+    if (biases and kl.mean() < -1) or kl.mean() + margin < -0.1:
+        cause = (
+            f"They were drawn with {', '.join(biases)}; sample without."
+            if biases
+            else "If they were edited or drawn elsewhere, check top_k, top_p and min_length."
+        )
+        notices.warn(
+            "negative KL",
+            f"KL is negative ({kl.mean():.2f}), so the penalty now rewards drift. That happens "
+            f"when responses do not follow the policy's own distribution. {cause}",
+        )

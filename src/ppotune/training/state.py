@@ -1,107 +1,73 @@
-"""What a checkpoint holds of a trainer. This is the one friend of `PPOTrainer`'s private parts."""
+"""What a checkpoint holds of the weights, the optimizer and the random states."""
 
 import random
 import zlib
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from ppotune.algorithm.scores import RunningMoments
+from ppotune.distributed.backend import Backend
 from ppotune.errors import InputError
 from ppotune.training.checkpoint import Checkpoint
 
 
-def capture(trainer: Any, extra: Any) -> Checkpoint:
-    backend = trainer._backend
+def capture(backend: Backend, scheduler: Any, shared: dict[str, Any], extra: Any) -> Checkpoint:
+    """`shared` is the same on all ranks, and `extra` this rank's own."""
     backend.settle()
-    state = {name: part.state_dict() for name, part in _stateful_parts(trainer).items()} | {
-        "kl_coef": float(trainer.kl_ctl.value),
-        "moments": asdict(trainer._estimator.moments),
-        "shuffler": trainer._updater.shuffler.get_state(),
-        "steps": trainer._steps,
-        "log_entries": trainer._tracking.entries,
-        "best_score": trainer._publisher.best_score,
-        "results": trainer.model.training_notes.results,
-    }
-    own = {"make": _make(trainer), "random": random_states(), "extra": extra}
-    (own if backend.shards_optimizer else state)["optimizer"] = backend.optimizer_state()
-    weights = _weights_to_store(backend.learner)
+    own = {"make": _make(backend, scheduler), "random": random_states(), "extra": extra}
+    (own if backend.shards_optimizer else shared)["optimizer"] = backend.optimizer_state()
+    weights = _weights_to_store(backend)
     if backend.shards_weights:
         own["shards"], weights = {name: w.to("cpu", copy=True) for name, w in weights.items()}, {}
-    return Checkpoint(weights, state, own)
+    return Checkpoint(weights, shared, own)
 
 
-def check_fit(trainer: Any, checkpoint: Checkpoint) -> None:
-    for aspect, own in _make(trainer).items():
-        if checkpoint.own["make"][aspect] != own:
+def check_fit(backend: Backend, scheduler: Any, checkpoint: Checkpoint) -> None:
+    saved = checkpoint.own["make"]
+    for aspect, own in _make(backend, scheduler).items():
+        # Format 1 widened the frozen weights around quantised ones.
+        is_widened = aspect == "frozen weights" and saved[aspect] != own
+        if saved[aspect] != (_frozen_checksum(backend, widened=True) if is_widened else own):
             raise InputError(
                 f"The checkpoint and this trainer differ in their {aspect}. Build the trainer as "
                 "the one that saved it was built, from the same starting model."
             )
 
 
-def restore(trainer: Any, checkpoint: Checkpoint) -> Any:
-    backend, state = trainer._backend, checkpoint.state | checkpoint.own
+def restore(backend: Backend, checkpoint: Checkpoint) -> None:
+    state = checkpoint.state | checkpoint.own
     backend.settle()
     saved = state.get("shards", checkpoint.weights)
-    for name, weight in _weights_to_store(backend.learner).items():
+    for name, weight in _weights_to_store(backend).items():
         weight.copy_(saved[name])
     backend.load_optimizer_state(state["optimizer"])
-    for name, part in _stateful_parts(trainer).items():
-        if name in state:
-            part.load_state_dict(state[name])
-    trainer.kl_ctl.value = state["kl_coef"]
-    trainer._estimator.moments = RunningMoments(**state["moments"])
-    trainer._updater.shuffler.set_state(state["shuffler"])
-    trainer._steps, trainer._tracking.entries = state["steps"], state["log_entries"]
-    trainer._publisher.best_score = state["best_score"]
-    trainer.model.training_notes.results = state["results"]
-    trainer._memory.note_training()
     set_random_states(state["random"])
-    return state["extra"]
 
 
-def _stateful_parts(trainer: Any) -> dict[str, Any]:
-    parts = {
-        "scheduler": trainer.lr_scheduler,
-        "loader": trainer.dataloader,
-        "scaler": trainer.accelerator.scaler,
-    }
-    return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
-
-
-def _make(trainer: Any) -> dict[str, Any]:
+def _make(backend: Backend, scheduler: Any) -> dict[str, Any]:
     """What must be the same in a trainer that loads the checkpoint."""
-    backend = trainer._backend
-    weights, optimizer = _weights_to_store(backend.learner), backend.bare_optimizer
+    weights, optimizer = _weights_to_store(backend), backend.bare_optimizer
     return {
         "sharding": backend.name,
         "trained weights": {name: list(weight.shape) for name, weight in weights.items()},
-        "frozen weights": _frozen_checksum(trainer.model),
+        "frozen weights": _frozen_checksum(backend),
         "optimizer": [
             type(optimizer).__name__,
             *(len(g["params"]) for g in optimizer.param_groups),
         ],
-        "scheduler": type(trainer.lr_scheduler).__name__,
+        "scheduler": type(scheduler).__name__,
     }
 
 
-def _weights_to_store(learner: nn.Module) -> dict[str, Tensor]:
+def _weights_to_store(backend: Backend) -> dict[str, Tensor]:
     """What trains, and what the reference has of its own."""
     return {
-        name: _held(p)
-        for name, p in learner.named_parameters()
+        name: backend.local_part(p)
+        for name, p in backend.learner.named_parameters()
         if (_is_plain(p) if name.startswith("reference.") else p.requires_grad)
     }
-
-
-def _held(parameter: Tensor) -> Tensor:
-    """The part that this process holds."""
-    part: Tensor = getattr(parameter, "ds_tensor", parameter)
-    return part.detach()
 
 
 def _is_plain(parameter: Tensor) -> bool:
@@ -109,12 +75,13 @@ def _is_plain(parameter: Tensor) -> bool:
     return parameter.is_floating_point() and not parameter.is_meta
 
 
-def _frozen_checksum(model: nn.Module) -> int:
+def _frozen_checksum(backend: Backend, *, widened: bool = False) -> int:
     """Stands for the frozen weights, which are too large to store again and again."""
     checksum = 0
-    for parameter in model.parameters():
+    for parameter in backend.learner.policy.parameters():
         if not parameter.requires_grad and _is_plain(parameter):
-            data = _held(parameter).cpu().reshape(-1).view(torch.uint8).numpy()
+            part = backend.local_part(parameter).cpu().reshape(-1)
+            data = (part.float() if widened else part).view(torch.uint8).numpy()
             checksum = zlib.crc32(data.data, checksum)
     return checksum
 

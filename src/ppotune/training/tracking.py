@@ -12,7 +12,7 @@ from ppotune.config import PPOConfig, without_secrets
 from ppotune.core import stats_to_np
 from ppotune.errors import InputError, Notices, optional_import
 from ppotune.training.inputs import checked_scores
-from ppotune.training.metrics import Statistics
+from ppotune.types import Metrics as Statistics
 
 _EXTRAS = ("wandb", "tensorboard", "trackio", "mlflow")
 _TABLE = "game_log"

@@ -1,10 +1,9 @@
-"""PPO's epochs of clipped updates."""
+"""PPO's epochs of optimizer updates."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,128 +12,137 @@ from ppotune.algorithm.losses import token_weights
 from ppotune.config import FastPath, PPOConfig
 from ppotune.distributed.backend import Backend
 from ppotune.errors import warn
-from ppotune.forward.gradients import in_place_gradients
+from ppotune.forward.cpu import in_place_gradients
 from ppotune.forward.patches import checkpointed_blocks
-from ppotune.forward.scorer import Scorer
-from ppotune.training.passes import Passes, Seen
-from ppotune.training.terms import Terms
-from ppotune.types import Experience, Row
-
-
-class Update(NamedTuple):
-    """One optimizer update, as all processes together saw it."""
-
-    terms: Terms
-    figures: dict[str, Tensor]
-    applied: bool
+from ppotune.training.metrics import MEAN_RATIO, TokenRecord, Update, variances
+from ppotune.training.stages import LossOutput, MiniBatch, Stages
+from ppotune.types import Rollout
 
 
 @dataclass
 class Updater:
+    """The updates of one step."""
+
     config: PPOConfig
-    scorer: Scorer
+    stages: Stages
     backend: Backend
     shuffler: torch.Generator
+    kl_coef: float
+    has_old_logprobs: bool
+    is_at_reference: Callable[[], bool]
+    is_warming_up: bool
+    """If so, only the critic trains."""
+    _outputs: list[LossOutput] = field(default_factory=list)
 
-    def run(
-        self, experience: Experience, passes: Passes, go_on: Callable[[], bool], *, warming_up: bool
-    ) -> list[Update]:
-        """`go_on` is asked after each update. While `warming_up`, the policy stands still."""
-        config = self.config
+    def run(self, rollout: Rollout, after_update: Callable[[], bool]) -> list[Update]:
+        """`after_update` is asked each time whether to go on."""
         updates: list[Update] = []
-        with torch.enable_grad(), ExitStack() as contexts:
-            for reader in filter(None, (self.scorer.policy, self.scorer.critic)):
-                if config.gradient_checkpointing:
-                    contexts.enter_context(checkpointed_blocks(reader.model))
-            if warming_up:
-                contexts.enter_context(_frozen(self.scorer.policy.model))
-            policy, prepare = self.scorer.policy, lambda: None
-            if FastPath.IN_PLACE_GRADIENTS in policy.paths:
-                prepare = contexts.enter_context(in_place_gradients(policy.model))
-            for _ in range(config.ppo_epochs):
-                order = self._shuffled(experience.old.rollout.rows)
-                batches = order.split(config.global_backward_batch_size)
-                for rows in batches:
-                    work = partial(self._accumulate, experience, rows.tolist(), passes, prepare)
-                    updates.append(self._update(work, experience.advantages.device))
-                    if not go_on():
+        with self._training() as prepare_gradients:
+            for _ in range(self.config.ppo_epochs):
+                first = len(updates)
+                for mini_batch in self._mini_batches(rollout):
+                    outputs = self._within_memory(self._accumulate, mini_batch, prepare_gradients)
+                    metrics = self._summed(mini_batch, outputs)
+                    updates.append(Update(metrics, mini_batch.tokens, self._apply(metrics)))
+                    if not after_update():
                         return updates
-                if config.early_stopping and self._has_strayed(updates[-len(batches) :]):
+                if self.config.early_stopping and self._has_strayed(updates[first:]):
                     break
         return updates
 
-    def _shuffled(self, rows: tuple[Row, ...]) -> Tensor:
-        """A random order in which each process's rows are spread evenly, so that none waits."""
-        owners = torch.tensor([row.owner for row in rows])
-        places = torch.empty(len(rows), dtype=torch.float64)
-        for owner in owners.unique():
-            own = (owners == owner).nonzero().squeeze(1)
+    def _accumulate(self, mini_batch: MiniBatch, prepare: Callable[[], None]) -> list[LossOutput]:
+        """Add up this rank's part of the gradient, one micro-batch at a time."""
+        stages, backend, rollout = self.stages, self.backend, mini_batch.rollout
+        own = [row for row in mini_batch.rows if rollout.ranks[row] == backend.comm.rank]
+        backend.zero_grad()
+        prepare()
+        with self._differentiating():
+            passes = [
+                partial(stages.loss, mini_batch, m) for m in stages.micro_batches(rollout, own)
+            ]
+            return backend.backward(passes, stages.idle_loss)
+
+    def _apply(self, metrics: dict[str, float]) -> bool:
+        """Take the optimizer step, unless the gradient cannot be trusted."""
+        if (ratio := metrics[MEAN_RATIO]) > self.config.ratio_threshold:
+            self.backend.skip()
+            is_applied = False
+            reason = (
+                f"its mean probability ratio, {ratio:.3g}, is above ratio_threshold "
+                f"({self.config.ratio_threshold:g}). Lower the learning rate."
+            )
+        else:
+            is_applied = self.backend.step()
+            reason = (
+                "its gradient is not finite. Under fp16 a few such are normal. If it goes on, "
+                "lower the learning rate, or tame the scores with use_score_scaling or score_clip."
+            )
+        self.backend.zero_grad()
+        if not is_applied:
+            warn(f"Skipped an update: {reason}")
+        return is_applied
+
+    def token_record(self, device: torch.device) -> TokenRecord:
+        """Of all updates so far, on all ranks."""
+        own = [(*each.cells, each.logprobs) for each in self._outputs]
+        joined = [torch.cat(column) for column in zip(*own, strict=True)]
+        parts = self.backend.comm.exchange_tensors("the end of a step", joined, device)
+        return TokenRecord(*map(torch.cat, zip(*filter(None, parts), strict=True)))
+
+    def _mini_batches(self, rollout: Rollout) -> Iterator[MiniBatch]:
+        by_sequence, counts = self.config.loss_averaging == "sequence", rollout.mask.sum(1).cpu()
+        for rows in self._shuffled(rollout.ranks).split(self.config.global_backward_batch_size):
+            weights, on_device = torch.zeros_like(rollout.scores), rows.to(rollout.mask.device)
+            weights[on_device] = token_weights(rollout.mask[on_device], by_sequence=by_sequence)
+            facts = self.kl_coef, self.has_old_logprobs, self.is_at_reference()
+            yield MiniBatch(rollout, rows.tolist(), weights, int(counts[rows].sum()), *facts)
+
+    def _shuffled(self, ranks: tuple[int, ...]) -> Tensor:
+        """A random order in which each rank's rows are spread evenly, so that none waits."""
+        owners, places = torch.tensor(ranks), torch.empty(len(ranks), dtype=torch.float64)
+        for rank in owners.unique():
+            own = (owners == rank).nonzero().squeeze(1)
             order = own[torch.randperm(len(own), generator=self.shuffler)]
             places[order] = (torch.arange(len(own), dtype=torch.float64) + 0.5) / len(own)
         return places.argsort(stable=True)
 
+    def _summed(self, mini_batch: MiniBatch, outputs: list[LossOutput]) -> dict[str, float]:
+        self._outputs += [each._replace(loss=each.loss.detach()) for each in outputs]
+        rollout = mini_batch.rollout
+        fixed = variances(self.config, rollout.returns, rollout.values, mini_batch.weights > 0)
+        sums = self.backend.comm.sum("the end of an update", [each.sums for each in outputs])
+        return sums | {name: value.item() for name, value in fixed.items()}
+
     def _has_strayed(self, epoch: list[Update]) -> bool:
-        kl = Terms.joined([update.terms for update in epoch]).approximate_kl()
-        return bool(kl > 1.5 * self.config.target_kl)
+        total = sum(each.metrics["ppo/policy/approxkl"] * each.tokens for each in epoch)
+        return total / sum(each.tokens for each in epoch) > 1.5 * self.config.target_kl
 
-    def _update(self, accumulate: Callable[[], list[Seen]], device: torch.device) -> Update:
-        backend = self.backend
-        try:
-            # Leaving autocast drops its low-precision copies of the weights, which will be stale.
-            with backend.accelerator.autocast():
-                retrying = backend.can_repeat_passes
-                own = self.scorer.within_memory(accumulate) if retrying else accumulate()
-            by_process = backend.comm.exchange_tensors("the end of an update", own, device)
-            seen = Seen.joined([each for passes in by_process for each in passes])
-            figures = seen.terms.figures(self.config) | seen.reported
-            return Update(seen.terms, figures, self._apply(seen.terms))
-        finally:
-            backend.learner.zero_grad()
+    def _within_memory(
+        self, accumulate: Callable[..., list[LossOutput]], *arguments: object
+    ) -> list[LossOutput]:
+        work = partial(accumulate, *arguments)
+        return self.stages.models.within_memory(work) if self.backend.can_repeat_passes else work()
 
-    def _accumulate(
-        self, experience: Experience, rows: list[int], passes: Passes, prepare: Callable[[], None]
-    ) -> list[Seen]:
-        """Add up this process's part of the gradient of the rows' mean loss.
+    @contextmanager
+    def _training(self) -> Iterator[Callable[[], None]]:
+        policy = self.stages.models.policy
+        with ExitStack() as contexts:
+            contexts.callback(self.backend.zero_grad)
+            if self.is_warming_up:
+                contexts.enter_context(_frozen(policy.model))
+            if FastPath.IN_PLACE_GRADIENTS in policy.paths:
+                yield contexts.enter_context(in_place_gradients(policy.model))
+            else:
+                yield lambda: None
 
-        A token's weight in that mean is set beforehand, so the split into passes does not matter.
-        """
-        backend, rollout = self.backend, experience.old.rollout
-        backend.learner.zero_grad()
-        prepare()
-        by_sequence = self.config.loss_averaging == "sequence"
-        weights = torch.zeros_like(experience.advantages)
-        weights[rows] = token_weights(rollout.mask[rows], by_sequence=by_sequence)
-        own = [row for row in rows if rollout.rows[row].owner == backend.comm.rank]
-        seen: list[Seen] = []
-
-        def run(work: Callable[[], tuple[Tensor, Seen]]) -> Tensor:
-            loss, what = work()
-            seen.append(what)
-            return loss
-
-        works = [partial(run, work) for work in passes.over(experience, own, weights)]
-        count = backend.passes_to_make(len(works))
-        for number, work in enumerate(works + [passes.idle] * (count - len(works)), 1):
-            backend.backward(work, is_last=number == count)
-        return seen
-
-    def _apply(self, terms: Terms) -> bool:
-        ratio = terms.log_ratio.exp().mean().item()
-        if ratio > self.config.ratio_threshold:
-            self.backend.skip()
-            warn(
-                f"Skipped an update: its mean probability ratio, {ratio:.3g}, is above "
-                f"ratio_threshold ({self.config.ratio_threshold:g}). Lower the learning rate."
-            )
-            return False
-        applied = self.backend.step()
-        if not applied:
-            warn(
-                "Skipped an update: its gradient is not finite. Under fp16 a few such are normal. "
-                "If it goes on, lower the learning rate, or tame the scores with "
-                "use_score_scaling or score_clip."
-            )
-        return applied
+    @contextmanager
+    def _differentiating(self) -> Iterator[None]:
+        models = self.stages.models
+        with torch.enable_grad(), models.active(), ExitStack() as contexts:
+            for runner in filter(None, (models.policy, models.critic)):
+                if self.config.gradient_checkpointing:
+                    contexts.enter_context(checkpointed_blocks(runner.model))
+            yield
 
 
 @contextmanager

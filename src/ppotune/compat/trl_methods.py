@@ -1,4 +1,4 @@
-"""The public `PPOTrainer`: the engine's, plus the methods that TRL let subclasses override.
+"""The methods that TRL let subclasses of `PPOTrainer` call and override.
 
 Their tensors are in TRL's layout: each row is its query and response joined and padded, entry t
 belongs to the prediction of token t + 1, and a mask marks the tokens that train.
@@ -12,27 +12,28 @@ import torch
 from torch import Tensor, nn
 
 from ppotune.algorithm.advantages import paid_at_end, token_rewards
-from ppotune.algorithm.losses import token_weights
-from ppotune.compat import hooked_stages
+from ppotune.algorithm.losses import LossInputs, compute_losses, token_weights
+from ppotune.compat.trl_stages import OverriddenStages, penalties
 from ppotune.config import PPOConfig
-from ppotune.core import PPODecorators, entropy_from_logits, logprobs_from_logits
+from ppotune.core import entropy_from_logits, logprobs_from_logits
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
-from ppotune.forward.scorer import TokenScores
-from ppotune.models.anatomy import evaluating, input_device
-from ppotune.training import trainer
+from ppotune.models.anatomy import decoder_start, evaluating, forward_arguments, input_device
+from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
+from ppotune.training.engine import Engine
 from ppotune.training.loader import Collator
-from ppotune.training.metrics import Statistics
-from ppotune.training.terms import Targets, Terms
+from ppotune.training.metrics import HIDDEN, loss_sums, variances
+from ppotune.training.stages import Stages, advantages_across_batch
+from ppotune.types import Metrics, Tokens, Trajectory
 
-_HOOKS = (
+_OVERRIDABLE = (
     "prepare_model_inputs",
     "batched_forward_pass",
     "compute_rewards",
     "compute_advantages",
     "loss",
 )
-_RETIRED_HOOKS = {
+_RETIRED = {
     "train_minibatch": "override loss",
     "record_step_stats": "override step, and add to what it returns",
     "gather_stats": "override step, and change what it returns",
@@ -49,45 +50,49 @@ _RETIRED_HOOKS = {
 }
 
 
-class PPOTrainer(trainer.PPOTrainer):
-    __doc__ = trainer.PPOTrainer.__doc__
+class _Itself:
+    def __get__(self, instance: Any, _: Any = None) -> Any:
+        return instance
 
-    def __init__(
-        self,
-        config: PPOConfig,
-        model: nn.Module,
-        ref_model: nn.Module | None = None,
-        tokenizer: Any = None,
-        dataset: Any = None,
-        optimizer: torch.optim.Optimizer | None = None,
-        data_collator: Collator | None = None,
-        num_shared_layers: int | None = None,
-        lr_scheduler: Any = None,
-        training_data_collator: Collator | None = None,
-        *,
-        value_model: nn.Module | None = None,
-    ) -> None:
-        self._refuse_retired_hooks()
-        self.data_collator = training_data_collator
-        others = (tokenizer, dataset, optimizer, data_collator, num_shared_layers, lr_scheduler)
-        super().__init__(config, model, ref_model, *others, value_model=value_model)
-        PPODecorators.optimize_device_cache = config.optimize_device_cache
 
-    def _refuse_retired_hooks(self) -> None:
-        for name, remedy in _RETIRED_HOOKS.items():
+def with_trls_habits(scheduler: Any) -> Any:
+    """TRL wrapped the scheduler, so scripts reach theirs as `trainer.lr_scheduler.scheduler`."""
+    if scheduler is not None and not hasattr(scheduler, "scheduler"):
+        # On the class, since a scheduler's state_dict holds all of the instance's attributes.
+        type(scheduler).scheduler = _Itself()
+    return scheduler
+
+
+class TRLMethods:
+    """The base of `PPOTrainer`, which sets these attributes."""
+
+    config: PPOConfig
+    model: PreTrainedModelWrapper
+    value_model: nn.Module | None
+    tokenizer: Any
+    data_collator: Collator | None
+    kl_ctl: Any
+    is_peft_model: bool
+    is_encoder_decoder: bool
+
+    def _recall(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[Trajectory]:
+        raise NotImplementedError
+
+    def _refuse_retired_methods(self) -> None:
+        for name, remedy in _RETIRED.items():
             if hasattr(self, name):
                 raise InputError(
                     f"{type(self).__name__} overrides {name}, which ppotune never calls. Instead, "
-                    f"{remedy}. These can be overridden: {', '.join(_HOOKS)}."
+                    f"{remedy}. These can be overridden: {', '.join(_OVERRIDABLE)}."
                 )
 
-    def _stages(self) -> trainer.Stages:
-        # Asked at every step, since scripts also assign methods to a trainer that is built.
-        self._refuse_retired_hooks()
-        bound = {name: getattr(getattr(self, name), "__func__", None) for name in _HOOKS}
-        overridden = {name for name in _HOOKS if bound[name] is not vars(PPOTrainer)[name]}
+    def _overridden_stages(self, engine: Engine) -> Stages | None:
+        """Asked at every step, since scripts also assign methods to a trainer that is built."""
+        self._refuse_retired_methods()
+        bound = {name: getattr(getattr(self, name), "__func__", None) for name in _OVERRIDABLE}
+        overridden = {name for name in bound if bound[name] is not vars(TRLMethods)[name]}
         if not overridden and self.data_collator is None:
-            return super()._stages()
+            return None
         if self.value_model is not None:
             raise InputError(
                 "TRL's overridable methods read values from the policy's own head, so they cannot "
@@ -99,7 +104,7 @@ class PPOTrainer(trainer.PPOTrainer):
                 f'{self.config.advantage_estimator}". Use advantage_estimator="reinforce++" or '
                 '"gae" with it.'
             )
-        return hooked_stages.through_methods_of(self, overridden)
+        return OverriddenStages(self.config, engine.models, self, engine.comm, overridden)
 
     def optional_peft_ctx(self) -> AbstractContextManager[Any]:
         """A context in which a PEFT policy's adapter is off."""
@@ -146,13 +151,13 @@ class PPOTrainer(trainer.PPOTrainer):
             (tuple(q.tolist()), tuple(r.tolist()[skipped:]))
             for q, r in zip(queries, responses, strict=True)
         ]
-        temperatures = torch.tensor(self._memory.temperatures(pairs, self.config.temperature))
+        temperatures = torch.tensor([each.temperature for each in self._recall(pairs)])
 
         parts = []
         with evaluating(model):
             for rows in torch.arange(len(ids)).split(self.config.mini_batch_size or len(ids)):
                 inputs = {key: value[rows] for key, value in model_inputs.items()}
-                logits, values = hooked_stages.plain_forward(model, inputs)
+                logits, values = _plain_forward(model, inputs)
                 logits = logits[:, :-1] / temperatures[rows, None, None].to(logits.device)
                 logprobs = logprobs_from_logits(logits, ids[rows, 1:].to(logits.device))
                 parts.append(
@@ -172,15 +177,15 @@ class PPOTrainer(trainer.PPOTrainer):
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Rewards, their KL part, and the penalties. `"full"` takes whole distributions."""
         mask, beta = masks.bool(), 0.0 if self.config.penalises_in_loss else self.kl_ctl.value
-        penalties = hooked_stages.penalties(self.config.kl_penalty, logprobs, ref_logprobs)
-        paid = paid_at_end(torch.tensor([float(score) for score in scores]).to(penalties), mask)
-        return token_rewards(paid, penalties, mask, beta), -beta * penalties, penalties
+        kl = penalties(self.config.kl_penalty, logprobs, ref_logprobs)
+        paid = paid_at_end(torch.tensor([float(score) for score in scores]).to(kl), mask)
+        return token_rewards(paid, kl, mask, beta), -beta * kl, kl
 
     def compute_advantages(
         self, values: Tensor, rewards: Tensor, mask: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Masked values, normalised advantages, and returns."""
-        advantages, returns = self._estimator.across_the_batch(values, rewards, mask.bool())
+        advantages, returns = advantages_across_batch(self.config, values, rewards, mask.bool())
         return values * mask, advantages.detach(), returns
 
     def loss(
@@ -193,17 +198,32 @@ class PPOTrainer(trainer.PPOTrainer):
         mask: Tensor,
         advantages: Tensor,
         returns: Tensor,
-    ) -> tuple[Tensor, Tensor, Statistics]:
+    ) -> tuple[Tensor, Tensor, Metrics]:
         """The policy loss, the value loss times `vf_coef`, and statistics named without "ppo/"."""
         config, trained = self.config, mask.bool()
         entropy = entropy_from_logits((logits if config.entropy_coef else logits.detach())[trained])
         weights = token_weights(trained, by_sequence=config.loss_averaging == "sequence")
-        grids = (weights, old_logprobs, old_logprobs, values, advantages, returns)
-        now = TokenScores(logprobs[trained], entropy, vpreds[trained])
-        terms = Terms.of(config, 0.0, now, Targets(*(grid[trained] for grid in grids)))
-        figures = {k.removeprefix("ppo/"): v.detach() for k, v in terms.figures(config).items()}
-        figures.pop("loss/kl", None)
-        policy = terms.weighted(terms.policy_loss - config.entropy_coef * entropy)
+        fixed = (old_logprobs, old_logprobs, values, advantages, returns, mask.float(), weights)
+        now = logprobs[trained], entropy, vpreds[trained]
+        inputs = LossInputs(*now, *(grid[trained] for grid in fixed), trained.nonzero()[:, 0])  # type: ignore[call-arg]
+        losses = compute_losses(inputs, config, kl_coef=0.0)
+        sums = loss_sums(inputs, losses, config, len(entropy))
+        sums |= variances(config, returns.detach(), values.detach(), trained)
+        stats = {
+            k.removeprefix("ppo/"): v for k, v in sums.items() if k not in (*HIDDEN, "ppo/loss/kl")
+        }
+        policy = (inputs.weights * (losses.policy.loss - config.entropy_coef * entropy)).sum()
         if not config.has_critic:
-            return policy, torch.zeros_like(policy), figures
-        return policy, config.vf_coef * terms.weighted(terms.value_loss), figures
+            return policy, torch.zeros_like(policy), stats
+        return policy, config.vf_coef * (inputs.weights * losses.value.loss).sum(), stats
+
+
+def _plain_forward(model: nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+    """Logits and values, whichever side the padding is on. A plain model's values are zero."""
+    inner = language_model(model)
+    if decoder_start(inner) is None and "position_ids" in forward_arguments(inner):
+        inputs = {"position_ids": (inputs["attention_mask"].cumsum(1) - 1).clamp(min=0)} | inputs
+    output = model(**inputs, use_cache=False)
+    if isinstance(model, PreTrainedModelWrapper):
+        return output[0], output[2]
+    return output.logits.float(), torch.zeros_like(output.logits[..., 0], dtype=torch.float32)

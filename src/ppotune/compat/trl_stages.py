@@ -1,0 +1,178 @@
+"""The stages of a step for a trainer that overrides TRL's methods: in TRL's layout, and plain."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppotune.algorithm.advantages import paid_at_end
+from ppotune.algorithm.kl import SAMPLED_PENALTIES, exact_kl
+from ppotune.algorithm.losses import compute_losses
+from ppotune.config import KLPenalty
+from ppotune.core import entropy_from_logits, flatten_dict
+from ppotune.distributed.comm import Comm
+from ppotune.errors import InputError
+from ppotune.forward.packing import MicroBatch
+from ppotune.models.anatomy import decoder_start
+from ppotune.models.wrappers import PreTrainedModelWrapper
+from ppotune.training.metrics import loss_sums, sampler_gap_sums
+from ppotune.training.stages import LossOutput, MiniBatch, Stages
+from ppotune.types import Rollout, Trajectory, stacked
+
+
+def penalties(kind: KLPenalty, logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
+    if kind == "full":
+        return exact_kl(logprobs, ref_logprobs)
+    return SAMPLED_PENALTIES[kind](logprobs - ref_logprobs)
+
+
+@dataclass(frozen=True)
+class _Padded:
+    """Trajectories as the trainer's `prepare_model_inputs` lays them out."""
+
+    trainer: Any
+    queries: list[Tensor]
+    responses: list[Tensor]
+    masks: list[Tensor]
+    inputs: dict[str, Tensor]
+
+    @classmethod
+    def of(cls, trainer: Any, rows: Sequence[Trajectory]) -> "_Padded":
+        start, device = decoder_start(trainer.model.pretrained_model), trainer.current_device
+        lead = () if start is None else (start,)
+        queries = [torch.tensor(row.prompt, device=device) for row in rows]
+        responses = [torch.tensor(lead + row.response, device=device) for row in rows]
+        masks = [
+            torch.tensor((False,) * len(lead) + row.trained, device=device).long() for row in rows
+        ]
+        return cls(
+            trainer, queries, responses, masks, trainer.prepare_model_inputs(queries, responses)
+        )
+
+    def forward(self, model: nn.Module, rows: list[int], *, return_logits: bool) -> Any:
+        masks = [self.masks[row] for row in rows]
+        skipped = int(self.trainer.is_encoder_decoder)
+        # Overrides that were written before response_masks existed do not take it.
+        extra = {} if all(mask[skipped:].all() for mask in masks) else {"response_masks": masks}
+        return self.trainer.batched_forward_pass(
+            model,
+            [self.queries[row] for row in rows],
+            [self.responses[row] for row in rows],
+            {key: value[rows] for key, value in self.inputs.items()},
+            return_logits=return_logits,
+            **extra,
+        )
+
+
+@dataclass
+class OverriddenStages(Stages):
+    """For one step."""
+
+    trainer: Any
+    comm: Comm
+    overridden: set[str]
+    _own: _Padded = field(init=False)
+    _compared: tuple[Tensor, ...] = ()
+    """What compute_rewards gets as the policy's and the reference's log-probs."""
+
+    def needs_old_policy(self, rows: int, *, is_off_policy: bool, kl_coef: float) -> bool:
+        return True
+
+    @torch.no_grad()
+    def compute_log_probs(self, rollout: Rollout, *, with_old_policy: bool) -> Rollout:
+        trainer, is_full = self.trainer, self.config.kl_penalty == "full"
+        self._own = own = _Padded.of(trainer, rollout.trajectories)
+        reference, rows = trainer.ref_model, list(range(len(rollout.trajectories)))
+        if not isinstance(reference, PreTrainedModelWrapper):
+            reference = type(trainer.model)(reference)
+        logprobs, logits, values, mask = own.forward(trainer.model, rows, return_logits=is_full)
+        ref_logprobs, ref_logits, _, _ = own.forward(reference, rows, return_logits=is_full)
+        self._compared = (logprobs, ref_logprobs)
+        if is_full:
+            self._compared = (logits.log_softmax(-1), ref_logits.log_softmax(-1))
+        mask = mask.bool()
+        scores = paid_at_end(rollout.scores.sum(1), mask)
+        sampled = torch.full_like(scores, torch.nan)
+        if mask.sum(1).equal(rollout.mask.sum(1)):
+            scores = scores.masked_scatter(mask, rollout.scores[rollout.mask])
+            sampled = sampled.masked_scatter(mask, rollout.sampler_logprobs[rollout.mask])
+        elif rollout.off_policy().any():
+            raise InputError(
+                "batched_forward_pass changes the mask, so sampling_logprobs no longer fit. "
+                "Use response_masks instead."
+            )
+        kl, unknown = penalties(self.config.kl_penalty, *self._compared), torch.zeros_like(scores)
+        given = rollout.trajectories, rollout.groups, rollout.ranks, mask, scores, sampled
+        return Rollout(*given, logprobs, ref_logprobs, values, kl, unknown, unknown, unknown)
+
+    @torch.no_grad()
+    def compute_rewards(self, rollout: Rollout, kl_coef: float) -> tuple[Rollout, Tensor]:
+        own = None
+        if self._compared:
+            (rows, width), first = self._compared[0].shape[:2], self._first_own(rollout)
+            cells = slice(first, first + rows), slice(width)
+            mask, scores = rollout.mask[cells], rollout.scores[cells]
+            rewards, _, *kl = self.trainer.compute_rewards(
+                scores.sum(1), *self._compared, mask.long()
+            )
+            # The method pays a row's total at its end; scores for single tokens go back to those.
+            rewards = rewards + scores - paid_at_end(scores.sum(1), mask)
+            own = rewards, kl[0] if kl else rollout.penalties[cells].clone()
+        parts = self.comm.exchange_tensors("compute_rewards", own, rollout.scores.device)
+        rewards, kl = map(stacked, zip(*filter(None, parts), strict=True))
+        return replace(rollout, penalties=kl), rewards
+
+    @torch.no_grad()
+    def compute_advantages(self, rollout: Rollout, rewards: Tensor) -> Rollout:
+        if "compute_advantages" not in self.overridden:
+            return super().compute_advantages(rollout, rewards)
+        found = self.trainer.compute_advantages(rollout.values, rewards, rollout.mask.long())
+        return replace(rollout, values=found[0], advantages=found[1], returns=found[2])
+
+    def micro_batches(self, rollout: Rollout, rows: Sequence[int]) -> list[MicroBatch]:
+        size = self.config.mini_batch_size or len(rows)
+        parts = (list(rows[start : start + size]) for start in range(0, len(rows), size))
+        return [MicroBatch(some, [rollout.trajectories[row] for row in some]) for some in parts]
+
+    def loss(self, mini_batch: MiniBatch, batch: MicroBatch) -> LossOutput:
+        trainer, rollout = self.trainer, mini_batch.rollout
+        own = [row - self._first_own(rollout) for row in batch.rows]
+        logprobs, logits, values, _ = self._own.forward(trainer.model, own, return_logits=True)
+        grid = batch.rows, slice(logprobs.shape[1])
+        mask, olds = rollout.mask[grid], (rollout.logprobs[grid], rollout.values[grid])
+        targets = (rollout.importance * rollout.advantages)[grid], rollout.returns[grid]
+        policy, value, stats = trainer.loss(*olds, logits, values, logprobs, mask.long(), *targets)
+
+        ids, columns = mask.nonzero(as_tuple=True)
+        cells = ids.new_tensor(batch.rows)[ids], columns
+        now = logprobs[mask], entropy_from_logits(logits.detach()[mask]), values[mask]
+        inputs = mini_batch.loss_inputs(cells, ids, *now)
+        losses = compute_losses(inputs, self.config, mini_batch.kl_coef)
+        # The method takes a mean over its own rows; this makes it one over the update's.
+        share = inputs.weights.sum()
+        # It never sees the reference, so a penalty in the loss is added here.
+        loss = share * (policy + value) + mini_batch.kl_coef * (inputs.weights * losses.kl).sum()
+
+        sums = loss_sums(inputs, losses, self.config, mini_batch.tokens)
+        sums |= sampler_gap_sums(inputs.logprobs, rollout.sampler_logprobs[cells])
+        sums |= {
+            f"ppo/{name}": share * number.detach().reshape(()).to(share)
+            for name, metric in (flatten_dict(stats) | {"loss/policy": policy}).items()
+            # A mean of the parts' variances would not be the variance.
+            if (number := torch.as_tensor(metric)).numel() == 1 and not name.endswith("/var")
+        }
+        sums["ppo/loss/total"] = loss.detach()
+        return LossOutput(loss, sums, cells, inputs.logprobs.detach())
+
+    def idle_loss(self) -> Tensor:
+        filler = _Padded.of(self.trainer, [Trajectory((1,), (1,))])
+        logprobs, _, values, _ = filler.forward(self.trainer.model, [0], return_logits=True)
+        # The backward pass must reach the same modules as a real one.
+        loss: Tensor = 0 * (logprobs + values if self.config.has_critic else logprobs).sum()
+        return loss
+
+    def _first_own(self, rollout: Rollout) -> int:
+        """Where this rank's rows begin among those of all."""
+        return sum(rank < self.comm.rank for rank in rollout.ranks)

@@ -1,0 +1,93 @@
+"""`torch.compile`, where it repays its time, and never at the price of the run."""
+
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+
+from ppotune.errors import warn
+
+logger = logging.getLogger("ppotune")
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+
+_BACKEND = "inductor"
+_SETTINGS: dict[str, dict[str, Any]] = {
+    # The blocks of the policy, the reference and the sampler are all variants of one function.
+    "torch._dynamo.config": {
+        "recompile_limit": 64,
+        "specialize_float": True,
+        "optimize_ddp": False,
+    },
+    # A failure must come in the forward pass, which can be run again uncompiled.
+    "torch._functorch.config": {"force_non_lazy_backward_lowering": True},
+    # Sizes that are equal by chance would be taken as always equal, and compiled again later.
+    "torch.fx.experimental._config": {"use_duck_shape": False},
+}
+# Compiling takes about a minute, and saves about 0.13 ms for each block in each decode step,
+# the update's share included.
+_BLOCK_STEPS_THAT_REPAY = 450_000
+_FEWEST_PARAMETERS = 10**8
+
+
+def repays_compiling(steps: int, longest_response: int, blocks: int, parameters: int) -> bool:
+    """From sizes and not from a clock, so that a seeded run decides alike each time."""
+    is_long = steps * longest_response * blocks >= _BLOCK_STEPS_THAT_REPAY
+    return is_long and parameters >= _FEWEST_PARAMETERS
+
+
+class Compiler:
+    """Runs functions as they are until it is turned on, and again once compiling has failed."""
+
+    def __init__(self) -> None:
+        self.is_on = self._has_failed = False
+
+    def turn_on(self, *, announce: bool) -> None:
+        self.is_on = not self._has_failed
+        if self.is_on and announce:
+            logger.warning(
+                "ppotune is compiling the model, which adds about a minute to the first step. "
+                "torch_compile=False turns that off."
+            )
+
+    def turn_off(self) -> None:
+        self.is_on, self._has_failed = False, True
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with ExitStack() as patches:
+            for module, settings in _SETTINGS.items() if self.is_on else ():
+                patches.enter_context(import_module(module).patch(settings))
+            yield
+
+    def run(
+        self,
+        function: Callable[Arguments, Result],
+        /,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> Result:
+        if self.is_on:
+            try:
+                result: Result = _compiled(function, _BACKEND)(*args, **kwargs)
+                return result
+            except import_module("torch._dynamo.exc").TorchDynamoException as failure:
+                self.turn_off()
+                reason = str(failure).strip().partition("\n\n")[0][:400]
+                warn(f"torch.compile failed, so the run goes on without it, more slowly: {reason}")
+        return function(*args, **kwargs)
+
+
+def fix_width(matrix: torch.Tensor) -> None:
+    """Within a compiled function: only the number of rows will vary, so kernels can be tighter."""
+    if torch.compiler.is_compiling():
+        torch._dynamo.mark_static(matrix, 1)
+
+
+@cache
+def _compiled(function: Callable[..., Any], backend: Any) -> Any:
+    return torch.compile(function, dynamic=True, backend=backend)

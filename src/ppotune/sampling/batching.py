@@ -1,0 +1,162 @@
+"""Our own sampler: continuous batching over the model's own forward."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
+
+import numpy as np
+import torch
+
+from ppotune.config import FastPath
+from ppotune.devices import free_bytes
+from ppotune.errors import InputError
+from ppotune.forward.cpu import PackedWeights
+from ppotune.forward.runner import ModelRunner
+from ppotune.sampling.decoder import Decoder, ValueFunction
+from ppotune.sampling.graphs import Graphs, bucket, has_own_hooks
+from ppotune.sampling.kv_cache import KVCache
+from ppotune.sampling.params import Request, SamplingParams
+from ppotune.sampling.scheduler import Prefix, Row, Scheduler, cells_needed
+from ppotune.sampling.tokens import TokenSampler
+from ppotune.types import Trajectory
+
+# The rest is for the passes that read the prompts, and for the logits.
+_CACHES_SHARE_OF_FREE_MEMORY = 0.7
+_WIDTH_STEP = 256
+
+
+def _steps_between_syncs(device: torch.device) -> int:
+    """Seeing which rows have ended makes the host wait for an accelerator."""
+    return 1 if device.type == "cpu" else 8
+
+
+class BatchingSampler:
+    """Rows join as others end. Call `sample` while the runner is active."""
+
+    def __init__(self, runner: ModelRunner, value_function: ValueFunction | None) -> None:
+        self._runner, self._paths = runner, runner.paths
+        self._value_function = value_function if FastPath.SAMPLE_REUSE in self._paths else None
+        self._cache, self._prefix = KVCache(runner.layers, runner.device), Prefix()
+        self._packed = PackedWeights()
+        self._graphs = Graphs(runner.device) if FastPath.CUDA_GRAPHS in self._paths else None
+        head = runner.model.get_output_embeddings()
+        self._tokens = TokenSampler(head.out_features, runner.device)
+        self._decoder = self._new_decoder(1, 2)
+
+    def forget(self) -> None:
+        """Drop what depends on the weights that train."""
+        self._keep(Prefix())
+        self._packed.drop_trained()
+
+    def sample(
+        self, requests: Sequence[Request], params: SamplingParams, slots: int, token_budget: int
+    ) -> list[Trajectory]:
+        """A trajectory for each request, with at most `slots` of them running at once."""
+        done: dict[int, Trajectory] = {}
+        with self._ready_for(requests, params, slots) as (scheduler, graphs):
+            while scheduler.has_work:
+                if admitted := scheduler.admit():
+                    self._decoder.start(admitted, token_budget)
+                finished, lengths = self._finished(scheduler.running, params)
+                done.update(self._trajectories(finished, lengths, params))
+                scheduler.retire(finished)
+                if scheduler.running:
+                    self._decode(scheduler.running, lengths, graphs)
+        return [done[index] for index in range(len(requests))]
+
+    @contextmanager
+    def _ready_for(
+        self, requests: Sequence[Request], params: SamplingParams, slots: int
+    ) -> Iterator[tuple[Scheduler, Graphs | None]]:
+        model, longest = self._runner.model, max(request.max_length for request in requests)
+        if bucket(slots) > self._decoder.slots or longest > self._decoder.width:
+            self._decoder = self._new_decoder(
+                max(bucket(slots), self._decoder.slots),
+                max(-(-longest // _WIDTH_STEP) * _WIDTH_STEP, self._decoder.width),
+            )
+        self._tokens.use(params, has_minimum=any(request.min_new_tokens for request in requests))
+        graphs = None if self._graphs is None or has_own_hooks(model) else self._graphs
+        if graphs is not None:
+            graphs.follow(model, self._decoder, self._runner.compiler.is_on)
+        passes = max(request.max_new_tokens for request in requests)
+        packs = FastPath.CPU_MATMUL in self._paths
+        cells, kept = self._affordable_cells(requests, slots), Prefix()
+        try:
+            self._cache.resize(cells, self._prefix.cells)
+            scheduler = Scheduler(requests, slots, cells, self._prefix)
+            with (
+                self._cache.attached(),
+                self._packed.in_use(model, passes, slots) if packs else nullcontext(),
+            ):
+                yield scheduler, graphs
+            if FastPath.KEPT_PREFIX in self._paths:
+                kept = scheduler.prefix
+        finally:
+            self._keep(kept)
+
+    def _new_decoder(self, slots: int, width: int) -> Decoder:
+        return Decoder(self._runner, self._cache, self._tokens, self._value_function, slots, width)
+
+    def _affordable_cells(self, requests: Sequence[Request], slots: int) -> int:
+        free, size = free_bytes(self._runner.device), self._cache.bytes_a_cell
+        affordable = int(_CACHES_SHARE_OF_FREE_MEMORY * free) // size
+        longest = max(requests, key=lambda request: request.max_length)
+        if affordable <= longest.max_length:
+            raise InputError(
+                f"A prompt of {len(longest.prompt)} tokens with {longest.max_new_tokens} new ones "
+                f"needs {longest.max_length * size / 2**30:.3g} GB of KV cache, and "
+                f"{affordable * size / 2**30:.3g} GB are free for it. Lower max_new_tokens, "
+                "shorten the prompt, or train an adapter instead of all weights."
+            )
+        needed = cells_needed(requests, slots, self._prefix)
+        return max(min(needed, affordable), 1 + len(self._prefix.tokens))
+
+    def _keep(self, prefix: Prefix) -> None:
+        """Give back all of the cache's memory but this prefix's."""
+        self._cache.resize(1 + len(prefix.tokens), prefix.cells)
+        self._prefix = Prefix(prefix.tokens, 1 + np.arange(len(prefix.tokens)))
+
+    def _decode(self, rows: list[Row], lengths: list[int], graphs: Graphs | None) -> None:
+        decoder = self._decoder
+        room = max(row.request.max_length - lengths[row.slot] for row in rows)
+        longest = max(lengths[row.slot] for row in rows)
+        size = len(rows) if graphs is None else bucket(len(rows))
+        # The kernel stops at each row's own end, and needs the table's true width.
+        is_cut = FastPath.DECODE_KERNEL not in self._paths
+        decoder.select(rows, size)
+        for done in range(min(room, _steps_between_syncs(self._runner.device))):
+            step = partial(decoder.step, size, longest + done if is_cut else decoder.width)
+            step() if graphs is None else graphs.run((size, self._tokens.rules), step)
+
+    def _finished(self, rows: list[Row], params: SamplingParams) -> tuple[list[Row], list[int]]:
+        """The rows that have ended, and each slot's length. This is where the host waits."""
+        state = self._decoder.state
+        lengths, is_running = torch.stack([state.lengths, state.is_running]).tolist()
+        if params.stop_strings is not None:
+            tokens = state.tokens[:, : max(lengths)].cpu()
+            for row in rows:
+                start = len(row.request.prompt)
+                response = tokens[row.slot, start : lengths[row.slot]].tolist()
+                if end := params.stop_strings.first_end(response, row.checked):
+                    lengths[row.slot], is_running[row.slot] = start + end, False
+                    self._decoder.stop(row, start + end)
+                row.checked = len(response)
+        return [row for row in rows if not is_running[row.slot]], lengths
+
+    def _trajectories(
+        self, rows: list[Row], lengths: list[int], params: SamplingParams
+    ) -> Iterator[tuple[int, Trajectory]]:
+        if not rows:
+            return
+        state, slots = self._decoder.state, [row.slot for row in rows]
+        tokens, logprobs = state.tokens[slots].cpu(), state.logprobs[slots].cpu()
+        for place, row in enumerate(rows):
+            own = slice(len(row.request.prompt), lengths[row.slot])
+            response, known = tokens[place, own].tolist(), {}
+            if self._value_function is not None:
+                trunk = self._cache.trunk
+                known = {
+                    "values": state.values[row.slot, own].clone(),
+                    "trunk": None if trunk is None else (trunk[row.cells[: own.stop - 1]],),
+                }
+            yield row.index, params.trajectory(row.request, response, logprobs[place, own], **known)

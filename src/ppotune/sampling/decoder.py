@@ -1,0 +1,166 @@
+"""The running rows on the device, and the step that gives each one more token.
+
+A step has fixed shapes, keeps every tensor at its address and tells the host nothing, so a GPU can
+replay it from a graph.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppotune.config import FastPath
+from ppotune.devices import to_device
+from ppotune.forward.packing import Layout, new_tokens
+from ppotune.forward.runner import ForwardOutput, ModelRunner
+from ppotune.sampling.kv_cache import GatheringDecode, KernelDecode, KVCache, Prefill
+from ppotune.sampling.scheduler import Row
+from ppotune.sampling.tokens import Rules, TokenSampler, choose_tokens
+
+ValueFunction = Callable[[Tensor], Tensor]
+"""From (tokens, hidden) states to values."""
+
+
+class State(NamedTuple):
+    """An entry for each slot, and a last one that is always idle. Columns are positions."""
+
+    table: Tensor
+    """The cell of the KV cache that holds each position."""
+    tokens: Tensor
+    logprobs: Tensor
+    values: Tensor
+    noise: Tensor
+    lengths: Tensor
+    min_lengths: Tensor
+    max_lengths: Tensor
+    is_running: Tensor
+
+    @classmethod
+    def of(cls, slots: int, width: int, device: torch.device) -> "State":
+        def grid(dtype: torch.dtype, *shape: int) -> Tensor:
+            return torch.zeros(slots + 1, *shape, dtype=dtype, device=device)
+
+        by_position = [grid(d, width) for d in (torch.int32, torch.long, torch.float, torch.float)]
+        by_slot = [grid(torch.long) + 1, grid(torch.long), grid(torch.long), grid(torch.bool)]
+        return cls(*by_position, grid(torch.float, width, 2) + 1, *by_slot)
+
+
+class Decoder:
+    def __init__(
+        self,
+        runner: ModelRunner,
+        cache: KVCache,
+        sampler: TokenSampler,
+        value_function: ValueFunction | None,
+        slots: int,
+        width: int,
+    ) -> None:
+        """With a `value_function`, it records what training would otherwise compute again."""
+        self._runner, self._cache, self._sampler = runner, cache, sampler
+        self._value_function = value_function
+        self.slots, self.width = slots, width
+        self.state = State.of(slots, width, runner.device)
+        self._batch = torch.zeros(slots, dtype=torch.long, device=runner.device)
+        uses_kernel = FastPath.DECODE_KERNEL in runner.paths
+        self._attention = KernelDecode.of if uses_kernel else GatheringDecode.of
+
+    def start(self, rows: Sequence[Row], token_budget: int) -> None:
+        """Put the rows into their slots, read their prompts, and draw their first tokens."""
+        self._load(rows)
+        passes: list[list[Row]] = []
+        tokens = 0
+        for row in rows:
+            # A row with nothing to read takes its logits from the row before it.
+            own = len(row.request.prompt) - row.shared
+            if not passes or (own and tokens + own > token_budget):
+                passes.append([])
+                tokens = 0
+            passes[-1].append(row)
+            tokens += own
+        for some in passes:
+            self._prefill(some)
+
+    def select(self, rows: Sequence[Row], size: int) -> None:
+        """Make the next steps, of this size, serve these rows."""
+        slots = [row.slot for row in rows] + [self.slots] * (size - len(rows))
+        self._batch[:size] = to_device(slots, self._batch.device)
+
+    def step(self, size: int, width: int) -> None:
+        """`width` is at least the longest row's length."""
+        compiler, table = self._runner.compiler, self.state.table[:, :width]
+        slots, positions, tokens = compiler.run(_inputs, self.state, self._batch[:size])
+        attention = self._attention(table, slots, positions)
+        output = self._runner.run(Layout.in_one_lane(tokens, positions, attention, None))
+        self._record(slots, table[slots, positions] if output.trunk else None, output)
+        compiler.run(_append, self.state, slots, output.logits(), *self._choice())
+
+    def stop(self, row: Row, length: int) -> None:
+        self.state.is_running[row.slot], self.state.lengths[row.slot] = False, length
+
+    def _load(self, rows: Sequence[Row]) -> None:
+        width = max(len(row.cells) for row in rows)
+        table = np.zeros((len(rows), width), np.int32)
+        noise = np.ones((len(rows), width, 2), np.float32)
+        for place, row in enumerate(rows):
+            # From the request's own seed, so that what it draws does not depend on its company.
+            draws = np.random.default_rng(row.request.seed)
+            table[place, : len(row.cells)] = row.cells
+            own = noise[place, len(row.request.prompt) : len(row.cells)]
+            own -= draws.random(own.shape, np.float32)
+        state, device = self.state, self._runner.device
+        limits = [
+            (row.slot, len(r.prompt), len(r.prompt) + r.min_new_tokens, r.max_length)
+            for row in rows
+            for r in [row.request]
+        ]
+        slots, lengths, least, most = to_device(limits, device).unbind(1)
+        state.table[slots, :width] = to_device(table, device)
+        state.noise[slots, :width] = to_device(noise, device)
+        state.lengths[slots], state.min_lengths[slots] = lengths, least
+        state.max_lengths[slots] = most
+        state.is_running.index_fill_(0, slots, True)
+
+    def _prefill(self, rows: Sequence[Row]) -> None:
+        runner, device = self._runner, self._runner.device
+        prompts, shared = [row.request.prompt for row in rows], [row.shared for row in rows]
+        paths = [row.cells[: len(row.request.prompt)] for row in rows]
+        tokens, positions, segments = new_tokens(prompts, shared, paths, device, runner.segments)
+        own = [path[known:] for path, known in zip(paths, shared, strict=True)]
+        cells = to_device(np.concatenate(own), device)
+        last = to_device(np.cumsum([len(each) for each in own]) - 1, device)
+        output = runner.run(Layout.in_one_lane(tokens, positions, Prefill(cells, segments), last))
+        slots = to_device([row.slot for row in rows], device)
+        self._record(slots, cells, output)
+        _append(self.state, slots, output.logits(), *self._choice())
+
+    def _record(self, slots: Tensor, cells: Tensor | None, output: ForwardOutput) -> None:
+        if self._value_function is not None:
+            self.state.values[slots, self.state.lengths[slots]] = self._value_function(
+                output.states
+            )
+            if output.trunk and cells is not None:
+                self._cache.store_trunk(cells, output.trunk[0][0])
+
+    def _choice(self) -> tuple[Tensor, Tensor, Rules]:
+        return self._sampler.is_stop, self._sampler.numbers, self._sampler.rules
+
+
+def _inputs(state: State, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Slots, positions and tokens. A row that has ended works in the idle slot until it leaves."""
+    slots = torch.where(state.is_running[batch], batch, len(state.is_running) - 1)
+    positions = state.lengths[slots] - 1
+    return slots, positions, state.tokens[slots, positions]
+
+
+def _append(
+    state: State, slots: Tensor, logits: Tensor, is_stop: Tensor, numbers: Tensor, rules: Rules
+) -> None:
+    lengths, was_running = state.lengths[slots], state.is_running[slots]
+    noise, is_early = state.noise[slots, lengths], lengths < state.min_lengths[slots]
+    tokens, logprobs = choose_tokens(logits, noise, is_early, is_stop, numbers, rules)
+    has_room = lengths + 1 < state.max_lengths[slots]
+    state.tokens[slots, lengths], state.logprobs[slots, lengths] = tokens, logprobs
+    state.lengths[slots] = lengths + was_running
+    state.is_running[slots] = was_running & has_room & ~is_stop[tokens]

@@ -1,0 +1,240 @@
+"""`PPOTrainer`: the engine, for a loop that the caller owns and writes in tensors."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ppotune.compat.trl_methods import TRLMethods, with_trls_habits
+from ppotune.config import PPOConfig
+from ppotune.core import PPODecorators
+from ppotune.models.anatomy import decoder_start
+from ppotune.models.card import CARD_FILE, card_text
+from ppotune.rules import COUNT
+from ppotune.sampling.params import SamplingParams
+from ppotune.training.engine import Engine
+from ppotune.training.inputs import InputChecker, StepInputs, is_single_row
+from ppotune.training.loader import Collator, Loader
+from ppotune.training.memory import SampleMemory, fingerprint
+from ppotune.types import Metrics, Tokens, Trajectory
+
+_FEWEST_ROWS_WITH_STATES = 64
+
+
+class PPOTrainer(TRLMethods):
+    """PPO for a loop that the caller owns: `generate`, judge the responses, `step`.
+
+    Args:
+        model: The policy, with a value head. Where that would lie idle, a plain model does too.
+        ref_model: What KL is measured against. By default, the policy as it is now.
+        tokenizer: Gives the default stop token, and is saved with the model.
+        dataset: Rows for `dataloader`, which shuffles them and drops a last partial batch.
+        optimizer: By default Adam, at `config.learning_rate`.
+        data_collator: Makes a batch from a list of rows. By default each column becomes a list.
+        num_shared_layers: Freeze the embeddings and this many blocks. They then run once a step.
+        lr_scheduler: Advances once a step.
+        training_data_collator: Pads the rows of a step, which then takes the plain path.
+        value_model: A separate critic, which trains in place: a model with a value head, or a
+            causal classifier with one output. It must use the policy's tokenizer.
+    """
+
+    def __init__(
+        self,
+        config: PPOConfig,
+        model: nn.Module,
+        ref_model: nn.Module | None = None,
+        tokenizer: Any = None,
+        dataset: Any = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        data_collator: Collator | None = None,
+        num_shared_layers: int | None = None,
+        lr_scheduler: Any = None,
+        training_data_collator: Collator | None = None,
+        *,
+        value_model: nn.Module | None = None,
+    ) -> None:
+        self._refuse_retired_methods()
+        self._engine = engine = Engine(
+            *(config, model, ref_model, tokenizer, optimizer, lr_scheduler),
+            value_model=value_model,
+            num_shared_layers=num_shared_layers,
+        )
+        self.config, self.model, self.tokenizer = config, engine.model, tokenizer
+        self.ref_model = engine.backend.learner.reference
+        self.value_model = engine.backend.learner.critic
+        self.optimizer, self.lr_scheduler = engine.backend.optimizer, with_trls_habits(lr_scheduler)
+        self.kl_ctl, self.accelerator = engine.kl_controller, engine.accelerator
+        self.current_device, self.is_distributed = engine.device, engine.comm.world_size > 1
+        self.is_peft_model = engine.model.is_peft_model
+        self.is_encoder_decoder = engine.model.is_encoder_decoder
+        self.dataset, self.data_collator = dataset, training_data_collator
+        self.dataloader: Loader | None = None
+        if dataset is not None:
+            self.dataloader = Loader(
+                dataset, data_collator, config.batch_size, config.seed, engine.device, engine.comm
+            )
+        self._checker = InputChecker(engine)
+        self._memory = SampleMemory(max(2 * config.batch_size, _FEWEST_ROWS_WITH_STATES))
+        self._fingerprint: list[Any] | None = None
+        PPODecorators.optimize_device_cache = config.optimize_device_cache
+
+    @property
+    def fast_paths(self) -> list[str]:
+        """The names of the optimisations that are on for the policy."""
+        return [path.value for path in self._engine.fast_paths]
+
+    def generate(
+        self,
+        query_tensor: Any,
+        length_sampler: Callable[[], int] | None = None,
+        batch_size: int | None = None,
+        return_prompt: bool = True,
+        generate_ref_response: bool = False,
+        **generation_kwargs: Any,
+    ) -> Any:
+        """Continue queries, with dropout off.
+
+        Args:
+            query_tensor: One row of ids, which gives a (1, length) tensor, or a list of rows,
+                which gives a list of 1-D tensors, each cut after its first stop token.
+            length_sampler: Draws `max_new_tokens` for each query.
+            batch_size: The most queries to decode at once. By default 512 on a GPU, else 64.
+            return_prompt: Begin each output with its query. `step` wants responses without it.
+            generate_ref_response: Give a pair: the policy's outputs, then the reference's.
+            **generation_kwargs: Options of transformers' `generate`. With `do_sample=True`, the
+                whole distribution is sampled unless these narrow it.
+        """
+        engine, given = self._engine, generation_kwargs | {"batch_size": batch_size}
+        with engine.sharing_sampling_failures():
+            is_padded = not given.pop("remove_padding", True)
+            multiple = given.pop("pad_to_multiple_of", None)
+            COUNT.or_none().enforce("pad_to_multiple_of", multiple)
+            queries, masks = query_tensor, given.pop("attention_mask", None)
+            if is_single := is_single_row(queries):
+                queries, masks = [queries], None if masks is None else [masks]
+            prompts = self._checker.queries(queries, "query_tensor", masks)
+            params = self._checker.sampling_params(given)
+            requests = self._checker.requests(prompts, params, length_sampler)
+            self._notice_edited_weights()
+            drawn = [engine.sample(requests, params)]
+            if generate_ref_response:
+                requests = [request.copy(params.copies) for request in requests]
+                drawn.append(engine.sample(requests, params, from_reference=True))
+        self._memory.remember(drawn[0])
+
+        outputs: list[Any] = [self._tensors(each, return_prompt) for each in drawn]
+        if is_single or is_padded:
+            pad = self._pad_id(given, params)
+            grids = [_padded(rows, pad, multiple if is_padded else None) for rows in outputs]
+            outputs = [grid if is_single else list(grid) for grid in grids]
+        return tuple(outputs) if generate_ref_response else outputs[0]
+
+    def step(
+        self,
+        queries: Any,
+        responses: Any,
+        scores: Any,
+        response_masks: Any = None,
+        *,
+        group_ids: Any = None,
+        sampling_logprobs: Any = None,
+    ) -> Metrics:
+        """Train on one batch, and give its statistics. A call that is refused changes nothing.
+
+        Args:
+            queries: Rows of token ids, without padding.
+            responses: A row of token ids for each query, from `generate` or from anywhere else.
+            scores: A number for each response, or one for each of its tokens.
+            response_masks: For each response token, 1 to train on it or 0 to leave it out.
+            group_ids: For grpo and rloo, a number or text for each row. By default, rows with
+                the same query form a group.
+            sampling_logprobs: For responses that another policy drew, its log-prob of each token.
+                A row that this policy drew may have None.
+        """
+        engine = self._in_step_with_attributes()
+        given = StepInputs(queries, responses, scores, response_masks, group_ids, sampling_logprobs)
+        with engine.comm.sharing_failures(may_block_others=False):
+            stages = self._overridden_stages(engine)
+            self._notice_edited_weights()
+            batch = self._checker.batch(given, self._recall)
+        metrics = engine.train_on(*batch, stages=stages)
+        engine.advance_schedule()
+        self._memory.note_training()
+        return metrics
+
+    def log_stats(
+        self,
+        stats: Metrics,
+        batch: Mapping[str, Any],
+        rewards: Any,
+        columns_to_log: Sequence[str] = ("query", "response"),
+    ) -> None:
+        """Send the statistics, the rewards' and a table of `batch`'s texts to `config.log_with`."""
+        self._engine.tracking.log(stats, batch, rewards, columns_to_log)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Save the policy, its value head, the tokenizer and a card, as the model's method does."""
+        self.model.save_pretrained(save_directory, **options)
+
+    def push_to_hub(self, repo_id: str, **options: Any) -> str:
+        """Upload what `save_pretrained` writes, as the model's method does."""
+        return self.model.push_to_hub(repo_id, **options)
+
+    def create_model_card(
+        self, path: str | os.PathLike[str], model_name: str | None = None
+    ) -> None:
+        """Write README.md into the folder `path`."""
+        model, title = self.model, model_name or Path(path).resolve().name
+        text = card_text(model.pretrained_model, model.training_notes, title, os.fspath(path))
+        Path(path).mkdir(parents=True, exist_ok=True)
+        Path(path, CARD_FILE).write_text(text, encoding="utf-8")
+
+    def save_checkpoint(self, directory: str | os.PathLike[str], extra: Any = None) -> None:
+        """Save all that training needs to go on exactly. Call it between steps, on every process.
+
+        Args:
+            extra: Your own loop's state, of plain values and tensors. Loading gives it back.
+        """
+        self._in_step_with_attributes().save_checkpoint(directory, extra, self.dataloader)
+
+    def load_checkpoint(self, directory: str | os.PathLike[str]) -> Any:
+        """Restore a trainer that is built like the one that saved. Gives back `extra`."""
+        return self._in_step_with_attributes().load_checkpoint(directory, self.dataloader)
+
+    def _in_step_with_attributes(self) -> Engine:
+        """Scripts replace these two on a trainer that is built."""
+        self._engine.kl_controller, self._engine.scheduler = self.kl_ctl, self.lr_scheduler
+        return self._engine
+
+    def _notice_edited_weights(self) -> None:
+        """Between two calls, the caller may have done anything to the model."""
+        if not self._engine.backend.shards_weights:
+            before, self._fingerprint = self._fingerprint, fingerprint(self.model)
+            if before != self._fingerprint:
+                self._engine.note_new_weights()
+
+    def _recall(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[Trajectory]:
+        return self._memory.recall(pairs, self.config.temperature, self._engine.version)
+
+    def _tensors(self, trajectories: list[Trajectory], return_prompt: bool) -> list[Tensor]:
+        start = decoder_start(self.model.pretrained_model)
+        rows = [
+            ((start,) if start is not None else each.prompt if return_prompt else ())
+            + each.response
+            for each in trajectories
+        ]
+        # One copy to the device. The clones keep each row from holding the storage of all.
+        joined = torch.tensor([token for row in rows for token in row], device=self.current_device)
+        return [row.clone() for row in joined.split([len(row) for row in rows])]
+
+    def _pad_id(self, given: dict[str, Any], params: SamplingParams) -> int:
+        choices = (given.get("pad_token_id"), getattr(self.tokenizer, "pad_token_id", None))
+        return next(int(token) for token in (*choices, *params.stop_ids, 0) if token is not None)
+
+
+def _padded(rows: list[Tensor], pad_id: int, multiple: int | None) -> Tensor:
+    grid = nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_value=pad_id)
+    return nn.functional.pad(grid, (0, -grid.shape[1] % (multiple or 1)), value=pad_id)

@@ -1,0 +1,334 @@
+"""The engine: it samples trajectories and trains on them. Every interface goes through it."""
+
+import os
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import asdict, replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from ppotune.algorithm.advantages import importance_weights
+from ppotune.algorithm.kl import AdaptiveKLController, FixedKLController
+from ppotune.algorithm.scores import RunningMoments, scaled_scores
+from ppotune.config import FastPath, PPOConfig
+from ppotune.core import release_device_memory, set_seed
+from ppotune.distributed.runtime import Runtime
+from ppotune.errors import Notices
+from ppotune.models.anatomy import decoder_start
+from ppotune.models.card import TrainingNotes
+from ppotune.models.value_head import ValueHead
+from ppotune.sampling.params import Request, SamplingParams
+from ppotune.training import assembly, metrics, state
+from ppotune.training.batch import checked_rollout, joined, require_finite
+from ppotune.training.checkpoint import Checkpoint
+from ppotune.training.guard import Guard
+from ppotune.training.optimizer import add_value_layers, check_optimizer, default_optimizer
+from ppotune.training.publishing import BestPublisher
+from ppotune.training.samplers import Samplers
+from ppotune.training.stages import Stages
+from ppotune.training.tracking import Tracking, public_settings, tracker_names
+from ppotune.training.update import Updater
+from ppotune.types import Metrics, Rollout, Trajectory
+
+
+class Engine:
+    """See `PPOTrainer` for the arguments. `planned_steps` tells whether compiling will repay."""
+
+    def __init__(
+        self,
+        config: PPOConfig,
+        model: nn.Module,
+        ref_model: nn.Module | None = None,
+        tokenizer: Any = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        scheduler: Any = None,
+        *,
+        value_model: nn.Module | None = None,
+        num_shared_layers: int | None = None,
+        planned_steps: int | None = None,
+    ) -> None:
+        model = assembly.checked_policy(config, model, ref_model, value_model)
+        check_optimizer(config, optimizer, scheduler, model, value_model)
+        runtime = Runtime(config, tracker_names(config))
+        self.accelerator, self.comm, self.device = runtime.accelerator, runtime.comm, runtime.device
+        set_seed(self.comm.own_seed(config.seed))
+        self.config, self.model, self.tokenizer, self.scheduler = (
+            config,
+            model,
+            tokenizer,
+            scheduler,
+        )
+        config.world_size = self.comm.world_size
+        config.is_peft_model, config.is_encoder_decoder = (
+            model.is_peft_model,
+            model.is_encoder_decoder,
+        )
+
+        learner = assembly.assembled(
+            config, runtime, model, ref_model, value_model, num_shared_layers
+        )
+        if optimizer is None:
+            optimizer = default_optimizer(config, model, learner.critic)
+        elif config.num_value_layers and learner.critic is not None:
+            add_value_layers(optimizer, model, learner.critic)
+        self.backend = runtime.backend(learner, optimizer)
+        self.models = assembly.chosen_models(config, self.backend, runtime.autocast)
+        self.notices = Notices()
+        self._samplers = Samplers(config, self.models, self.backend, planned_steps)
+        self.backend.settle()
+
+        self.kl_controller: AdaptiveKLController | FixedKLController = (
+            AdaptiveKLController(config.init_kl_coef, config.target, config.horizon)
+            if config.adap_kl_ctrl
+            else FixedKLController(config.init_kl_coef)
+        )
+        self.moments, self.steps, self._mean_score = RunningMoments(), 0, 0.0
+        self.version = 0
+        """Of the policy's weights."""
+        self.tracking = Tracking(config, self.accelerator, self.notices)
+        self._shuffler = torch.Generator().manual_seed(config.seed)
+        self._guard = Guard(self.models, may_skip=not self.backend.shards_weights)
+        self._publisher = BestPublisher(config, model, self.comm)
+        self._has_left_reference = False
+        model.training_notes = TrainingNotes(tokenizer, public_settings(config))
+
+    @property
+    def fast_paths(self) -> list[FastPath]:
+        """Those that are on for the policy."""
+        paths = set(self.models.policy.paths | self._samplers.policy.runner.paths)
+        if self.backend.bare_optimizer.defaults.get("fused"):
+            paths.add(FastPath.FUSED_OPTIMIZER)
+        if not self._stages.needs_old_policy(
+            1, is_off_policy=False, kl_coef=self.kl_controller.value
+        ):
+            paths.add(FastPath.SINGLE_PASS)
+        return [path for path in FastPath if path in paths]
+
+    def sample(
+        self, requests: Sequence[Request], params: SamplingParams, *, from_reference: bool = False
+    ) -> list[Trajectory]:
+        """Where weights are sharded, every rank must call this, with at least one request."""
+        self._samplers.consider_compiling(max(request.max_new_tokens for request in requests))
+        sampler = self._samplers.reference if from_reference else self._samplers.at(self.version)
+        with self.sharing_sampling_failures(), self._reading_to_sample():
+            return sampler.sample(requests, params)
+
+    def train_on(
+        self,
+        trajectories: Sequence[Trajectory],
+        scores: Sequence[Sequence[float]],
+        groups: Sequence[Hashable],
+        *,
+        stages: Stages | None = None,
+        after_update: Callable[[], bool] = lambda: True,
+    ) -> Metrics:
+        """One step, on every rank at once. A call that is refused changes nothing.
+
+        Args:
+            scores: For each trajectory, one number, or one for each token of its response.
+            groups: Trajectories that have this in common are compared, across ranks too.
+            after_update: Called after each optimizer update. False ends the step there.
+        """
+        config, stages, timed = self.config, stages or self._stages, metrics.Stopwatch()
+        kl_coef, rate = self.kl_controller.value, self.backend.bare_optimizer.param_groups[0]["lr"]
+        with self.comm.sharing_failures(may_block_others=False):
+            assembly.require_unchanged(config, self.models, self.backend.learner)
+            own, meta = checked_rollout(
+                config, self._dated(trajectories), scores, groups, self.comm, self.device
+            )
+        self.tracking.note_scores([float(sum(each)) for each in scores], meta.scores)
+        self._samplers.before_training(meta.longest_response)
+        has_old = stages.needs_old_policy(
+            meta.rows, is_off_policy=meta.is_off_policy, kl_coef=kl_coef
+        )
+
+        with self.comm.sharing_failures():
+            with timed("forward_pass"):
+                was_at_reference = self._is_at_reference()
+                rollout = joined(self._with_log_probs(own, stages, has_old), self.comm, self.device)
+            if has_old:
+                rollout = self._with_checked_kl(rollout, was_at_reference)
+            self._mean_score = rollout.scores.sum(1).mean().item()
+            self._publisher.consider(self.steps, self._mean_score)
+            with timed("compute_rewards"):
+                rollout, rewards = stages.compute_rewards(
+                    self._with_scaled_scores(rollout), kl_coef
+                )
+            with timed("compute_advantages"):
+                rollout = self._with_importance(stages.compute_advantages(rollout, rewards))
+            with timed("optimize_step"):
+                is_warming_up = self.steps < config.critic_warmup_steps
+                updater = Updater(
+                    *(config, stages, self.backend, self._shuffler, kl_coef),
+                    *(has_old, self._is_at_reference, is_warming_up),
+                )
+                updates = updater.run(rollout, partial(self._after_update, after_update))
+            with timed("calc_stats"):
+                record = updater.token_record(self.device)
+                if not has_old:
+                    logprobs = rollout.logprobs.index_put(record[:2], record.logprobs)
+                    rollout = stages.with_penalties(replace(rollout, logprobs=logprobs))
+                    rollout = self._with_checked_kl(rollout, was_at_reference)
+                found = metrics.rollout_metrics(rollout, record, kl_coef)
+        self._finish_step(found["objective/kl"], meta.rows)
+        found |= metrics.update_metrics(updates) | {"ppo/learning_rate": float(rate)}
+        return found | timed.metrics()
+
+    def advance_schedule(self) -> None:
+        if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            self.scheduler.step(self._mean_score * (1 if self.scheduler.mode == "max" else -1))
+        elif self.scheduler is not None:
+            self.scheduler.step()
+
+    def note_new_weights(self) -> None:
+        """What was computed with the policy's earlier weights no longer holds."""
+        self.version += 1
+
+    def sharing_sampling_failures(self) -> AbstractContextManager[None]:
+        """Only ranks that hold shards of the weights sample together."""
+        return self.comm.sharing_failures() if self.backend.shards_weights else nullcontext()
+
+    @cached_property
+    def _stages(self) -> Stages:
+        return Stages(self.config, self.models)
+
+    def _reading_to_sample(self) -> AbstractContextManager[None]:
+        models = [self.models.policy.model, self.models.reference.model]
+        if decoder_start(models[0]) is None:
+            return self.backend.reading(models, whole=[])
+        # transformers runs an encoder by itself, outside its model's forward.
+        return self.backend.reading([], whole=[nn.ModuleList(models)])
+
+    def _dated(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+        """What earlier weights drew counts as another policy's."""
+        return [
+            each
+            if each.policy_version == self.version
+            else replace(each.without_states(), policy_version=None)
+            for each in trajectories
+        ]
+
+    def _with_log_probs(
+        self, rollout: Rollout | None, stages: Stages, with_old_policy: bool
+    ) -> Rollout | None:
+        models, backend = self.models, self.backend
+        heads = [part for part in backend.learner.modules() if isinstance(part, ValueHead)]
+        whole = nn.ModuleList([*heads, *filter(None, [models.value_head])])
+        with backend.reading([runner.model for runner in models.runners.values()], [whole]):
+            if rollout is None:
+                return None
+            are_runners_right, is_sampler_right = self._guard.check(
+                rollout, self._samplers.policy.runner
+            )
+            if not (are_runners_right and is_sampler_right):
+                rollout = rollout.without_states()
+                self._samplers.fall_back()
+            work = partial(stages.compute_log_probs, rollout, with_old_policy=with_old_policy)
+            with models.active():
+                rollout = work() if backend.shards_weights else models.within_memory(work)
+            require_finite(rollout)
+            return rollout
+
+    def _is_at_reference(self) -> bool:
+        if not self._has_left_reference:
+            is_same = assembly.is_at_reference(self.backend)
+            self._has_left_reference = not all(self.comm.exchange("comparing weights", is_same))
+        return not self._has_left_reference
+
+    def _with_checked_kl(self, rollout: Rollout, is_at_reference: bool) -> Rollout:
+        require_finite(rollout)
+        if is_at_reference:
+            # What differs is rounding, which Adam would blow up into a step of full size.
+            zeros = torch.zeros_like(rollout.penalties)
+            rollout = replace(rollout, ref_logprobs=rollout.logprobs, penalties=zeros)
+        metrics.warn_of_biased_sampling(rollout, self.notices)
+        return rollout
+
+    def _with_scaled_scores(self, rollout: Rollout) -> Rollout:
+        config, scores = self.config, rollout.scores
+        if config.use_score_scaling:
+            self.moments = self.moments.merged(scores.sum(1))
+            scores = scaled_scores(scores, rollout.mask, self.moments, centre=config.use_score_norm)
+        if config.score_clip is not None:
+            scores = scores.clamp(-config.score_clip, config.score_clip)
+        return replace(rollout, scores=scores)
+
+    def _with_importance(self, rollout: Rollout) -> Rollout:
+        theirs = torch.where(rollout.off_policy(), rollout.sampler_logprobs, torch.nan)
+        weights = importance_weights(rollout.logprobs, theirs, self.config.max_importance_weight)
+        return replace(rollout, importance=weights)
+
+    def _after_update(self, callback: Callable[[], bool]) -> bool:
+        self.note_new_weights()
+        return callback()
+
+    def _finish_step(self, kl: float, rows: int) -> None:
+        self.kl_controller.update(kl, rows)
+        self.steps += 1
+        if self.steps == self.config.critic_warmup_steps:
+            self.backend.end_warm_up()
+        self.model.training_notes.results = {
+            "PPO steps": self.steps,
+            "Mean reward": round(self._mean_score, 4),
+            "KL from the reference": round(kl, 4),
+        }
+        if self.config.optimize_device_cache or self.config.optimize_cuda_cache:
+            release_device_memory()
+
+    def state_dict(self) -> dict[str, Any]:
+        """What is the same on all ranks, apart from the weights and the optimizer."""
+        return {name: part.state_dict() for name, part in self._stateful_parts().items()} | {
+            "kl_coef": float(self.kl_controller.value),
+            "moments": asdict(self.moments),
+            "shuffler": self._shuffler.get_state(),
+            "steps": self.steps,
+            "log_entries": self.tracking.entries,
+            "best_score": self._publisher.best_score,
+            "results": self.model.training_notes.results,
+        }
+
+    def load_state_dict(self, saved: dict[str, Any]) -> None:
+        for name, part in self._stateful_parts().items():
+            if name in saved:
+                part.load_state_dict(saved[name])
+        self.kl_controller.value, self.moments = (
+            saved["kl_coef"],
+            RunningMoments(**saved["moments"]),
+        )
+        self._shuffler.set_state(saved["shuffler"])
+        self.steps, self.tracking.entries = saved["steps"], saved["log_entries"]
+        self._publisher.best_score = saved["best_score"]
+        self.model.training_notes.results = saved["results"]
+
+    def _stateful_parts(self) -> dict[str, Any]:
+        parts = {"scheduler": self.scheduler, "scaler": self.accelerator.scaler}
+        return {name: part for name, part in parts.items() if hasattr(part, "state_dict")}
+
+    def save_checkpoint(
+        self, directory: str | os.PathLike[str], extra: Any = None, loader: Any = None
+    ) -> None:
+        """Every rank must call it. `extra` may differ between them."""
+        self.comm.require_all("save_checkpoint", "Each process has a state of its own")
+        shared = self.state_dict()
+        if hasattr(loader, "state_dict"):
+            shared["loader"] = loader.state_dict()
+        state.capture(self.backend, self.scheduler, shared, extra).write(Path(directory), self.comm)
+
+    def load_checkpoint(self, directory: str | os.PathLike[str], loader: Any = None) -> Any:
+        """Gives back `extra`."""
+        with self.comm.sharing_failures(may_block_others=False):
+            checkpoint = Checkpoint.read(Path(directory), self.comm)
+            state.check_fit(self.backend, self.scheduler, checkpoint)
+        self.comm.exchange("load_checkpoint", None)
+        state.restore(self.backend, checkpoint)
+        self.load_state_dict(checkpoint.state)
+        if "loader" in checkpoint.state and hasattr(loader, "load_state_dict"):
+            loader.load_state_dict(checkpoint.state["loader"])
+        self.note_new_weights()
+        self._samplers.forget_reference()
+        self._has_left_reference = False
+        return checkpoint.own["extra"]

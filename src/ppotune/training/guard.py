@@ -1,0 +1,100 @@
+"""Checks real rows against the plain forward now and then, for faults that no probe foresaw."""
+
+from dataclasses import dataclass, replace
+
+from ppotune.config import FastPath
+from ppotune.devices import is_out_of_memory
+from ppotune.errors import warn
+from ppotune.forward.probe import Probe
+from ppotune.forward.runner import ModelRunner
+from ppotune.training.models import Models
+from ppotune.types import Rollout, Trajectory
+
+_STEPS_BETWEEN_CHECKS = 32
+# These leave the inputs and the blocks as the model would have them.
+_SAFEST_PATHS = frozenset({FastPath.BATCHING, FastPath.RESPONSE_HEAD, FastPath.CHUNKED_HEAD})
+
+
+@dataclass
+class Guard:
+    models: Models
+    may_skip: bool
+    """Whether a check that runs out of memory can be given up, unknown to other ranks."""
+    _steps_since_check: int = 0
+    _longest_checked: int = 0
+
+    def check(self, rollout: Rollout, sampling: ModelRunner) -> tuple[bool, bool]:
+        """Turn off what is found wrong. Says whether the runners and the sampler were right.
+
+        It checks in the first step, in every 32nd, and when rows have doubled in length.
+        """
+        rows = dict(enumerate(rollout.trajectories))
+        longest = max(rows, key=lambda row: _length(rows[row]))
+        self._steps_since_check += 1
+        has_grown = _length(rows[longest]) > 2 * self._longest_checked
+        if not has_grown and self._steps_since_check < _STEPS_BETWEEN_CHECKS:
+            return True, True
+        self._steps_since_check = 0
+        self._longest_checked = max(self._longest_checked, _length(rows[longest]))
+        before, is_sampler_right = self.models.runners, True
+        try:
+            for role, runner in before.items():
+                if runner.paths:
+                    probe = self._check_runner(role, rows, longest)
+                    if role == "policy":
+                        is_sampler_right = _check_sampler(probe, rows[longest], sampling)
+        except RuntimeError as failure:
+            # The plain forward holds a whole row's logits, which training never does.
+            if not is_out_of_memory(failure) or not self.may_skip:
+                raise
+        is_same = all(before[role] is runner for role, runner in self.models.runners.items())
+        return is_same, is_sampler_right
+
+    def _check_runner(self, role: str, rows: dict[int, Trajectory], longest: int) -> Probe:
+        """The longest row's real micro-batch, at that row and at its shortest, which the long one
+        might disturb.
+        """
+        runner, budget = self.models.runners[role], self.models.token_budget
+        batch = next(each for each in runner.split(rows, budget) if longest in each.rows)
+        shortest = min(batch.rows, key=lambda row: _length(rows[row]))
+        order = list(dict.fromkeys([longest, shortest, *batch.rows]))
+        members = {number: rows[row] for number, row in enumerate(order)}
+        probe = Probe(runner, [_as_sampled(members[n]) for n in range(len({longest, shortest}))])
+        while runner.paths and (fault := probe.fault(runner, runner.split(members, budget))):
+            runner, remedy = _simpler(runner)
+            setattr(self.models, role, runner)
+            warn(
+                f"On a real row, the fast pass of the {role} is wrong: {fault}. Training goes on "
+                f"{remedy}, more slowly."
+            )
+        return probe
+
+
+def _check_sampler(probe: Probe, longest: Trajectory, sampling: ModelRunner) -> bool:
+    is_ours = FastPath.DECODE_LOOP in sampling.paths
+    if is_ours and _length(longest) <= (sampling.length_limit or _length(longest)):
+        if fault := probe.sampler_fault():
+            warn(
+                f"On a real row, the sampler is wrong: {fault}. Sampling goes on through "
+                "transformers, more slowly."
+            )
+        return fault is None
+    return True
+
+
+def _as_sampled(trajectory: Trajectory) -> Trajectory:
+    """Another policy's log-probs say nothing about our sampler."""
+    return replace(trajectory, logprobs=None) if trajectory.policy_version is None else trajectory
+
+
+def _simpler(runner: ModelRunner) -> tuple[ModelRunner, str]:
+    if runner.compiler.is_on:
+        runner.compiler.turn_off()
+        return runner, "without torch.compile"
+    if runner.paths - _SAFEST_PATHS:
+        return replace(runner, paths=runner.paths & _SAFEST_PATHS, trunk=None), "without packing"
+    return runner.plain(), "one row at a time"
+
+
+def _length(trajectory: Trajectory) -> int:
+    return len(trajectory.prompt) + len(trajectory.response)

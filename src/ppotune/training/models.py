@@ -1,0 +1,130 @@
+"""The policy, the reference and the critic, and the forward passes that a step asks of them."""
+
+import gc
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+from ppotune.algorithm.kl import exact_kl
+from ppotune.devices import is_out_of_memory, to_device
+from ppotune.errors import warn
+from ppotune.forward.head import chunks
+from ppotune.forward.packing import MicroBatch
+from ppotune.forward.runner import ForwardOutput, ModelRunner
+from ppotune.models.anatomy import evaluating, vocabulary_size
+from ppotune.models.value_head import ValueHead
+from ppotune.types import Rollout
+
+Result = TypeVar("Result")
+_SMALLEST_BUDGET = 16
+
+
+@dataclass
+class Models:
+    policy: ModelRunner
+    reference: ModelRunner
+    critic: ModelRunner | None
+    """The model whose states the value head reads, unless that is the policy."""
+    value_head: ValueHead | None
+    """None where the estimator has no critic. Values are then zero."""
+    token_budget: int
+
+    @property
+    def runners(self) -> dict[str, ModelRunner]:
+        """By the name of their field."""
+        critic = {} if self.critic is None else {"critic": self.critic}
+        return {"policy": self.policy, "reference": self.reference} | critic
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        with ExitStack() as contexts:
+            for runner in self.runners.values():
+                contexts.enter_context(runner.active())
+            contexts.enter_context(evaluating(*filter(None, [self.value_head])))
+            yield
+
+    def within_memory(self, work: Callable[[], Result]) -> Result:
+        """Do work that can be repeated, with half the token budget each time memory runs out."""
+        while True:
+            try:
+                return work()
+            except RuntimeError as failure:
+                if not is_out_of_memory(failure) or self.token_budget <= _SMALLEST_BUDGET:
+                    raise
+            # Out here the traceback has let go of the failed pass's tensors.
+            gc.collect()
+            self.token_budget //= 2
+            warn(f"Memory ran out, so token_budget is now {self.token_budget}.")
+
+    def forward(self, batch: MicroBatch, *, trains_entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """The log-prob, entropy and value at each response token, with gradients."""
+        output = self.policy.forward(batch)
+        logprobs, entropy = output.log_probs(batch, trains_entropy=trains_entropy)
+        values = self._values((self.critic.forward(batch) if self.critic else output).states)
+        return logprobs, entropy, values
+
+    def policy_values(self, states: Tensor) -> Tensor:
+        """The values that the policy's own states give: zeros, unless the head reads those."""
+        if self.critic is not None:
+            return states.new_zeros(len(states), dtype=torch.float32)
+        with evaluating(*filter(None, [self.value_head])):
+            return self._values(states)
+
+    def _values(self, states: Tensor) -> Tensor:
+        if self.value_head is None:
+            return states.new_zeros(len(states), dtype=torch.float32)
+        values: Tensor = self.value_head(states).squeeze(-1)
+        return values
+
+    @torch.no_grad()
+    def with_old_policy(self, rollout: Rollout) -> Rollout:
+        """Fills in `logprobs` and `values`. The trajectories gain their trunk states."""
+        logprobs, values = torch.zeros_like(rollout.scores), torch.zeros_like(rollout.scores)
+        rows, unknown = dict(enumerate(rollout.trajectories)), {}
+        for row, each in rows.items():
+            if each.values is None or each.logprobs is None:
+                unknown[row] = each
+            else:
+                logprobs[row, : len(each.response)] = each.logprobs
+                values[row, : len(each.response)] = each.values
+        for batch in self.policy.split(unknown, self.token_budget):
+            output, trunks = self.policy.forward_keeping_trunks(batch)
+            _fill(logprobs, batch, output.log_probs(batch)[0])
+            _fill(values, batch, self.policy_values(output.states))
+            for row, trunk in zip(batch.rows, trunks, strict=True):
+                rows[row] = replace(rows[row], trunk=trunk or None)
+        if self.critic is not None:
+            for batch in self.critic.split(rows, self.token_budget):
+                _fill(values, batch, self._values(self.critic.forward(batch).states))
+        return replace(rollout, trajectories=tuple(rows.values()), logprobs=logprobs, values=values)
+
+    @torch.no_grad()
+    def with_reference(self, rollout: Rollout, *, exact: bool) -> Rollout:
+        """Fills in `ref_logprobs` and, if `exact`, the KL over the vocabulary as `penalties`."""
+        logprobs, kl = torch.zeros_like(rollout.scores), torch.zeros_like(rollout.scores)
+        rows, partner = dict(enumerate(rollout.trajectories)), self.policy if exact else None
+        for batch in self.reference.split(rows, self.token_budget, partner):
+            output = self.reference.forward(batch)
+            _fill(logprobs, batch, output.log_probs(batch)[0])
+            if exact:
+                _fill(kl, batch, self._exact_kl(batch, output))
+        return replace(rollout, ref_logprobs=logprobs, penalties=kl)
+
+    def _exact_kl(self, batch: MicroBatch, reference: ForwardOutput) -> Tensor:
+        policy = self.policy.forward(batch)
+        temperatures = batch.temperatures(policy.features.device)[:, None]
+
+        def logprobs(output: ForwardOutput, chunk: slice) -> Tensor:
+            return (output.logits(chunk).to(temperatures) / temperatures[chunk]).log_softmax(-1)
+
+        parts = chunks(len(temperatures), vocabulary_size(self.policy.model))
+        return torch.cat([exact_kl(logprobs(policy, c), logprobs(reference, c)) for c in parts])
+
+
+def _fill(grid: Tensor, batch: MicroBatch, by_token: Tensor) -> None:
+    rows, columns = (to_device(index, grid.device) for index in batch.cells())
+    grid[rows, columns] = by_token.to(grid.device)

@@ -1,0 +1,168 @@
+"""What a step computes: log-probs, rewards, advantages and the loss.
+
+The engine calls these in that order. `compat/trl_methods.py` has a variant for subclasses of
+`PPOTrainer` that override TRL's methods.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ppotune.algorithm.advantages import (
+    gae,
+    grpo,
+    normalised_advantages,
+    reinforce_plus_plus,
+    rloo,
+    token_rewards,
+)
+from ppotune.algorithm.kl import SAMPLED_PENALTIES
+from ppotune.algorithm.losses import LossInputs, compute_losses
+from ppotune.algorithm.masked import masked_sum, masked_whiten
+from ppotune.config import FastPath, PPOConfig
+from ppotune.devices import to_device
+from ppotune.forward.packing import MicroBatch
+from ppotune.training.metrics import loss_sums, sampler_gap_sums
+from ppotune.training.models import Models
+from ppotune.types import Rollout, Trajectory
+
+Cells = tuple[Tensor, Tensor]
+"""The rows and the columns of some tokens in a rollout's tensors."""
+
+
+@dataclass(frozen=True)
+class MiniBatch:
+    """The rows of one optimizer update, on all ranks."""
+
+    rollout: Rollout
+    rows: list[int]
+    weights: Tensor
+    """Each token's share of the loss. It is set beforehand, so the split does not matter."""
+    tokens: int
+    kl_coef: float
+    has_old_logprobs: bool
+    """If not, this is the step's only update, and the policy is still the old policy."""
+    is_at_reference: bool
+    """Whether the policy still equals the reference, so that they differ by rounding alone."""
+
+    def loss_inputs(
+        self, cells: Cells, sequence_ids: Tensor, logprobs: Tensor, entropy: Tensor, values: Tensor
+    ) -> LossInputs:
+        rollout = self.rollout
+        return LossInputs(
+            logprobs=logprobs,
+            entropy=entropy,
+            values=values,
+            old_logprobs=rollout.logprobs[cells] if self.has_old_logprobs else logprobs.detach(),
+            ref_logprobs=logprobs.detach() if self.is_at_reference else rollout.ref_logprobs[cells],
+            old_values=rollout.values[cells],
+            advantages=rollout.advantages[cells],
+            returns=rollout.returns[cells],
+            importance=rollout.importance[cells],
+            weights=self.weights[cells],
+            sequence_ids=sequence_ids,
+        )
+
+
+class LossOutput(NamedTuple):
+    """One micro-batch's part of an update."""
+
+    loss: Tensor
+    sums: dict[str, Tensor]
+    """Added up over all micro-batches of all ranks, these are the update's metrics."""
+    cells: Cells
+    logprobs: Tensor
+    """At `cells`, without gradient."""
+
+
+@dataclass
+class Stages:
+    """`compute_log_probs` and `loss` see this rank's rows, and the others those of all ranks."""
+
+    config: PPOConfig
+    models: Models
+
+    def needs_old_policy(self, rows: int, *, is_off_policy: bool, kl_coef: float) -> bool:
+        """A step's only update can stand in for the old policy, if nothing needs that sooner."""
+        config = self.config
+        is_one_update = config.ppo_epochs == 1 and rows <= config.global_backward_batch_size
+        feeds_rewards = config.kl_penalty == "full" or (kl_coef and not config.penalises_in_loss)
+        is_needed = config.has_critic or feeds_rewards or is_off_policy or not is_one_update
+        return bool(is_needed or FastPath.SINGLE_PASS not in config.wanted_paths)
+
+    def compute_log_probs(self, rollout: Rollout, *, with_old_policy: bool) -> Rollout:
+        if with_old_policy:
+            rollout = self.models.with_old_policy(rollout)
+        rollout = self.models.with_reference(rollout, exact=self.config.kl_penalty == "full")
+        return self.with_penalties(rollout) if with_old_policy else rollout
+
+    def with_penalties(self, rollout: Rollout) -> Rollout:
+        if (kind := self.config.kl_penalty) == "full":
+            return rollout
+        penalties = SAMPLED_PENALTIES[kind](rollout.logprobs - rollout.ref_logprobs)
+        return replace(rollout, penalties=penalties)
+
+    def compute_rewards(self, rollout: Rollout, kl_coef: float) -> tuple[Rollout, Tensor]:
+        kl_coef = 0.0 if self.config.penalises_in_loss else kl_coef
+        return rollout, token_rewards(rollout.scores, rollout.penalties, rollout.mask, kl_coef)
+
+    def compute_advantages(self, rollout: Rollout, rewards: Tensor) -> Rollout:
+        config, mask = self.config, rollout.mask
+        if not config.compares_in_groups:
+            advantages, returns = advantages_across_batch(config, rollout.values, rewards, mask)
+            return replace(rollout, advantages=advantages, returns=returns)
+        totals, groups = masked_sum(rewards, mask, 1), rollout.group_numbers()
+        if config.advantage_estimator == "grpo":
+            each = grpo(totals, groups, scale=config.scale_by_group_std)
+        else:
+            each = rloo(totals, groups)
+        advantages, returns = (torch.where(mask, x[:, None], 0) for x in (each, totals))
+        return replace(rollout, advantages=advantages, returns=returns)
+
+    def micro_batches(self, rollout: Rollout, rows: Sequence[int]) -> list[MicroBatch]:
+        own, models = {row: rollout.trajectories[row] for row in rows}, self.models
+        return models.policy.split(own, models.token_budget, models.critic)
+
+    def loss(self, mini_batch: MiniBatch, batch: MicroBatch) -> LossOutput:
+        config, device = self.config, mini_batch.weights.device
+        # Trained tokens are picked on the host, so that no pass waits for the device.
+        picked = np.flatnonzero(np.concatenate([each.trained for each in batch.trajectories]))
+        sequence_ids = np.repeat(np.arange(len(batch.rows)), batch.lengths)
+        indices = to_device(np.stack([*batch.cells(), sequence_ids]), device)
+        trained = to_device(picked, device)
+        rows, columns, ids = indices[:, trained]
+
+        outputs = self.models.forward(batch, trains_entropy=bool(config.entropy_coef))
+        inputs = mini_batch.loss_inputs(
+            (rows, columns), ids, *(x.to(device)[trained] for x in outputs)
+        )
+        losses = compute_losses(inputs, config, mini_batch.kl_coef)
+
+        sums = loss_sums(inputs, losses, config, mini_batch.tokens)
+        sums |= sampler_gap_sums(
+            inputs.logprobs, mini_batch.rollout.sampler_logprobs[rows, columns]
+        )
+        loss, logprobs = (inputs.weights * losses.total).sum(), outputs[0].detach().to(device)
+        return LossOutput(loss, sums, (indices[0], indices[1]), logprobs)
+
+    def idle_loss(self) -> Tensor:
+        """A pass through the same modules, whose gradient is zero. It keeps other ranks company."""
+        filler = MicroBatch([0], [Trajectory((1,), (1,))])
+        logprobs, _, values = self.models.forward(filler, trains_entropy=False)
+        return 0 * (logprobs.to(values.device) + values).sum()
+
+
+def advantages_across_batch(
+    config: PPOConfig, values: Tensor, rewards: Tensor, mask: Tensor
+) -> tuple[Tensor, Tensor]:
+    """Advantages and returns by the estimators that need no groups."""
+    if config.whiten_rewards:
+        rewards = masked_whiten(rewards, mask, shift_mean=False)
+    if not config.has_critic:
+        return reinforce_plus_plus(rewards, mask, config.gamma)
+    advantages, returns = gae(rewards, values, mask, config.gamma, config.lam)
+    return normalised_advantages(advantages, mask), returns
