@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-lowest lint benchmark record
+.PHONY: demo test test-slow test-lowest lint benchmark benchmark-gpu record
 
 demo: .venv/installed
 	$(BIN)/ppotune demo --overwrite
@@ -24,6 +24,9 @@ lint: .venv/installed-dev
 
 benchmark: .venv/installed .peer/installed
 	$(BIN)/python benchmarks/compare.py peer --peer .peer/bin/python
+
+benchmark-gpu: .venv/installed-dev
+	$(BIN)/python benchmarks/gpu.py table
 
 record: .peer/installed
 	.peer/bin/python tests/recorded/record_trl.py
