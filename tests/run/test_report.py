@@ -3,10 +3,9 @@ from html.parser import HTMLParser
 import pytest
 import runs
 
-from ppotune.run.display import Display
-from ppotune.run.health import diagnose
-from ppotune.run.history import History
-from ppotune.run.report import render_report
+from ppotune.run.report.history import History, diagnose
+from ppotune.run.report.page import render_report
+from ppotune.run.report.terminal import Display
 from ppotune.run.settings import RunSettings
 
 HOSTILE = "<script>alert(1)</script> [bold]x[/bold] \x1b[2J :smile:"

@@ -102,11 +102,12 @@ KILLED_RUNS = """
 import os, pathlib, signal, sys
 sys.path.append("../support")
 import torch, runs, test_resume
-from ppotune.run import api, charts, folder
+from ppotune.run import api, folder
+from ppotune.run.report import page
 from ppotune.training import checkpoint, update
 
 torch.set_num_threads(1)
-charts.CHARTS = {}
+page.CHARTS = {}
 moments = {
     "before-any-checkpoint": (update.Updater, "_apply", lambda call, args: call == 3),
     "in-an-update": (update.Updater, "_apply", lambda call, args: call == 8),

@@ -11,13 +11,13 @@ import numpy as np
 from ppotune.core import set_seed
 from ppotune.distributed.comm import is_known_to_all
 from ppotune.errors import InputError, warn
-from ppotune.run.display import without_other_bars
 from ppotune.run.evaluation import evaluate, reward_figures, text_records
 from ppotune.run.folder import RunFolder, state_of
-from ppotune.run.history import History
 from ppotune.run.interrupts import Interrupts
-from ppotune.run.journal import Journal
 from ppotune.run.plan import Plan
+from ppotune.run.report.history import History
+from ppotune.run.report.journal import Journal
+from ppotune.run.report.terminal import without_other_bars
 from ppotune.run.run_trainer import RunTrainer
 from ppotune.training.checkpoint import DamagedCheckpointError
 

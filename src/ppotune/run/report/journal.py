@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ppotune.run.display import Display
 from ppotune.run.folder import EVALUATIONS, METRICS, REPORT_FILE, SAMPLES, Record, RunFolder
-from ppotune.run.history import History
-from ppotune.run.report import render_report
+from ppotune.run.report.history import History
+from ppotune.run.report.page import render_report
+from ppotune.run.report.terminal import Display
 from ppotune.run.settings import RunSettings
 
 _SECONDS_BETWEEN_REPORTS = 30

@@ -1,19 +1,45 @@
-"""The report's charts, as SVG. They use no pyplot, so a user's own figures are left alone."""
+"""report.html: one file, with no script and nothing to fetch.
+
+Its charts use no pyplot, so a user's own figures are left alone.
+"""
 
 import io
+from base64 import b64encode
 from collections.abc import Callable
 from functools import partial
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
+from jinja2 import Environment
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from ppotune.run.history import History
+from ppotune.run.report.history import History, diagnose
+from ppotune.run.settings import RunSettings
+from ppotune.run.settings_file import as_yaml
+from ppotune.text import printable
 
+_SAMPLES_SHOWN = 24
 _BLUE, _ORANGE = "#2463a8", "#d1690f"
 _VALUE_FIT = "ppo/val/var_explained"
 _STAGES = {"Sampling": "time/sample", "Reward": "time/reward", "Training": "time/train"}
+
+
+def render_report(history: History, settings: RunSettings, status: str) -> str:
+    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    environment.filters["printable"] = printable
+    template = files(__package__).joinpath("page.html.jinja").read_text(encoding="utf-8")
+    titles = _titles_for(history)
+    return environment.from_string(template).render(
+        model=settings.model,
+        status=status,
+        history=history,
+        findings=diagnose(history, settings),
+        charts={title: b64encode(_draw(title, history)).decode() for title in titles},
+        pairs=history.before_and_after(_SAMPLES_SHOWN),
+        settings=as_yaml(settings),
+    )
 
 
 def _reward(axes: Any, history: History) -> None:
@@ -73,7 +99,7 @@ CHARTS: dict[str, Callable[[Any, History], None]] = {
 }
 
 
-def titles_for(history: History) -> list[str]:
+def _titles_for(history: History) -> list[str]:
     """Of the charts that there is something to draw in."""
     if not history.metrics:
         return []
@@ -81,7 +107,7 @@ def titles_for(history: History) -> list[str]:
     return [title for title, chart in CHARTS.items() if has_critic or chart is not _value_fit]
 
 
-def draw(title: str, history: History) -> bytes:
+def _draw(title: str, history: History) -> bytes:
     figure = Figure(figsize=(4.4, 2.9))
     figure.subplots_adjust(left=0.2, right=0.97, top=0.96, bottom=0.17)
     axes = figure.subplots()

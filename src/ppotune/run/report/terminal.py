@@ -11,8 +11,7 @@ from rich.text import Text
 from transformers.utils import logging
 
 from ppotune.run.folder import Record
-from ppotune.run.health import diagnose
-from ppotune.run.history import History
+from ppotune.run.report.history import History, diagnose
 from ppotune.run.settings import RunSettings
 from ppotune.text import printable
 
