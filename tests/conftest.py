@@ -69,7 +69,7 @@ def hub(tmp_path, monkeypatch):
 @pytest.fixture
 def without_charts(monkeypatch):
     """Drawing takes longer than a tiny run does."""
-    monkeypatch.setattr("ppotune.run.charts.CHARTS", {})
+    monkeypatch.setattr("ppotune.run.report.page.CHARTS", {})
 
 
 @pytest.fixture

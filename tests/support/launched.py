@@ -27,7 +27,7 @@ from ppotune.compat import trlx
 from ppotune.distributed import comm
 from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError
-from ppotune.run import charts
+from ppotune.run.report import page
 
 RANK = int(os.environ.get("RANK", 0))
 COUNT = int(os.environ.get("WORLD_SIZE", 1))
@@ -355,7 +355,7 @@ def main(root, names):
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
         sharding = Runtime(PPOConfig(), []).accelerator.state.deepspeed_plugin.deepspeed_config
     warnings.simplefilter("ignore")
-    charts.CHARTS = {}
+    page.CHARTS = {}
     for name in names:
         folder = root / name
         folder.mkdir(parents=True, exist_ok=True)
