@@ -11,9 +11,9 @@ import numpy as np
 from ppotune.core import set_seed
 from ppotune.distributed.comm import is_known_to_all
 from ppotune.errors import InputError, warn
+from ppotune.interrupts import Interrupts
 from ppotune.run.evaluation import evaluate, reward_figures, text_records
 from ppotune.run.folder import RunFolder, state_of
-from ppotune.run.interrupts import Interrupts
 from ppotune.run.plan import Plan
 from ppotune.run.report.history import History
 from ppotune.run.report.journal import Journal
