@@ -24,28 +24,28 @@ def evaluate(plan: Plan, trainer: RunTrainer, prompts: PromptSet) -> tuple[Recor
         set_seed(trainer.comm.own_seed(plan.settings.seed))
         rows = [prompts[index] for index in range(len(prompts))]
         batch = trainer.sample(rows, prompts.columns | plan.prompts.columns, is_training=False)
-        judgement = trainer.judge(batch)
+        rewards = trainer.judge(batch)
         metrics = trainer.comm.on_main("metric_fn", lambda: _metrics(plan, batch))
     finally:
         set_random_states(states)
-    return reward_figures(batch, judgement) | metrics, text_records(batch, judgement)
+    return reward_metrics(batch, rewards) | metrics, text_records(batch, rewards)
 
 
-def reward_figures(batch: Batch, judgement: RewardOutput) -> Record:
+def reward_metrics(batch: Batch, rewards: RewardOutput) -> Record:
     return {
-        "reward": fmean(judgement.totals),
-        "reward_std": pstdev(judgement.totals),
-        **{f"reward/{name}": fmean(scores) for name, scores in judgement.parts.items()},
+        "reward": fmean(rewards.totals),
+        "reward_std": pstdev(rewards.totals),
+        **{f"reward/{name}": fmean(scores) for name, scores in rewards.parts.items()},
         "reply_tokens": fmean(len(sample.output_ids) for sample in batch.samples),
         "unfinished": fmean(not sample.finished for sample in batch.samples),
     }
 
 
-def text_records(batch: Batch, judgement: RewardOutput) -> list[Record]:
+def text_records(batch: Batch, rewards: RewardOutput) -> list[Record]:
     stage = "train" if batch.is_training else "eval"
     return [
         {"stage": stage, "prompt": sample.prompt, "reply": sample.output, "reward": reward}
-        for sample, reward in zip(batch.samples, judgement.totals, strict=True)
+        for sample, reward in zip(batch.samples, rewards.totals, strict=True)
     ]
 
 

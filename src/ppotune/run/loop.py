@@ -12,7 +12,7 @@ from ppotune.core import set_seed
 from ppotune.distributed.comm import is_known_to_all
 from ppotune.errors import InputError, warn
 from ppotune.interrupts import Interrupts
-from ppotune.run.evaluation import evaluate, reward_figures, text_records
+from ppotune.run.evaluation import evaluate, reward_metrics, text_records
 from ppotune.run.folder import RunFolder, state_of
 from ppotune.run.plan import Plan
 from ppotune.run.report.history import History
@@ -113,29 +113,29 @@ class Run:
         prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
         batch = self.trainer.sample(prompts, plan.prompts.columns, is_training=True)
         sampled = time.perf_counter()
-        judgement = self.trainer.judge(batch)
+        rewards = self.trainer.judge(batch)
         judged = time.perf_counter()
         self._take_folder()
 
         with self._interrupts.deferred():
             self._is_whole = False
             stats = self.trainer.learn(
-                batch, plan.shape_scores(judgement.scores, progress.score_memory)
+                batch, plan.shape_scores(rewards.scores, progress.score_memory)
             )
             ended = time.perf_counter()
             progress.iterations += 1
             tokens = sum(len(sample.output_ids) for sample in batch.samples)
-            figures = reward_figures(batch, judgement) | {
+            metrics = reward_metrics(batch, rewards) | {
                 "tokens_per_second": tokens / (ended - started),
                 "time/sample": sampled - started,
                 "time/reward": judged - sampled,
                 "time/train": ended - judged,
             }
-            texts = text_records(batch, judgement)
+            texts = text_records(batch, rewards)
             scalars = {name: value for name, value in stats.items() if isinstance(value, float)}
-            self.journal.iteration(self._stamp(), figures | scalars, texts, self._count)
+            self.journal.iteration(self._stamp(), metrics | scalars, texts, self._count)
             self._is_whole = True
-            self.trainer.track(stats | figures, texts)
+            self.trainer.track(stats | metrics, texts)
             if not plan.counts_updates:
                 self._note_checkpoint_if_due()
 
@@ -160,16 +160,16 @@ class Run:
         if prompts is None or not is_due or progress.evaluated_at == self._count:
             return
         started = time.perf_counter()
-        figures, texts = evaluate(self._plan, self.trainer, prompts)
+        metrics, texts = evaluate(self._plan, self.trainer, prompts)
         self._take_folder()
         with self._interrupts.deferred():
-            if progress.best_reward is None or figures["reward"] > progress.best_reward:
+            if progress.best_reward is None or metrics["reward"] > progress.best_reward:
                 if self._settings.keep_best:
                     self._save_model(self._folder.best)
-                progress.best_reward = figures["reward"]
-            figures["time/evaluate"] = time.perf_counter() - started
-            self.journal.evaluation(self._stamp(), figures, texts, self._count)
-            self.trainer.track_evaluation(figures)
+                progress.best_reward = metrics["reward"]
+            metrics["time/evaluate"] = time.perf_counter() - started
+            self.journal.evaluation(self._stamp(), metrics, texts, self._count)
+            self.trainer.track_evaluation(metrics)
             progress.evaluated_at = self._count
 
     def _note_checkpoint_if_due(self) -> None:

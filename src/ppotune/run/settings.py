@@ -71,18 +71,18 @@ class _Run:
     reward_weights: list[Finite] = field(default_factory=list)
     """A weight for each reward in the sum: the classifier's first, then the functions'."""
     unfinished_penalty: Weight = 0.0
-    """Taken off the score of a reply that reaches max_new_tokens without ending."""
+    """Taken off the score of a response that reaches max_new_tokens without ending."""
     reward_on_main: Switch = False
-    """With several processes, the main one alone loads the reward and judges the replies of all."""
+    """With several ranks, the main one alone loads the reward and judges the responses of all."""
 
     iterations: Count | None = None
     """Batches to train on. Unset: as many as it takes to see `steps` rows."""
     samples_per_prompt: Count | None = None
-    """Replies to each prompt in a batch. Unset: 4 under grpo and rloo, and otherwise 1."""
+    """Responses to each prompt in a batch. Unset: 4 under grpo and rloo, and otherwise 1."""
     max_new_tokens: Count = 32
-    """The longest reply."""
+    """The longest response."""
     stop_sequences: list[Text] = field(default_factory=list)
-    """Texts that end a reply."""
+    """Texts that end a response."""
     generation_kwargs: Options = field(default_factory=dict)
     """Further options for sampling, as transformers names them."""
     num_layers_unfrozen: Whole | None = None
@@ -101,7 +101,7 @@ class _Run:
     prompt_template: Text | None = None
     """Makes each prompt from its row's columns, as in 'Q: {question} A:'."""
     max_prompt_tokens: Count | None = None
-    """Longer prompts are cut, as are those that leave the reply no room in the model's context."""
+    """Longer prompts are cut, as are those that leave no room for the response in the context."""
     truncation_side: Side = "left"
     """Where a long prompt is cut."""
 
@@ -112,7 +112,7 @@ class _Run:
     eval_every: Count = 10
     """Iterations between evaluations, beside those at the start and the end."""
     metric_fn: Text | None = None
-    """A function that gives more figures at each evaluation, as FILE.py:FUNCTION."""
+    """A function that gives more metrics at each evaluation, as FILE.py:FUNCTION."""
     keep_best: Switch = True
     """Keep the model with the best evaluation reward in the folder best."""
 
@@ -134,7 +134,7 @@ class _Run:
     overwrite: Switch = False
     """Replace the run that output_dir holds."""
     progress: Switch = True
-    """Show progress, and replies before and after, in the terminal."""
+    """Show progress, and responses before and after, in the terminal."""
 
 
 @dataclass(kw_only=True)
@@ -146,13 +146,13 @@ class RunSettings(PPOConfig, _Run):
 
     # A run without tuning flags should learn, so these differ from PPOConfig's old defaults.
     batch_size: Count = 32
-    """Replies in one iteration, on each process."""
+    """Responses in one iteration, on each rank."""
     mini_batch_size: Count | None = None
     """Rows in one optimizer update, before accumulation. Unset: about half the batch."""
     ppo_epochs: Count = 2
     """Passes over each batch."""
     steps: Annotated[int, POSITIVE] = 1600
-    """Replies to train on in all, on each process."""
+    """Responses to train on in all, on each rank."""
     learning_rate: Weight | None = None  # type: ignore[assignment]
     """Unset: 5e-4 for an adapter, 2e-4 for top blocks and 3e-5 for all weights, and less for a
     model that is wider than 768."""
@@ -186,7 +186,7 @@ class RunSettings(PPOConfig, _Run):
             raise InputError(f"generation_kwargs cannot set {name}: the run does. Leave it out.")
         if self.compares_in_groups and self.group_size == 1:
             raise InputError(
-                f"{self.advantage_estimator} compares replies to the same prompt. Set "
+                f"{self.advantage_estimator} compares responses to the same prompt. Set "
                 "samples_per_prompt to 2 or more."
             )
         if self.batch_size % self.group_size:

@@ -38,7 +38,7 @@ class History:
                 self._last_texts = [text]
 
     def before_and_after(self, most: int) -> list[tuple[Record, Record]]:
-        """Replies to the same prompts, spread evenly over the evaluation set."""
+        """Responses to the same prompts, spread evenly over the evaluation set."""
         both = zip(self._first_texts, self._last_texts, strict=False)
         pairs = [pair for pair in both if pair[0]["prompt"] == pair[1]["prompt"]]
         count = min(most, len(pairs))
@@ -60,9 +60,9 @@ def diagnose(history: History, settings: RunSettings) -> list[str]:
     entropy, first_entropy = recent("ppo/policy/entropy"), history.series("ppo/policy/entropy")[0]
     if kl < -0.5:
         findings.append(
-            f"KL is negative ({kl:.2f}), so its penalty rewards drift. Replies are not drawn from "
-            "the model's own distribution: take top_k, top_p, min_new_tokens and the like out of "
-            "generation_kwargs."
+            f"KL is negative ({kl:.2f}), so its penalty rewards drift. Responses are not drawn "
+            "from the model's own distribution: take top_k, top_p, min_new_tokens and the like "
+            "out of generation_kwargs."
         )
     if kl > max(3 * settings.target, _RUNAWAY_KL_PER_TOKEN * recent("reply_tokens")):
         findings.append(
@@ -72,16 +72,16 @@ def diagnose(history: History, settings: RunSettings) -> list[str]:
     if entropy < _COLLAPSED_ENTROPY_SHARE * first_entropy:
         findings.append(
             f"Entropy is collapsing (from {first_entropy:.2f} to {entropy:.2f}): the model gives "
-            "nearly the same reply every time. Raise init_kl_coef or lower learning_rate."
+            "nearly the same response every time. Raise init_kl_coef or lower learning_rate."
         )
     if settings.batch_size > 1 and recent("reward_std") < 1e-9:
         findings.append(
             "All rewards in a batch are equal, so there is nothing to learn from. Give partial "
-            "credit in the reward, or raise batch_size or temperature to find better replies."
+            "credit in the reward, or raise batch_size or temperature to find better responses."
         )
     if recent("unfinished") > 0.5:
         findings.append(
-            f"Most replies ({recent('unfinished'):.0%}) are cut off at {settings.max_new_tokens} "
+            f"Most responses ({recent('unfinished'):.0%}) are cut off at {settings.max_new_tokens} "
             "tokens. If they should end by themselves, raise max_new_tokens, or set "
             "stop_sequences or unfinished_penalty."
         )

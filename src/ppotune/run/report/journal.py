@@ -39,24 +39,24 @@ class Journal:
         self._write_report("Finished")
         self._display.summary(self.history, self._settings, self._folder.path / REPORT_FILE)
 
-    def iteration(self, stamp: Record, figures: Record, texts: list[Record], count: int) -> None:
-        self._record(METRICS, self.history.metrics, stamp, figures, texts)
+    def iteration(self, stamp: Record, metrics: Record, texts: list[Record], count: int) -> None:
+        self._record(METRICS, self.history.metrics, stamp, metrics, texts)
         self._display.iteration(count, self.history.metrics[-1])
         if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
             self._write_report("Running")
 
-    def evaluation(self, stamp: Record, figures: Record, texts: list[Record], count: int) -> None:
-        self._record(EVALUATIONS, self.history.evaluations, stamp, figures, texts)
+    def evaluation(self, stamp: Record, metrics: Record, texts: list[Record], count: int) -> None:
+        self._record(EVALUATIONS, self.history.evaluations, stamp, metrics, texts)
         self._display.evaluation(count, self.history.evaluations[-1])
 
     def _record(
-        self, log: str, records: list[Record], stamp: Record, figures: Record, texts: list[Record]
+        self, log: str, records: list[Record], stamp: Record, metrics: Record, texts: list[Record]
     ) -> None:
         texts = [stamp | text for text in texts]
         if self._writes:
             self._folder.append(SAMPLES, texts)
-            self._folder.append(log, [stamp | figures])
-        records.append(stamp | figures)
+            self._folder.append(log, [stamp | metrics])
+        records.append(stamp | metrics)
         self.history.add_texts(texts)
 
     def _write_report(self, status: str) -> None:

@@ -93,7 +93,7 @@ CHARTS: dict[str, Callable[[Any, History], None]] = {
     "KL from the starting model": partial(_line, name="objective/kl"),
     "Reward against KL": _reward_against_kl,
     "Entropy of a token": partial(_line, name="ppo/policy/entropy"),
-    "Tokens in a reply": partial(_line, name="reply_tokens"),
+    "Tokens in a response": partial(_line, name="reply_tokens"),
     "Value fit (variance explained)": _value_fit,
     "Where the time went": _time_spent,
 }

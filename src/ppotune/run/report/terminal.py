@@ -57,8 +57,8 @@ class Display:
 
     def evaluation(self, count: int, record: Record) -> None:
         names = [name for name in record if name == "reward" or name.startswith("metrics/")]
-        figures = "  ".join(f"{name.removeprefix('metrics/')} {record[name]:.3f}" for name in names)
-        line = f"Evaluation at {count}/{self._bar.tasks[0].total:.0f}: {figures}"
+        metrics = "  ".join(f"{name.removeprefix('metrics/')} {record[name]:.3f}" for name in names)
+        line = f"Evaluation at {count}/{self._bar.tasks[0].total:.0f}: {metrics}"
         self._console.print(self._shown(line), soft_wrap=True)
 
     def summary(self, history: History, settings: RunSettings, report: Path) -> None:
@@ -66,14 +66,16 @@ class Display:
             table = Table(*(Column(name, overflow="fold") for name in _COLUMNS), show_lines=True)
             for before, after in pairs:
                 prompt = before["prompt"][-_PROMPT_CHARACTERS_SHOWN:]
-                table.add_row(Text(self._shown(prompt)), self._reply(before), self._reply(after))
+                table.add_row(
+                    Text(self._shown(prompt)), self._response(before), self._response(after)
+                )
             self._console.print(table)
         for finding in diagnose(history, settings):
             self._console.print(f"Note: {finding}", style="yellow")
         where = f"The model is in {report.parent}. The report is {report}."
         self._console.print(self._shown(where), soft_wrap=True)
 
-    def _reply(self, record: Record) -> Text:
+    def _response(self, record: Record) -> Text:
         text = self._shown(record["reply"]).strip()
         return Text.assemble(text, (f"\nreward {record['reward']:.2f}", "dim"))
 
