@@ -14,6 +14,16 @@ CARD_FILE = "README.md"
 _MARK = (
     "<!-- Written by ppotune, which replaces this file at the next save unless this line goes. -->"
 )
+# A card is public, so it shows none of the settings that hold paths or other libraries' options.
+_SHOWN_SETTINGS = (
+    *("task_name", "seed", "advantage_estimator", "iterations", "steps", "samples_per_prompt"),
+    *("batch_size", "mini_batch_size", "gradient_accumulation_steps", "ppo_epochs"),
+    *("optimizer", "learning_rate", "schedule", "warmup", "max_grad_norm"),
+    *("lora", "num_layers_unfrozen", "max_new_tokens", "temperature"),
+    *("gamma", "lam", "cliprange", "cliprange_high", "cliprange_value", "vf_coef", "entropy_coef"),
+    *("loss_averaging", "kl_penalty", "init_kl_coef", "adap_kl_ctrl", "target", "horizon"),
+    *("use_score_scaling", "use_score_norm", "score_clip", "whiten_rewards"),
+)
 _TEMPLATE = """\
 ---
 {{ metadata }}
@@ -91,6 +101,7 @@ def card_text(model: LanguageModel, notes: TrainingNotes, title: str, location: 
         base_model=base,
         tags=["ppotune", "ppo", "reinforcement-learning"],
     )
+    settings = {name: notes.settings[name] for name in _SHOWN_SETTINGS if name in notes.settings}
     environment = Environment(trim_blocks=True, keep_trailing_newline=True)
     environment.filters["printable"] = printable
     return environment.from_string(_TEMPLATE).render(
@@ -103,7 +114,7 @@ def card_text(model: LanguageModel, notes: TrainingNotes, title: str, location: 
         adapter=adapter,
         wrapper=f"AutoModelFor{'Seq2Seq' if seq2seq else 'Causal'}LMWithValueHead",
         notes=notes,
-        tables={"Results of the last step": notes.results, "Settings": notes.settings},
+        tables={"Results of the last step": notes.results, "Settings": settings},
     )
 
 
