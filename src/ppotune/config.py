@@ -2,7 +2,6 @@
 
 import copy
 import math
-import re
 import sys
 from dataclasses import dataclass, field, fields
 from enum import StrEnum
@@ -29,7 +28,6 @@ KLPenalty = Literal["kl", "abs", "mse", "k3", "full"]
 AdvantageEstimator = Literal["gae", "grpo", "rloo", "reinforce++"]
 LossAveraging = Literal["token", "sequence"]
 _LARGEST_DEFAULT_MINI_BATCH = 128
-_SECRET = re.compile(r"((hub|hf|auth|use_auth|access|api)_)?token|.*(key|password|secret)")
 
 
 class FastPath(StrEnum):
@@ -61,14 +59,6 @@ _READ_BY = {
     "whiten_rewards": ("gae", "reinforce++"),
     "scale_by_group_std": ("grpo",),
 }
-
-
-def without_secrets(settings: Any) -> Any:
-    """Settings with every access token, key and password left out, at any depth."""
-    if isinstance(settings, dict):
-        public = (key for key in settings if not _SECRET.fullmatch(str(key)))
-        return {key: without_secrets(settings[key]) for key in public}
-    return settings
 
 
 def _script_name() -> str:

@@ -10,9 +10,9 @@ from typing import Any
 
 import yaml
 
-from ppotune.config import without_secrets
 from ppotune.data.decoding import read_text
 from ppotune.errors import InputError
+from ppotune.redaction import without_secrets
 from ppotune.run.settings import FOR_SCRIPTS, RunSettings
 
 SETTINGS_FILE = "settings.yaml"

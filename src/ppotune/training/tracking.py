@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from ppotune.config import PPOConfig, without_secrets
+from ppotune.config import PPOConfig
 from ppotune.core import stats_to_np
 from ppotune.errors import InputError, Notices, optional_import
+from ppotune.redaction import without_secrets
 from ppotune.training.inputs import checked_scores
 from ppotune.training.metrics import Statistics
 
