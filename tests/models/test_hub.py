@@ -77,6 +77,58 @@ def test_a_second_push_leaves_no_stale_weights_and_can_make_it_private(hub):
     )
 
 
+def holding(hub, files):
+    hub.repositories["tester/tuned"] = hub_server.Repository(False, dict(files))
+    return hub.repositories["tester/tuned"].files
+
+
+def test_a_push_removes_only_what_our_last_one_wrote(hub):
+    names = ["README.md", "models/sft/model.safetensors", "pytorch_model.bin", "value_head/a.txt"]
+    theirs = dict.fromkeys([*names, "model-old.safetensors", "chat_template.jinja"], b"mine")
+    files = holding(hub, theirs)
+    tiny.trainer().push_to_hub("tuned")
+    tiny.trainer(tiny.policy(peft_config=tiny.lora())).push_to_hub("tuned")
+    assert theirs.items() <= files.items()
+    assert "adapter_model.safetensors" in files
+    assert not {"model.safetensors", "config.json"} & files.keys()
+
+
+def test_a_push_replaces_no_model_or_tokenizer_of_the_users(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    files, ppo = holding(hub, {"model.safetensors": b"mine"}), tiny.trainer()
+    with pytest.raises(OSError, match=r"holds model\.safetensors, which ppotune did not write"):
+        ppo.push_to_hub("tuned")
+    assert files == {"model.safetensors": b"mine"}
+    files = holding(hub, {"tokenizer.json": b"mine"})
+    for _ in range(2):
+        with pytest.warns(PPOWarning, match="keeps its own tokenizer.json"):
+            ppo.push_to_hub("tuned")
+    assert (files["tokenizer.json"], "model.safetensors" in files) == (b"mine", True)
+
+
+def test_an_adapter_that_is_pushed_beside_its_base_leaves_that_there(hub, model_folder):
+    Causal.from_pretrained(model_folder).push_to_hub("tuned")
+    Causal.from_pretrained("tester/tuned", peft_config=tiny.lora()).push_to_hub("tuned")
+    assert {"model.safetensors", "config.json"} <= hub.repositories["tester/tuned"].files.keys()
+
+
+@pytest.mark.filterwarnings("ignore:KL is negative")
+def test_failed_automatic_pushes_leave_only_the_best_model_on_disk(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    options, seen = {"repo_id": "best", "token": "hf_wrong"}, []
+    ppo = tiny.trainer(push_to_hub_if_best_kwargs=options)
+    for score in (1, 9, 3):
+        seen.append(tiny.outputs(ppo.model))
+        with pytest.warns(PPOWarning, match="Training goes on") as caught:
+            ppo.step(*tiny.batch()[:2], torch.arange(4) + score)
+    (kept,) = tmp_path.glob("ppotune-upload-*")
+    assert any(str(kept) in str(warning.message) for warning in caught)
+    assert tiny.outputs(Causal.from_pretrained(kept)).allclose(seen[1], atol=1e-5)
+    options["token"] = hub_server.TOKEN
+    ppo.step(*tiny.batch()[:2], torch.arange(4) + 10)
+    assert not kept.exists()
+
+
 def test_the_token_argument_is_used(hub, monkeypatch):
     monkeypatch.setenv("HF_TOKEN", "hf_wrong")
     trained().push_to_hub("tuned", token=hub_server.TOKEN, private=True)

@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from peft import AutoPeftModelForCausalLM
+from runs import contents
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from ppotune import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
@@ -23,10 +24,6 @@ def transformers_warnings():
     logging.getLogger("transformers").addHandler(handler)
     yield records
     logging.getLogger("transformers").removeHandler(handler)
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("form", ["single", "shards", "lora"])
@@ -135,6 +132,47 @@ def test_a_failed_save_leaves_the_previous_one(stage, tmp_path, monkeypatch):
     with pytest.raises(OSError, match="No space"):
         ppo.save_pretrained(tmp_path)
     assert contents(tmp_path) == before
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_save_deletes_only_what_the_manifest_lists(is_older, tmp_path):
+    folder = tmp_path / "model"
+    tiny.policy().save_pretrained(folder, max_shard_size="40KB")
+    files = json.loads((folder / "ppotune.json").read_text())["files"]
+    files = [name.partition("/")[0] for name in files] if is_older else files
+    listing = {"format_version": 1, "files": [*files, "../outside.txt"]}
+    (folder / "ppotune.json").write_text(json.dumps(listing))
+    theirs = [folder / name for name in ("value_head/a.txt", "pytorch_model.bin", "../outside.txt")]
+    for path in theirs:
+        path.write_text("mine")
+    tiny.policy().save_pretrained(folder)
+    assert [path.read_text() for path in theirs] == ["mine"] * 3
+    assert [path.name for path in folder.glob("model*")] == ["model.safetensors"]
+
+
+def test_a_save_over_anothers_model_sets_that_aside(tmp_path):
+    tiny.saved(tiny.language_model(seed=1), tmp_path)
+    theirs, ppo = (tmp_path / "model.safetensors").read_bytes(), tiny.trainer()
+    with pytest.warns(PPOWarning, match="They are now in .*replaced_1"):
+        ppo.save_pretrained(tmp_path, max_shard_size="40KB")
+    assert (tmp_path / "replaced_1/model.safetensors").read_bytes() == theirs
+    assert tiny.outputs(Causal.from_pretrained(tmp_path)).equal(tiny.outputs(ppo.model))
+
+
+def test_a_tokenizer_that_a_script_saved_first_is_no_obstacle(tmp_path):
+    ppo = tiny.trainer()
+    ppo.tokenizer.save_pretrained(tmp_path)
+    ppo.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("replaced_*"))
+
+
+@pytest.mark.filterwarnings("ignore:Already found a `peft_config`")
+def test_an_adapter_that_is_saved_beside_its_base_leaves_that_there(tmp_path):
+    tiny.policy().save_pretrained(tmp_path)
+    model = Causal.from_pretrained(tmp_path, peft_config=tiny.lora(init_lora_weights=False))
+    for _ in range(2):
+        model.save_pretrained(tmp_path)
+    assert tiny.outputs(Causal.from_pretrained(tmp_path)).allclose(tiny.outputs(model), atol=1e-5)
 
 
 def test_an_adapter_keeps_embeddings_that_were_resized(model_folder, tmp_path):

@@ -37,6 +37,10 @@ def log(folder, name="metrics"):
     ]
 
 
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
 def saved_weights(folder):
     """All that a model folder holds, in the order of the names."""
     files = [*Path(folder).glob("*.safetensors"), Path(folder, "value_head/head.safetensors")]

@@ -1,5 +1,7 @@
 """Uploads a model folder to the Hub, in one commit."""
 
+import filecmp
+import glob
 import os
 import shutil
 import tempfile
@@ -9,15 +11,24 @@ from typing import Any
 
 from huggingface_hub import HfApi
 
-# An earlier push may have had another form, whose files would be loaded in place of the new ones.
-_SUPERSEDED = [
-    "model*.safetensors*",
-    "pytorch_model*.bin*",
-    "adapter_model.*",
-    "adapter_config.json",
-    "config.json",
-    "chat_template.jinja",
-]
+from ppotune.errors import InputError, warn
+from ppotune.models import manifest
+from ppotune.models.card import CARD_FILE, is_someone_elses
+from ppotune.models.manifest import MANIFEST_FILE, VALUE_HEAD_FILE, WEIGHT_FILE
+
+
+class PushError(OSError):
+    """A push failed, and `folder` keeps what it was to upload."""
+
+    def __init__(self, repo_id: str, reason: str, folder: Path) -> None:
+        super().__init__(
+            f"Could not push to {repo_id}: {reason}\nThe files are kept in {folder}. To push them "
+            f"later, run: hf upload {repo_id} {folder}"
+        )
+        self.repo_id, self.reason, self.folder = repo_id, reason, folder
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.repo_id, self.reason, self.folder), vars(self)
 
 
 def push(
@@ -41,13 +52,57 @@ def push(
             api.update_repo_settings(repo_id, private=True)
         if branch := commit.get("revision"):
             api.create_branch(repo_id, branch=branch, exist_ok=True)
+        stale, kept = _compare(api, repo_id, branch, folder, bool(commit.get("create_pr")))
+        manifest.write_manifest(folder, without=kept)
         info = api.upload_folder(
-            repo_id=repo_id, folder_path=folder, delete_patterns=_SUPERSEDED, **commit
+            repo_id=repo_id,
+            folder_path=folder,
+            delete_patterns=list(map(glob.escape, stale)) or None,
+            ignore_patterns=list(map(glob.escape, kept)),
+            **commit,
         )
     except Exception as failure:
-        raise OSError(
-            f"Could not push to {repo_id}: {failure}\nThe files are kept in {folder}. Check the "
-            f"token and the name, then push again or run: hf upload {repo_id} {folder}"
-        ) from failure
+        if not (folder / CARD_FILE).is_file():
+            # The card is written last, so there is no whole model to keep.
+            shutil.rmtree(folder)
+            raise OSError(f"Could not write the model into {folder}: {failure}") from failure
+        remedy = "" if isinstance(failure, InputError) else "\nCheck the token and the name."
+        raise PushError(repo_id, f"{failure}{remedy}", folder) from failure
     shutil.rmtree(folder)
+    if surprising := sorted(kept - {CARD_FILE}):
+        warn(
+            f"{repo_id} keeps its own {', '.join(surprising)}, which ppotune did not write. To "
+            "have the model load as it was trained, delete those there and push again."
+        )
     return str(info.commit_url)
+
+
+def _compare(
+    api: HfApi, repo_id: str, branch: str | None, folder: Path, is_proposal: bool
+) -> tuple[set[str], set[str]]:
+    """Of the repository's files: ours that must go, and others' that stay though in our way."""
+    present = set(api.list_repo_files(repo_id, revision=branch))
+    names = set(manifest.files_in(folder))
+    with tempfile.TemporaryDirectory() as cache:
+
+        def fetch(name: str) -> Path:
+            return Path(api.hf_hub_download(repo_id, name, revision=branch, cache_dir=cache))
+
+        ours = manifest.listed(fetch(MANIFEST_FILE), present) if MANIFEST_FILE in present else set()
+        if CARD_FILE in present and not is_someone_elses(fetch(CARD_FILE)):
+            names.remove(CARD_FILE)
+        clashing = (names & present) - ours
+        weights = {n for n in clashing if WEIGHT_FILE.fullmatch(n) or n == VALUE_HEAD_FILE}
+        differing = weights | {
+            n for n in clashing - weights if not filecmp.cmp(fetch(n), folder / n, shallow=False)
+        }
+    # An adapter is of no use without its base model.
+    stale = set() if manifest.adapter_base(folder) == repo_id else ours - names
+    if is_proposal:
+        return stale, differing & {CARD_FILE}
+    if essential := sorted(weights | (differing & {"config.json"})):
+        raise InputError(
+            f"it holds {', '.join(essential)}, which ppotune did not write. Push to another "
+            "repository, delete those there, or pass create_pr=True to propose replacing them."
+        )
+    return stale, differing | ((manifest.loaded_instead(names) & present) - ours)

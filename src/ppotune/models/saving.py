@@ -1,12 +1,13 @@
 """Writes a model folder: an ordinary transformers or PEFT one, plus the value head."""
 
-import json
+import errno
+import filecmp
 import os
-import re
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -14,27 +15,13 @@ from peft import PeftModel
 from safetensors.torch import save_file
 from torch import nn
 
-from ppotune.errors import InputError
+from ppotune.errors import InputError, warn
+from ppotune.models import manifest
 from ppotune.models.anatomy import LanguageModel
-from ppotune.models.card import CARD_FILE
+from ppotune.models.card import CARD_FILE, is_someone_elses
+from ppotune.models.manifest import MANIFEST_FILE, VALUE_HEAD_FILE, files_in
 
-FORMAT_VERSION = 1
-MANIFEST_FILE = "ppotune.json"
-# In a folder of its own, since inference servers load every top-level safetensors file.
-VALUE_HEAD_FILE = "value_head/head.safetensors"
-
-# What an earlier save may have left that would be loaded in place of the new weights.
-_WEIGHT_FILE = re.compile(
-    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
-    r"|adapter_config\.json"
-)
-
-
-def is_model_file(name: str) -> bool:
-    """Whether a file of this name shows that its folder holds a model."""
-    return name in (MANIFEST_FILE, Path(VALUE_HEAD_FILE).parts[0]) or bool(
-        _WEIGHT_FILE.fullmatch(name)
-    )
+_SCRATCH = ".saving-"
 
 
 def write_model(folder: Path, model: LanguageModel, value_head: nn.Module, **options: Any) -> None:
@@ -45,34 +32,25 @@ def write_model(folder: Path, model: LanguageModel, value_head: nn.Module, **opt
     head_file = folder / VALUE_HEAD_FILE
     head_file.parent.mkdir(exist_ok=True)
     save_file({key: value.cpu() for key, value in value_head.state_dict().items()}, head_file)
-
-
-def write_manifest(folder: Path) -> None:
-    """It lists the folder's files, so that a later save of another model leaves none behind."""
-    files = sorted(path.name for path in folder.iterdir() if path.name != CARD_FILE)
-    manifest = json.dumps({"format_version": FORMAT_VERSION, "files": files})
-    (folder / MANIFEST_FILE).write_text(manifest + "\n", encoding="utf-8")
-
-
-def listed_files(folder: Path) -> list[str]:
-    """What the last save into this folder wrote, apart from the manifest and the card."""
-    try:
-        return list(json.loads((folder / MANIFEST_FILE).read_bytes())["files"])
-    except (OSError, ValueError, LookupError, TypeError):
-        return []
+    # safetensors makes its files private. The new subfolder's mode shows what the umask allows.
+    for file in folder.rglob("*.safetensors"):
+        with suppress(OSError):
+            file.chmod(head_file.parent.stat().st_mode & 0o666)
 
 
 def saved_parameters(wrapper: Any) -> list[nn.Parameter]:
-    """Those that `write_model` may read: under PEFT, none of the base model's blocks."""
+    """Those that `write_model` may read: under PEFT, none of the base model's frozen matrices."""
     model = wrapper.pretrained_model
     if not isinstance(model, PeftModel):
         return list(wrapper.parameters())
     ends = (model.get_input_embeddings(), model.get_output_embeddings(), wrapper.v_head)
     wanted = {p for module in ends for p in module.parameters()}
+    # An adapter may take the base model's biases along, even those of frozen blocks.
+    marks = {*model.peft_config, "bias"}
     return [
         p
         for name, p in wrapper.named_parameters()
-        if p in wanted or not model.peft_config.keys().isdisjoint(name.split("."))
+        if p in wanted or p.requires_grad or not marks.isdisjoint(name.split("."))
     ]
 
 
@@ -86,39 +64,144 @@ def _embeddings_changed(model: LanguageModel) -> bool:
     return bool(original.get_text_config().vocab_size != base.config.get_text_config().vocab_size)
 
 
+def saved_files(folder: Path) -> set[str]:
+    """The files in a folder that our last save wrote, even if it was killed midway."""
+    ours = (
+        _listed_in(folder, folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).is_file() else set()
+    )
+    for moving in folder.glob(f"{_SCRATCH}*/*/{MANIFEST_FILE}"):
+        ours |= _listed_in(folder, moving).difference(files_in(moving.parent))
+    card = folder / CARD_FILE
+    return ours | {CARD_FILE} if card.is_file() and not is_someone_elses(card) else ours
+
+
+def _listed_in(folder: Path, path: Path) -> set[str]:
+    """Only the subfolders that the manifest names are searched, since the user's may be vast."""
+    names = manifest.entries(path) or [VALUE_HEAD_FILE]
+    searched = {name.partition("/")[0] for name in names}
+    present = [
+        file.relative_to(folder).as_posix()
+        for entry in folder.iterdir()
+        for file in (entry, *(entry.rglob("*") if entry.name in searched else ()))
+        if file.is_file()
+    ]
+    return manifest.listed(path, present)
+
+
+def remove_model(folder: Path) -> None:
+    """Delete what our last save wrote. The manifest goes last, so that a kill strands nothing."""
+    for name in sorted(saved_files(folder), key=lambda name: name == MANIFEST_FILE):
+        (folder / name).unlink()
+        remove_if_empty(folder / part for part in Path(name).parents[:-1])
+
+
+def remove_if_empty(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        with suppress(OSError):
+            folder.rmdir()
+
+
 @contextmanager
 def replacing_model(directory: str | os.PathLike[str]) -> Iterator[Path]:
     """Give a scratch folder, whose files replace the model in `directory` once all are written.
 
-    If anything fails, `directory` keeps what it had. Files that are no part of a model stay.
+    If anything fails, `directory` keeps what it had. Files that we did not write are never lost.
     """
     target = Path(directory)
     if target.exists() and not target.is_dir():
         raise InputError(f"Cannot save to {target}: it is a file. Give a folder.")
     target.mkdir(parents=True, exist_ok=True)
-    scratch = Path(tempfile.mkdtemp(prefix=".saving-", dir=target))
+    scratch = Path(tempfile.mkdtemp(prefix=_SCRATCH, dir=target))
     try:
-        new, old = scratch / "new", scratch / "old"
-        new.mkdir()
-        old.mkdir()
-        yield new
-        _swap_in(new, target, old)
+        (scratch / "new").mkdir()
+        yield scratch / "new"
+        for name in files_in(scratch / "new"):
+            sync(scratch / "new" / name)
+        set_aside = _swap_in(scratch, target)
+    except Exception as failure:
+        # safetensors and tokenizers, which are written in Rust, have errors of their own for this.
+        if not isinstance(failure, OSError) and "os error" not in str(failure):
+            raise
+        raise OSError(
+            getattr(failure, "errno", None) or errno.EIO,
+            f"Could not save the model to {target} ({failure}). The folder keeps what it had. If "
+            "the disk is full, free some space.",
+        ) from failure
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+    if set_aside:
+        warn(
+            f"{target} held files that ppotune did not write, in the way of the new model. They "
+            f"are now in {set_aside}. Delete that folder if you do not need them."
+        )
 
 
-def _swap_in(new: Path, target: Path, old: Path) -> None:
-    names = sorted(path.name for path in new.iterdir())
-    stale = [*names, *listed_files(target)]
-    outgoing = [p for p in target.iterdir() if p.name in stale or _WEIGHT_FILE.fullmatch(p.name)]
-    moves = [(path, old / path.name) for path in outgoing]
+def sync(path: Path) -> None:
+    with path.open("rb+") as file:
+        os.fsync(file.fileno())
+
+
+def _swap_in(scratch: Path, target: Path, arrived: Iterable[str] = ()) -> Path | None:
+    """Gives the subfolder into which others' files had to move, if any had to.
+
+    `arrived` names the new files that an earlier attempt has moved in.
+    """
+    new = scratch / "new"
+    # While the manifest has not moved, it shows that the swap is unfinished.
+    names = sorted(files_in(new), key=lambda name: name == MANIFEST_FILE)
+    whole = {*names, *arrived}
+    ours = saved_files(target).difference(arrived)
+    base = manifest.adapter_base(new if manifest.ADAPTER_CONFIG in names else target)
+    if manifest.ADAPTER_CONFIG in whole and base and Path(base).resolve() == target.resolve():
+        # The adapter is of no use without the model that lies here.
+        ours &= whole
+    others = {*names, *manifest.loaded_instead(whole)} - ours
+    others = {name for name in others if os.path.lexists(target / name)}
+    theirs = {name for name in others if not _are_equal(target / name, new / name)}
+    aside = next(path for n in count(1) if not (path := target / f"replaced_{n}").exists())
+
+    moves = [(target / name, aside / name) for name in theirs]
+    moves += [(target / name, scratch / "old" / name) for name in ours | (others - theirs)]
     moves += [(new / name, target / name) for name in names]
     done: list[tuple[Path, Path]] = []
     try:
         for source, destination in moves:
-            source.rename(destination)
+            _move(source, destination)
             done.append((source, destination))
     except BaseException:
         for source, destination in reversed(done):
             destination.rename(source)
         raise
+    remove_if_empty(target / part for name in ours for part in Path(name).parents[:-1])
+    return aside if theirs else None
+
+
+def finish_killed_save(folder: Path) -> bool:
+    """Complete a save that had written all its files, and clear away one that had not.
+
+    Only for the folder's one writer. Says whether a save was completed.
+    """
+    has_completed = False
+    for scratch in list(folder.glob(f"{_SCRATCH}*")):
+        new = scratch / "new"
+        if manifest.entries(new / MANIFEST_FILE):
+            arrived = manifest.listed(new / MANIFEST_FILE, saved_files(folder)) - {MANIFEST_FILE}
+            _swap_in(scratch, folder, arrived - set(files_in(new)))
+            has_completed = True
+        else:
+            # Earlier versions moved the manifest in before the tokenizer.
+            for name in manifest.listed(folder / MANIFEST_FILE, files_in(new)):
+                if not (folder / name).exists():
+                    _move(new / name, folder / name)
+                    has_completed = True
+        shutil.rmtree(scratch)
+    return has_completed
+
+
+def _are_equal(first: Path, second: Path) -> bool:
+    return first.is_file() and second.is_file() and filecmp.cmp(first, second, shallow=False)
+
+
+def _move(source: Path, destination: Path) -> None:
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    source.rename(destination)

@@ -2,10 +2,10 @@
 
 import errno
 import json
-import os
 import pickle
 import shutil
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError
+from ppotune.models.saving import sync
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "checkpoint.json"
@@ -36,7 +37,7 @@ class Checkpoint:
     weights: dict[str, Tensor]
     state: dict[str, Any]
     own: dict[str, Any]
-    """What differs from process to process."""
+    """What differs from rank to rank."""
 
     def write(self, directory: Path, comm: Comm) -> None:
         """Write beside `directory`, then rename. Whatever fails, an earlier checkpoint survives."""
@@ -71,8 +72,11 @@ class Checkpoint:
             weights = {name: w.detach().cpu().contiguous() for name, w in self.weights.items()}
             save_file(weights, folder / _WEIGHTS_FILE)
             _save_state(self.state, folder / _STATE_FILE)
+            # safetensors makes its files private, whatever the umask allows.
+            with suppress(OSError):
+                shutil.copymode(folder / _STATE_FILE, folder / _WEIGHTS_FILE)
         for name in names:
-            _sync(folder / name)
+            sync(folder / name)
         return {name: _checksum(folder / name) for name in names}
 
     @classmethod
@@ -85,6 +89,24 @@ class Checkpoint:
         _verify(directory, comm)
         state, own = (_load_state(directory / name) for name in (_STATE_FILE, _own_file(comm)))
         return cls(load_file(directory / _WEIGHTS_FILE), state, own)
+
+
+def holds_checkpoint(directory: Path) -> bool:
+    """Whether a checkpoint was written there, though it may be damaged by now."""
+    return bool(_written_files(directory) or _written_files(_sibling(directory, "previous")))
+
+
+def remove_checkpoint(directory: Path) -> None:
+    """Delete a checkpoint and the remains of killed writes, and none of the user's files."""
+    partial = _sibling(directory, "partial")
+    for remains in (partial, _sibling(directory, "previous")):
+        shutil.rmtree(remains, ignore_errors=True)
+    if _may_replace(directory):
+        # Renamed first, so that a kill leaves no half of a checkpoint.
+        directory.rename(partial)
+        shutil.rmtree(partial)
+    for file in _written_files(directory):
+        file.unlink()
 
 
 def _own_file(comm: Comm) -> str:
@@ -100,7 +122,7 @@ def _begin(directory: Path, partial: Path) -> None:
 
 def _finish(directory: Path, partial: Path, manifest: dict[str, Any]) -> None:
     (partial / MANIFEST_FILE).write_text(json.dumps(manifest) + "\n", encoding="utf-8")
-    _sync(partial / MANIFEST_FILE)
+    sync(partial / MANIFEST_FILE)
     previous = _sibling(directory, "previous")
     if directory.exists():
         shutil.rmtree(previous, ignore_errors=True)
@@ -133,21 +155,21 @@ def _load_state(path: Path) -> Any:
         ) from None
 
 
-def _sync(path: Path) -> None:
-    with path.open("rb+") as file:
-        os.fsync(file.fileno())
-
-
 def _sibling(directory: Path, suffix: str) -> Path:
     directory = directory.resolve()
     return directory.with_name(f".{directory.name}.{suffix}")
 
 
+def _written_files(directory: Path) -> list[Path]:
+    """Their names are common ones, so a file by itself is taken for the user's."""
+    own = [path for path in directory.glob("process_*.pt") if path.stem[8:].isdigit()]
+    shared = [directory / name for name in (_WEIGHTS_FILE, _STATE_FILE, MANIFEST_FILE)]
+    files = [path for path in own + shared if path.is_file()]
+    return files if len(files) > 1 and (own or shared[-1] in files) else []
+
+
 def _may_replace(directory: Path) -> bool:
-    ours = (MANIFEST_FILE, _WEIGHTS_FILE, _STATE_FILE)
-    return directory.is_dir() and all(
-        path.name in ours or path.match("process_*.pt") for path in directory.iterdir()
-    )
+    return directory.is_dir() and set(directory.iterdir()) == set(_written_files(directory))
 
 
 def _checksum(path: Path) -> int:

@@ -2,12 +2,15 @@
 
 import inspect
 import math
-from dataclasses import dataclass
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from ppotune.config import PPOConfig
 from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError, warn
+from ppotune.models.hub import PushError
 from ppotune.models.wrappers import PreTrainedModelWrapper
 
 
@@ -17,6 +20,8 @@ class BestPublisher:
     model: PreTrainedModelWrapper
     comm: Comm
     best_score: float = -math.inf
+    _unpushed: tuple[float, Path] | None = field(default=None, init=False)
+    """The score and the folder of the best model that a failed push left on disk."""
 
     def __post_init__(self) -> None:
         if options := self.config.push_to_hub_if_best_kwargs:
@@ -32,13 +37,27 @@ class BestPublisher:
         options: dict[str, Any] = self.config.push_to_hub_if_best_kwargs
         if not options or steps_done % self.config.compare_steps or mean_score <= self.best_score:
             return
-        if all(self.comm.together("a push", lambda: self._pushed(options))):
+        if all(self.comm.together("a push", lambda: self._pushed(options, mean_score))):
             self.best_score = mean_score
 
-    def _pushed(self, options: dict[str, Any]) -> bool:
+    def _pushed(self, options: dict[str, Any], score: float) -> bool:
         try:
             self.model.push_to_hub(**options)
         except OSError as failure:
+            if isinstance(failure, PushError):
+                best = self._keep_the_better(score, failure.folder)
+                failure = PushError(failure.repo_id, failure.reason, best)
             warn(f"{failure}\nTraining goes on.")
             return False
+        if self._unpushed is not None and self._unpushed[0] <= score:
+            shutil.rmtree(self._unpushed[1], ignore_errors=True)
+            self._unpushed = None
         return True
+
+    def _keep_the_better(self, score: float, folder: Path) -> Path:
+        """A token that never works must not fill the disk with a model for each step."""
+        copies = [self._unpushed, (score, folder)] if self._unpushed else [(score, folder)]
+        *worse, self._unpushed = sorted(copies, key=lambda copy: copy[0])
+        for _, path in worse:
+            shutil.rmtree(path, ignore_errors=True)
+        return self._unpushed[1]

@@ -1,0 +1,74 @@
+"""ppotune.json lists the files that a save wrote. We replace or delete no others."""
+
+import json
+import re
+from collections.abc import Collection, Iterable
+from pathlib import Path, PurePosixPath
+
+from ppotune.models.card import CARD_FILE
+
+FORMAT_VERSION = 1
+MANIFEST_FILE = "ppotune.json"
+# In a folder of its own, since inference servers load every top-level safetensors file.
+VALUE_HEAD_FILE = "value_head/head.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+CONFIGS = ("config.json", "generation_config.json")
+
+WEIGHT_FILE = re.compile(
+    r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"
+    r"|adapter_config\.json"
+)
+MODEL_FILE = re.compile(
+    rf"{WEIGHT_FILE.pattern}|{VALUE_HEAD_FILE}|(generation_)?config\.json|chat_template\.jinja"
+    r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
+    r"|(merges|vocab)\.txt|(tokenizer|spiece)\.model"
+)
+"""The names that saves commonly write."""
+
+
+def files_in(folder: Path) -> list[str]:
+    """At any depth, named as a manifest and the Hub name them."""
+    return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
+
+
+def write_manifest(folder: Path, without: Collection[str] = ()) -> None:
+    """The card is left out, since it has a mark of its own that the user may remove."""
+    files = [name for name in files_in(folder) if name not in (MANIFEST_FILE, CARD_FILE, *without)]
+    manifest = json.dumps({"format_version": FORMAT_VERSION, "files": files})
+    (folder / MANIFEST_FILE).write_text(manifest + "\n", encoding="utf-8")
+
+
+def entries(manifest: Path) -> list[str] | None:
+    """What a manifest lists: nothing if it is missing or damaged, and None if it has no list."""
+    try:
+        content = json.loads(manifest.read_bytes())
+        return list(map(str, content["files"])) if "files" in content else None
+    except (OSError, ValueError, TypeError):
+        return []
+
+
+def listed(manifest: Path, present: Iterable[str]) -> set[str]:
+    """Those of the `present` files that the save with this manifest wrote."""
+    names = entries(manifest)
+    if names is None:
+        return {name for name in present if name == MANIFEST_FILE or MODEL_FILE.fullmatch(name)}
+
+    def is_listed(path: PurePosixPath) -> bool:
+        # Older manifests name a subfolder, in which the user may have put files since.
+        is_usual = MODEL_FILE.fullmatch(str(path)) or WEIGHT_FILE.fullmatch(path.name)
+        is_usual_there = str(path.parent) in names and (is_usual or path.suffix == ".jinja")
+        return str(path) in names or bool(is_usual_there)
+
+    return {name for name in present if name == MANIFEST_FILE or is_listed(PurePosixPath(name))}
+
+
+def loaded_instead(names: Collection[str]) -> set[str]:
+    """The files that transformers would prefer to the weights among `names`."""
+    return {ADAPTER_CONFIG, "model.safetensors"} - set(names) if "config.json" in names else set()
+
+
+def adapter_base(folder: Path) -> str | None:
+    """The base model's name, if the folder holds an adapter."""
+    config = folder / ADAPTER_CONFIG
+    base = json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
+    return str(base) if base else None
