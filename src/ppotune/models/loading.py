@@ -21,7 +21,7 @@ from transformers.utils.hub import cached_file
 
 from ppotune.errors import InputError, optional_import, warn
 from ppotune.models.anatomy import LanguageModel
-from ppotune.models.saving import FORMAT_VERSION, MANIFEST_FILE, VALUE_HEAD_FILE
+from ppotune.models.manifest import FORMAT_VERSION, MANIFEST_FILE, VALUE_HEAD_FILE
 
 _ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 _LOCATION_OPTIONS = ("revision", "subfolder")

@@ -24,8 +24,9 @@ from ppotune.models.anatomy import (
 )
 from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
 from ppotune.models.loading import Source, load_model, own_tokenizer, ready_for_adapters
+from ppotune.models.manifest import write_manifest
 from ppotune.models.reward_adapter import ADAPTER_NAME, attach_reward_adapter, reward_scores
-from ppotune.models.saving import replacing_model, write_manifest, write_model
+from ppotune.models.saving import replacing_model, write_model
 from ppotune.models.value_head import ValueHead
 
 
