@@ -69,6 +69,8 @@ class RewardModel:
         marks_the_end = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"][-1]
         self._ending = "" if marks_the_end else tokenizer.eos_token or ""
         self._label, self._form = _label_index(model.config, label), form
+        self.definition = (model, self._label, form)
+        """What decides the scores, by which a resumed run knows its reward again."""
         limits = (max_length, context_length(model), tokenizer.model_max_length)
         self._max_length = min(min(limit for limit in limits if limit), 2**31 - 1)
         # The model finds a row's last token by its own pad id; without one it reads rows singly.

@@ -41,6 +41,8 @@ class _Part:
     name: str
     judge: Callable[[Batch], Any]
     weight: float
+    source: Any
+    """The reward as it was given."""
 
 
 @dataclass(frozen=True)
@@ -70,7 +72,7 @@ class Reward:
             name = name or own_name
             if any(part.name == name for part in parts):
                 name = f"{name}_{len(parts) + 1}"
-            parts.append(_Part(name, judge, weight * factor))
+            parts.append(_Part(name, judge, weight * factor, source))
         return cls(parts, settings.unfinished_penalty)
 
     def __call__(self, batch: Batch) -> RewardOutput:
