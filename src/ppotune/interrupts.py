@@ -1,54 +1,104 @@
-"""Ctrl-C and SIGTERM stop a run only where its state is whole."""
+"""Signals stop a run only where that loses nothing.
+
+Inside `caught`, a signal waits until the run enters an `allowed` block or calls `raise_pending`.
+"""
 
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
+# A closed terminal, and the warnings of job schedulers. Windows has none of them.
+_OTHER_SIGNALS = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
+
 
 class Terminated(SystemExit):
-    """SIGTERM, with the exit status that shells give it."""
-
-    def __init__(self, status: int = 128 + signal.SIGTERM) -> None:
-        super().__init__(status)
+    """A signal other than Ctrl-C, with the exit status that shells give it."""
 
 
-class Interrupts:
-    def __init__(self) -> None:
-        self._deferring = False
-        self._pending: BaseException | None = None
+class Aborted(KeyboardInterrupt):
+    """A second Ctrl-C, which waits for nothing."""
 
-    @contextmanager
-    def caught(self) -> Iterator[None]:
-        is_main_thread = threading.current_thread() is threading.main_thread()
-        numbers = (signal.SIGINT, signal.SIGTERM) if is_main_thread else ()
-        previous = {number: signal.signal(number, self._handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
 
-    @contextmanager
-    def deferred(self) -> Iterator[None]:
-        """Hold a signal back until the block ends. A second Ctrl-C does not wait."""
-        was_deferring, self._deferring = self._deferring, True
-        try:
-            yield
-        finally:
-            self._deferring = was_deferring
-        if self._pending is not None and not was_deferring:
-            pending, self._pending = self._pending, None
-            raise pending
+class _State(threading.local):
+    pending: BaseException | None = None
+    terminated_at: float | None = None
+    was_interrupted = False
+    is_allowed = False
+    is_at_once = False
 
-    def postpone(self, failure: BaseException) -> None:
-        """Raise this where a deferred signal would be."""
-        self._pending = self._pending or failure
 
-    def _handle(self, number: int, _: FrameType | None) -> None:
-        stop = KeyboardInterrupt() if number == signal.SIGINT else Terminated()
-        insists = number == signal.SIGINT and isinstance(self._pending, KeyboardInterrupt)
-        if insists or not self._deferring:
-            raise stop
-        self.postpone(stop)
+_state = _State()
+
+
+@contextmanager
+def caught() -> Iterator[None]:
+    others = [getattr(signal, name) for name in _OTHER_SIGNALS if hasattr(signal, name)]
+    # What nohup ignores, or the program handles itself, is left alone.
+    numbers = [number for number in others if signal.getsignal(number) == signal.SIG_DFL]
+    numbers += [signal.SIGINT, signal.SIGTERM]
+    if threading.current_thread() is not threading.main_thread():
+        numbers = []
+    previous = {number: signal.signal(number, _handle) for number in numbers}
+    try:
+        yield
+        raise_pending()
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, handler)
+        vars(_state).clear()
+
+
+@contextmanager
+def allowed(*, at_once: bool = True) -> Iterator[None]:
+    """For work that can be done again, such as sampling or a reward.
+
+    Args:
+        at_once: False for work in which ranks talk to each other, since a signal reaches each at
+            another moment. That work stops only where it calls `raise_if_allowed`.
+    """
+    before = _state.is_allowed, _state.is_at_once
+    try:
+        _state.is_allowed, _state.is_at_once = True, at_once
+        raise_pending()
+        yield
+    finally:
+        _state.is_allowed, _state.is_at_once = before
+    # Users' code may have swallowed it.
+    raise_pending()
+
+
+def raise_pending() -> None:
+    if _state.pending is not None:
+        _state.is_at_once = False
+        raise _state.pending
+
+
+def raise_if_allowed() -> None:
+    if _state.is_allowed:
+        raise_pending()
+
+
+def postpone(failure: BaseException) -> None:
+    """Raise this where a signal would be raised, and in place of any that waits."""
+    _state.pending = failure
+
+
+def seconds_since_terminated() -> float:
+    """Whoever sent that signal may follow it with a SIGKILL."""
+    return 0.0 if _state.terminated_at is None else time.monotonic() - _state.terminated_at
+
+
+def _handle(number: int, _: FrameType | None) -> None:
+    if number != signal.SIGINT:
+        _state.terminated_at = _state.terminated_at or time.monotonic()
+    elif _state.was_interrupted:
+        raise Aborted
+    else:
+        _state.was_interrupted = True
+    if _state.pending is None:
+        postpone(KeyboardInterrupt() if number == signal.SIGINT else Terminated(128 + number))
+    if _state.is_at_once:
+        raise_pending()

@@ -1,4 +1,5 @@
 import io
+import shutil
 import subprocess
 import sys
 from dataclasses import fields
@@ -63,6 +64,66 @@ def test_flags_take_either_spelling():
     assert (settings.use_score_scaling, settings.adap_kl_ctrl) == (True, False)
     assert (settings.score_clip, settings.mini_batch_size) == (0.5, 3)
     assert parse(["--optimizer-kwargs", '{"eps": 0.1}']).optimizer_kwargs == {"eps": 0.1}
+
+
+def test_a_typed_backslash_and_n_is_a_line_break():
+    typed = [r"\n", r"\r\n\tUser:", r"\\nabla", r"\text \boxed"]
+    settings = parse(["--stop-sequences", *typed, "--prompt-template", r"Q: {q}\nA:"])
+    assert settings.stop_sequences == ["\n", "\r\n\tUser:", r"\nabla", r"\text \boxed"]
+    assert settings.prompt_template == "Q: {q}\nA:"
+    Path("run.yaml").write_text(r"stop_sequences: ['\n']")
+    assert parse(["--config", "run.yaml"]).stop_sequences == [r"\n"]
+
+
+@pytest.mark.filterwarnings("default::ppotune.errors.PPOWarning")
+def test_settings_that_will_not_do_what_they_seem_to_get_a_warning(command, capsys):
+    Path("run.yaml").write_text("stop_sequences: ['\\n']\ncritic_warmup_steps: 1")
+    main([*command, "--reward", "reward.py:length", "--config", "run.yaml", "--iterations", "1"])
+    printed = capsys.readouterr().err
+    assert "the policy will not train" in printed
+    assert "holds a backslash and an n" in printed
+
+
+@pytest.mark.parametrize("change", ["nothing", "the project moves", "the run moves", "no manifest"])
+def test_a_run_resumes_from_another_working_directory(change, model_folder, tmp_path, monkeypatch):
+    project = tmp_path / "project"
+    shutil.copytree(model_folder, project / "base")
+    monkeypatch.chdir(project)
+    Path("prompts.txt").write_text("\n".join(runs.PROMPTS))
+    Path("reward.py").write_text("def length(outputs):\n    return [len(o) for o in outputs]\n")
+    inputs = "--model base --prompts prompts.txt --reward reward.py:length --output-dir runs/a"
+    sizes = "--iterations 1 --batch-size 4 --max-new-tokens 2 --checkpoint-every 1 --eval-size 0"
+    main(["train", *inputs.split(), *sizes.split()])
+    monkeypatch.chdir(tmp_path)
+    folder = Path("project/runs/a")
+    if change == "the project moves":
+        folder = project.rename("moved") / "runs/a"
+    elif change == "the run moves":
+        folder = folder.rename("b")
+    elif change == "no manifest":
+        (folder / "ppotune-run.json").unlink(missing_ok=True)
+    main(["train", "--output-dir", str(folder), "--resume", "--iterations", "2"])
+    assert len(runs.log(folder)) == 2
+
+
+def test_an_edited_reward_file_is_another_reward_unless_it_had_failed(command, capsys):
+    def write(line):
+        Path("reward.py").write_text(f"calls = [0]\ndef length(outputs):\n    return {line}\n")
+
+    resume = ["train", "--output-dir", "out", "--resume"]
+    write("[calls.pop()] * len(outputs)")
+    with pytest.raises(SystemExit):
+        main([*command, "--reward", "reward.py:length", "--eval-size", "0", "--iterations", "2"])
+    write("[len(o) for o in outputs]")
+    main(resume)
+    write("[len(o)  for o in outputs]  # A comment changes nothing.")
+    main(resume)
+    write("[-len(o) for o in outputs]")
+    with pytest.raises(SystemExit):
+        main([*resume, "--iterations", "3"])
+    assert "--allow-changed-inputs" in capsys.readouterr().err
+    main([*resume, "--iterations", "3", "--allow-changed-inputs"])
+    assert [record["reward"] > 0 for record in runs.log("out")] == [False, True, False]
 
 
 def test_flags_go_on_top_of_a_settings_file():

@@ -1,3 +1,5 @@
+import math
+import re
 from html.parser import HTMLParser
 
 import pytest
@@ -63,6 +65,18 @@ def test_texts_stay_text_in_the_page_and_the_terminal(capsys, tmp_path, monkeypa
     assert capsys.readouterr().out.count(shown) == 3
 
 
+@pytest.mark.filterwarnings("ignore:KL is negative")
+def test_a_run_that_logged_a_nan_resumes_and_reports_it(model_folder, tmp_path):
+    runs.train(model_folder, tmp_path, iterations=1, checkpoint_every=1)
+    log = tmp_path / "metrics.jsonl"
+    # As the log stores NaN, and of the same length, since the checkpoint knows the log's size.
+    stored = r'("(?:ppo/val/var_explained|ppo/policy/entropy)": )([^,]+)'
+    log.write_text(re.sub(stored, lambda m: m[1] + "null".ljust(len(m[2])), log.read_text()))
+    result = runs.train(model_folder, tmp_path, iterations=2, resume=True)
+    assert math.isnan(result.metrics[0]["ppo/policy/entropy"])
+    assert "not a finite number" in (tmp_path / "report.html").read_text()
+
+
 @pytest.mark.parametrize(
     ("symptom", "words"),
     [
@@ -70,6 +84,7 @@ def test_texts_stay_text_in_the_page_and_the_terminal(capsys, tmp_path, monkeypa
         ({"objective/kl": -3.0}, ["KL is negative", "generation_kwargs"]),
         ({"objective/kl": 40.0}, ["running away", "init_kl_coef"]),
         ({"ppo/policy/entropy": 0.2}, ["collapsing", "learning_rate"]),
+        ({"objective/kl": None}, ["not a finite number", "learning_rate"]),
         ({"reward_std": 0.0}, ["are equal", "batch_size"]),
         ({"unfinished": 0.9}, ["cut off", "max_new_tokens"]),
     ],

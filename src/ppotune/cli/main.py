@@ -4,6 +4,7 @@ import argparse
 import sys
 import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from ppotune.cli import demo, run_script, train
@@ -47,7 +48,7 @@ def main(arguments: list[str] | None = None) -> None:
 def _plain_warnings(show_others: Callable[..., None]) -> Callable[..., None]:
     def show(message: Warning | str, category: type[Warning], *place: Any) -> None:
         if issubclass(category, PPOWarning):
-            print(printable(f"Warning: {message}"), file=sys.stderr)
+            _tell(f"Warning: {message}")
         else:
             show_others(message, category, *place)
 
@@ -55,5 +56,11 @@ def _plain_warnings(show_others: Callable[..., None]) -> Callable[..., None]:
 
 
 def _leave(message: str, cause: BaseException, status: str | int | None) -> None:
-    print(printable("\n".join([message, *getattr(cause, "__notes__", ())])), file=sys.stderr)
+    _tell("\n".join([message, *getattr(cause, "__notes__", ())]))
     sys.exit(status)
+
+
+def _tell(message: str) -> None:
+    # A warning in the middle of an update must not fail because nobody is reading any more.
+    with suppress(OSError):
+        print(printable(message), file=sys.stderr)

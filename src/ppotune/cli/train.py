@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,8 +11,9 @@ import tyro
 
 from ppotune.data.sources import locate
 from ppotune.envs.user_code import file_and_name
+from ppotune.run.resume import resumed_values
 from ppotune.run.settings import RunSettings, require_essentials
-from ppotune.run.settings_file import starting_values
+from ppotune.run.settings_file import read_settings
 
 _DESCRIPTION = """Tune a language model against a reward.
 
@@ -19,6 +21,10 @@ ppotune train --model NAME --prompts FILE --output-dir DIR --reward FILE.py:FUNC
 
 --config FILE.yaml reads settings from a file, and flags override it. A flag may be spelt with
 hyphens or with underscores."""
+
+_CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
+# Not the start of LaTeX's \text, \times or \right.
+_ESCAPE = re.compile(r"\\(\\?)(n|[rt](?![a-z]))")
 
 _JSON = tyro.constructors.PrimitiveConstructorSpec[dict[str, Any]](
     nargs=1,
@@ -46,9 +52,12 @@ def parse(arguments: list[str]) -> RunSettings:
     early.add_argument("--config")
     known, flags = early.parse_known_args(arguments)
     early.add_argument("--output-dir", "--output_dir")
-    early.add_argument("--resume", action="store_true")
+    early.add_argument("--resume", action=argparse.BooleanOptionalAction)
     place, _ = early.parse_known_args(flags)
-    defaults = _Flags(**starting_values(known.config, place.output_dir if place.resume else None))
+    values = read_settings(known.config) if known.config is not None else {}
+    asked = {"output_dir": place.output_dir, "resume": place.resume}
+    asked = {name: value for name, value in asked.items() if value is not None}
+    defaults = _Flags(**resumed_values(values | asked) | values)
     defaults.check_each_field()
 
     registry = tyro.constructors.ConstructorRegistry()
@@ -61,7 +70,17 @@ def parse(arguments: list[str]) -> RunSettings:
         default=defaults,
         registry=registry,
     )
+    # What a file or a resumed run holds is text already, and only what was typed has escapes.
+    if typed.stop_sequences != defaults.stop_sequences:
+        typed.stop_sequences = list(map(_unescaped, typed.stop_sequences))
+    if typed.prompt_template and typed.prompt_template != defaults.prompt_template:
+        typed.prompt_template = _unescaped(typed.prompt_template)
     return RunSettings(**typed.to_dict())
+
+
+def _unescaped(text: str) -> str:
+    """A shell hands '\\n' over as two characters. With the backslash doubled, it stays two."""
+    return _ESCAPE.sub(lambda match: match[0][1:] if match[1] else _CONTROLS[match[2]], text)
 
 
 def main(arguments: list[str]) -> None:

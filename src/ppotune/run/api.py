@@ -18,12 +18,14 @@ from ppotune.envs.user_code import load_function, names_function
 from ppotune.errors import InputError, warn
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.run.folder import Record, RunFolder
+from ppotune.run.inputs import input_paths
 from ppotune.run.loop import Run
 from ppotune.run.optimizers import choose_rates, named_optimizer, named_schedule
 from ppotune.run.plan import Plan
 from ppotune.run.policy import load_policy, load_tokenizer, load_value_model
+from ppotune.run.resume import resumed_values
 from ppotune.run.settings import RunSettings, require_essentials
-from ppotune.run.settings_file import build_settings, starting_values
+from ppotune.run.settings_file import build_settings, read_settings
 
 _MOST_HELD_OUT = 64
 _FEWEST_TO_SPLIT = 20
@@ -82,7 +84,8 @@ def train(
         k: os.fspath(v) for k, v in sources.items() if isinstance(v, str | os.PathLike)
     }
     objects = {k: v for k, v in sources.items() if v is not None and k not in names}
-    values = starting_values(config, names.get("output_dir") if settings.get("resume") else None)
+    values = read_settings(config) if config is not None else {}
+    values = resumed_values(values | names | settings) | values
     if isinstance(reward, str):
         names |= {"reward": [reward]} if names_function(reward) else {"reward_model": reward}
     elif reward is not None:
@@ -100,9 +103,11 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
         vars(settings) | {"reward": None, "tokenizer": None, "peft_config": None} | objects
     )
     require_essentials(given)
+    _mention_idle_settings(settings)
     folder = RunFolder(Path(given["output_dir"]), best="best")
+    paths = input_paths(settings, objects.values())
     comm = Runtime(settings, trackers=[]).comm
-    comm.on_main("the start of a run", lambda: folder.check(settings))
+    comm.on_main("the start of a run", lambda: folder.check_early(settings, paths))
     prompts, eval_prompts = _prompt_sets(given["prompts"], given["eval_prompts"], settings)
     columns = prompts.columns
     metric_fn = given["metric_fn"]
@@ -130,10 +135,29 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
         optimizer=optimizer,
         scheduler=named_schedule(settings, optimizer),
         value_model=value_model,
+        sources=tuple(objects.values()),
     )
     run = Run(plan, folder)
     history = run.run()
     return TrainResult(policy, plan.tokenizer, folder.path, history.metrics, history.evaluations)
+
+
+def _mention_idle_settings(settings: RunSettings) -> None:
+    if settings.critic_warmup_steps >= settings.length:
+        warn(
+            f"critic_warmup_steps ({settings.critic_warmup_steps}) covers the whole run of "
+            f"{settings.length} iterations, so the policy will not train. Lower it."
+        )
+    if settings.resume:
+        return
+    if settings.allow_changed_inputs:
+        warn("allow_changed_inputs has no effect without resume. Leave it out.")
+    for text in settings.stop_sequences:
+        if "\\n" in text:
+            warn(
+                f"The stop sequence {text} holds a backslash and an n, not a line break. If you "
+                'mean one, write it in YAML or Python between plain double quotes: "\\n".'
+            )
 
 
 def _prompt_sets(

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ppotune import interrupts
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.envs.rewards import RewardOutput, guarded
@@ -18,7 +19,7 @@ from ppotune.training.state import random_states, set_random_states
 
 
 def evaluate(plan: Plan, trainer: RunTrainer, prompts: PromptSet) -> tuple[Record, list[Record]]:
-    """Figures and texts. Each evaluation uses the same random numbers, and training's stay put."""
+    """Metrics and texts. Each evaluation uses the same random numbers, and training's stay put."""
     states = random_states()
     try:
         set_seed(trainer.comm.own_seed(plan.settings.seed))
@@ -52,7 +53,8 @@ def text_records(batch: Batch, rewards: RewardOutput) -> list[Record]:
 def _metrics(plan: Plan, batch: Batch) -> Record:
     if (function := plan.metric_fn) is None:
         return {}
-    result = guarded("metric_fn", lambda each: each.call(function), batch)
+    with interrupts.allowed():
+        result = guarded("metric_fn", lambda each: each.call(function), batch)
     if not isinstance(result, Mapping):
         raise InputError(f"metric_fn returned a {type(result).__name__}. Return {{name: values}}.")
     return {f"metrics/{name}": _mean(name, values) for name, values in result.items()}

@@ -1,94 +1,179 @@
-"""The folder of a run: its settings, logs and checkpoints."""
+"""The folder of a run. It has one writer, which deletes only what a run wrote, and no input."""
 
 import json
 import math
 import os
 import re
-import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
+from filelock import FileLock, Timeout
+
 from ppotune.errors import InputError
-from ppotune.models.saving import is_model_file, listed_files
+from ppotune.models import saving
+from ppotune.models.card import CARD_FILE
+from ppotune.models.manifest import CONFIGS, MODEL_FILE, VALUE_HEAD_FILE
+from ppotune.run.resume import RUN_MANIFEST, holds_run, require_same_settings
 from ppotune.run.settings import RunSettings
-from ppotune.run.settings_file import SETTINGS_FILE, as_yaml, read_settings, stored_values
+from ppotune.run.settings_file import FORMAT_VERSION, SETTINGS_FILE, as_yaml
+from ppotune.training.checkpoint import holds_checkpoint, remove_checkpoint
 
 METRICS, EVALUATIONS, SAMPLES = LOGS = ("metrics.jsonl", "evaluations.jsonl", "samples.jsonl")
 REPORT_FILE = "report.html"
+_RUN_FILES = (SETTINGS_FILE, *LOGS, REPORT_FILE)
+_LOCK_FILE = ".ppotune.lock"
 _CHECKPOINT = re.compile(r"checkpoint_(\d+)")
-# What a resumed run may set anew: none of these changes what has been computed.
-_MAY_CHANGE = {
-    *("output_dir", "model", "prompts", "eval_prompts", "reward", "metric_fn"),
-    *("value_model", "reward_on_main"),
-    *("eval_every", "keep_best", "checkpoint_every", "keep_checkpoints", "trust_remote_code"),
-    *("token_budget", "gradient_checkpointing", "optimize_device_cache", "optimize_cuda_cache"),
-    *("fast_paths", "disabled_fast_paths", "reward_batch_size", "exp_name", "task_name"),
-    *("log_with", "tracker_project_name", "tracker_kwargs", "project_kwargs"),
-}
 
 Record = dict[str, Any]
 
 
 class RunFolder:
-    def __init__(self, path: Path, best: str) -> None:
-        self.path = path
-        self.best = path / best
-        self._best_root = Path(best).parts[0]
+    def __init__(
+        self, path: Path, best: str, resume: str = "--resume", overwrite: str = "--overwrite"
+    ) -> None:
+        """`resume` and `overwrite` say in errors how the caller's user asks for those."""
+        self.path, self.best = path, path / best
+        self._best_root = path / Path(best).parts[0]
+        self._resume, self._overwrite = resume, overwrite
 
-    def check(self, settings: RunSettings, remedy: str = "set --resume or --overwrite") -> None:
-        """Raise if the run may not use this folder. Changes nothing."""
+    def check_early(self, settings: RunSettings, inputs: Sequence[Path]) -> None:
+        """Raise what can be known before anything slow is loaded."""
         existing = next(
             folder for folder in (self.path, *self.path.absolute().parents) if folder.exists()
         )
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise InputError(f"Cannot write into {existing}. Give another output_dir.")
-        if not self._contents():
-            return
-        if settings.resume and (self.path / SETTINGS_FILE).is_file():
+        if self.path.exists():
+            with self.locked():
+                self.check(settings, inputs, saves_configs=False)
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """Be the folder's one writer. A run that wrote nothing leaves no trace of this."""
+        created = [path for path in (self.path, *self.path.parents) if not path.exists()]
+        self.path.mkdir(parents=True, exist_ok=True)
+        file = self.path / _LOCK_FILE
+        is_new, lock = not file.exists(), FileLock(file)
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise InputError(
+                f"Another run is writing to {self.path}. Wait for it to end, or choose another "
+                "folder."
+            ) from None
+        try:
+            yield
+        finally:
+            if is_new:
+                with suppress(OSError):
+                    file.unlink()
+            lock.release()
+            saving.remove_if_empty(created)
+
+    def check(self, settings: RunSettings, inputs: Sequence[Path], *, saves_configs: bool) -> None:
+        """Raise if the run may not use this folder. An adapter is saved without configs."""
+        ours = self._written_files()
+        if settings.resume and holds_run(self.path):
             self._check_resumable(settings)
-        elif not settings.overwrite:
+        elif ours and not settings.overwrite:
+            if settings.resume:
+                raise InputError(
+                    f"{self.path} holds {ours[0].relative_to(self.path)}, but no run to resume. "
+                    f"Choose another folder, or to replace that, set {self._overwrite}."
+                )
             raise InputError(
-                f"{self.path} already holds a run or a model: it has {self._contents()[0].name}. "
-                f"Choose another folder, or to go on with it or replace it, {remedy}."
+                f"{self.path} already holds a run or a model: it has "
+                f"{ours[0].relative_to(self.path)}. Choose another folder, or to go on with it or "
+                f"replace it, set {self._resume} or {self._overwrite}."
             )
-        elif settings.model and Path(settings.model).resolve().is_relative_to(self.path.resolve()):
-            raise InputError(
-                f"The model lies in {self.path}, which would be replaced. Choose another folder."
-            )
+        for path in inputs:
+            if self._would_touch(path, ours):
+                raise InputError(
+                    f"This run reads from {path}, which it would replace, since it writes to "
+                    f"{self.path}. Choose another output_dir, or copy that elsewhere first."
+                )
+        for path in self._in_the_way(settings, saves_configs):
+            if path not in ours:
+                raise InputError(
+                    f"{self.path} already holds {path.relative_to(self.path)}, which ppotune did "
+                    "not write and this run would replace. Move it, or choose another folder."
+                )
 
     def _check_resumable(self, settings: RunSettings) -> None:
-        saved, now = read_settings(self.path / SETTINGS_FILE), stored_values(settings)
-        # A rate that falls over the run depends on its length.
-        free = _MAY_CHANGE | ({"iterations", "steps"} if settings.schedule == "constant" else set())
-        for name, value in saved.items():
-            if name not in free and now.get(name) != value:
-                raise InputError(
-                    f"The run in {self.path} has {name}={value!r}, and this one {now.get(name)!r}. "
-                    "Resume with the same value, or start anew in another folder."
-                )
-        if not self.checkpoints() and any(is_model_file(p.name) for p in self._contents()):
+        if (self.path / SETTINGS_FILE).is_file():
+            require_same_settings(self.path, settings)
+        if self.checkpoints():
+            return
+        if saving.saved_files(self.path) - {CARD_FILE}:
+            saving.finish_killed_save(self.path)
             raise InputError(
                 f"The run in {self.path} has ended and kept no checkpoint. To train on, give it "
                 "as the model of a run in another folder."
             )
+        raise InputError(
+            f"The run in {self.path} has no checkpoint to resume from, and is left as it is. To "
+            f"start it again, choose another folder, or set {self._overwrite} in place of "
+            f"{self._resume}."
+        )
 
-    def _contents(self) -> list[Path]:
-        """What a run wrote or would write over. The user's other files are none of our business."""
-        ours = (SETTINGS_FILE, REPORT_FILE, self._best_root, *LOGS, *listed_files(self.path))
-        paths = sorted(self.path.iterdir()) if self.path.is_dir() else []
-        return [
-            p
-            for p in paths
-            if p.name in ours or _CHECKPOINT.fullmatch(p.name) or is_model_file(p.name)
-        ]
+    def _would_touch(self, source: Path, ours: list[Path]) -> bool:
+        """Links are followed, since a model's folder may consist of them."""
+        places = [source, *(source.iterdir() if source.is_dir() else ())]
+        files = {path.resolve() for path in ours}
+        subfolders = [path.resolve() for path in (self._best_root, *self._checkpoint_folders())]
+        return any(
+            place in files or any(map(place.is_relative_to, subfolders))
+            for place in map(Path.resolve, places)
+        )
+
+    def _in_the_way(self, settings: RunSettings, saves_configs: bool) -> Iterator[Path]:
+        """What is there already, under a name that the run would write."""
+        yield from filter(os.path.lexists, (self.path / name for name in _RUN_FILES))
+        for folder in (self.path, self.best) if settings.keep_best else (self.path,):
+            head = folder / VALUE_HEAD_FILE
+            yield from filter(Path.is_file, (head, head.parent, folder, folder.parent))
+            for path in sorted(folder.iterdir()) if folder.is_dir() else ():
+                if MODEL_FILE.fullmatch(path.name) and (saves_configs or path.name not in CONFIGS):
+                    yield path
+
+    def _written_files(self) -> list[Path]:
+        """What runs and saves have left here. A checkpoint's state counts as one."""
+        names = (*_RUN_FILES, RUN_MANIFEST) if holds_run(self.path) else ()
+        files = [self.path / name for name in names if (self.path / name).is_file()]
+        for folder in self.model_folders():
+            files += [folder / name for name in sorted(saving.saved_files(folder) - {CARD_FILE})]
+        return files + [state_of(self.checkpoint(count)) for count in self.checkpoints()]
+
+    def model_folders(self) -> list[Path]:
+        """Where a run may have saved a model."""
+        inner = [path for folder in self._checkpoint_folders() for path in folder.iterdir()]
+        return list(filter(Path.is_dir, (self.path, self.best, *inner)))
 
     def begin(self, settings: RunSettings, log_sizes: dict[str, int]) -> None:
         """Make the folder ready, with the logs cut back to what they held at a checkpoint."""
-        self.path.mkdir(parents=True, exist_ok=True)
-        killed = [*self.path.glob(".saving-*"), *self.best.glob(".saving-*")]
-        for path in killed + (self._contents() if settings.overwrite else []):
-            shutil.rmtree(path) if path.is_dir() else path.unlink()
+        for folder in self.model_folders():
+            saving.finish_killed_save(folder)
+        if settings.resume:
+            for checkpoint in self._checkpoint_folders():
+                if not holds_checkpoint(state_of(checkpoint)):
+                    # It was killed while it was written.
+                    remove_state(checkpoint)
+        if settings.overwrite:
+            # Checkpoints go first: if this is killed, what remains must not pass for the new run's.
+            for checkpoint in self._checkpoint_folders():
+                _remove(checkpoint)
+            for folder in self.model_folders():
+                saving.remove_model(folder)
+            saving.remove_if_empty([self.best, self._best_root])
+            (self.path / REPORT_FILE).unlink(missing_ok=True)
+        manifest = {
+            "format_version": FORMAT_VERSION,
+            "files": _RUN_FILES,
+            "working_directory": str(Path.cwd()),
+        }
+        self.write(RUN_MANIFEST, json.dumps(manifest) + "\n")
         self.write(SETTINGS_FILE, as_yaml(settings))
         for name in LOGS:
             with (self.path / name).open("ab") as log:
@@ -109,7 +194,8 @@ class RunFolder:
 
     def read(self, log: str) -> Iterator[Record]:
         with (self.path / log).open(encoding="utf-8", newline="\n") as file:
-            yield from map(json.loads, file)
+            for record in map(json.loads, file):
+                yield {name: math.nan if value is None else value for name, value in record.items()}
 
     def synced_log_sizes(self) -> dict[str, int]:
         """A checkpoint counts on these bytes, so they reach the disk before it does."""
@@ -118,18 +204,34 @@ class RunFolder:
                 os.fsync(log.fileno())
         return {name: (self.path / name).stat().st_size for name in LOGS}
 
-    def checkpoint(self, count: int) -> Path:
-        return self.path / f"checkpoint_{count}"
+    def checkpoint(self, position: int) -> Path:
+        return self.path / f"checkpoint_{position}"
+
+    def _checkpoint_folders(self) -> list[Path]:
+        paths = self.path.glob("checkpoint_*")
+        return sorted(path for path in paths if _CHECKPOINT.fullmatch(path.name) and path.is_dir())
 
     def checkpoints(self) -> list[int]:
-        """The counts of those that hold a state, the newest first."""
-        names = (_CHECKPOINT.fullmatch(path.name) for path in self._contents())
-        counts = [int(name[1]) for name in names if name]
-        return sorted((n for n in counts if state_of(self.checkpoint(n)).is_dir()), reverse=True)
+        """The positions of those that hold a state, the newest first."""
+        folders = [path for path in self._checkpoint_folders() if holds_checkpoint(state_of(path))]
+        return sorted((int(path.name.partition("_")[2]) for path in folders), reverse=True)
 
     def prune(self, newest: int, keep: int | None) -> None:
-        for count in [n for n in self.checkpoints() if n <= newest][keep:] if keep else ():
-            shutil.rmtree(self.checkpoint(count))
+        for position in [n for n in self.checkpoints() if n <= newest][keep:] if keep else ():
+            _remove(self.checkpoint(position))
+
+
+def remove_state(checkpoint: Path) -> None:
+    remove_checkpoint(state_of(checkpoint))
+    saving.remove_if_empty([checkpoint])
+
+
+def _remove(checkpoint: Path) -> None:
+    """Its state, and any model that was saved beside that."""
+    for folder in filter(saving.saved_files, list(filter(Path.is_dir, checkpoint.iterdir()))):
+        saving.remove_model(folder)
+        saving.remove_if_empty([folder])
+    remove_state(checkpoint)
 
 
 def state_of(checkpoint: Path) -> Path:

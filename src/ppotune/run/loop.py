@@ -1,129 +1,136 @@
-"""The loop of a run: sample, judge, step; now and then evaluate and checkpoint."""
+"""The loop of a run: sample, judge, learn; now and then evaluate and checkpoint."""
 
 import time
-from contextlib import AbstractContextManager, nullcontext
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
+from ppotune import interrupts
 from ppotune.core import set_seed
 from ppotune.distributed.comm import is_known_to_all
 from ppotune.errors import InputError, warn
-from ppotune.interrupts import Interrupts
+from ppotune.run import inputs
+from ppotune.run.checkpoints import Checkpoints, Progress
 from ppotune.run.evaluation import evaluate, reward_metrics, text_records
-from ppotune.run.folder import RunFolder, state_of
+from ppotune.run.folder import RunFolder
 from ppotune.run.plan import Plan
 from ppotune.run.report.history import History
 from ppotune.run.report.journal import Journal
 from ppotune.run.report.terminal import without_other_bars
 from ppotune.run.run_trainer import RunTrainer
-from ppotune.training.checkpoint import DamagedCheckpointError
 
-
-@dataclass
-class Progress:
-    """What a checkpoint holds of the run, beside the trainer's own state."""
-
-    prompts_checksum: int
-    iterations: int = 0
-    updates: int = 0
-    evaluated_at: int | None = None
-    best_reward: float | None = None
-    log_sizes: dict[str, int] = field(default_factory=dict)
-    score_memory: dict[str, Any] = field(default_factory=dict)
+# torchrun and most job schedulers follow SIGTERM with SIGKILL after 30 seconds.
+_SECONDS_TO_FINISH_AN_ITERATION = 10
 
 
 class Run:
+    """Its public members, apart from `run`, are for the plan's hooks."""
+
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
-        self._plan, self._settings, self._folder = plan, plan.settings, folder
+        self.plan, self.folder, self._settings = plan, folder, plan.settings
+        # Before the trainer, which may shard the weights.
+        self.progress = Progress(plan.prompts.checksum(), inputs.identity(plan))
+        self._input_paths = inputs.input_paths(plan.settings, inputs.loaded_sources(plan))
+        self._input_paths += inputs.adapter_origins(plan, folder.model_folders())
         self.trainer = RunTrainer(plan, self._after_update)
         self._comm = self.trainer.comm
-        self.journal = Journal(folder, plan.settings, writes=self._comm.is_main)
-        self._progress = Progress(plan.prompts.checksum())
-        self._interrupts = Interrupts()
+        self._journal = Journal(folder, plan.settings, writes=self._comm.is_main)
+        self._checkpoints = Checkpoints(plan, folder, self.trainer)
+        self._requested_checkpoint: int | None = None
         self._is_whole = True
-        self._checkpoint_due: int | None = None
+        """Whether the weights, the progress and the logs agree, so that they can be saved."""
 
     @property
-    def _count(self) -> int:
-        """How far the run is, in the unit of its length and intervals."""
-        progress = self._progress
-        return progress.updates if self._plan.counts_updates else progress.iterations
+    def position(self) -> int:
+        return self.plan.hooks.position(self)
 
     @property
     def _is_done(self) -> bool:
-        return self._count >= self._settings.length
+        return self.position >= self._settings.length
 
     def run(self) -> History:
-        self._restore()
-        self._comm.together("a dry run", self.trainer.dry_run)
-        if self._count:
-            self._take_folder()
-        with self._interrupts.caught(), self.journal.open(self._count):
-            try:
-                with self._comm.sharing_failures(may_block_others=False):
-                    self._train()
-            except BaseException as stop:
-                self._save_what_is_finished(stop)
-                raise
-            finally:
-                self.trainer.encoder.report_cuts()
-        return self.journal.history
+        with ExitStack() as lock:
+            self._comm.on_main("the folder", lambda: self._claim_folder(lock))
+            self.progress = self._checkpoints.restore(self.progress)
+            if self.position > self._settings.length:
+                raise InputError(
+                    f"The checkpoint is at {self.position}, past this run's length of "
+                    f"{self._settings.length}. Give a greater length."
+                )
+            self._comm.together("a dry run", self.trainer.dry_run)
+            with interrupts.caught(), self._journal.open(self.position):
+                try:
+                    with self._comm.sharing_failures(may_block_others=False):
+                        self._train()
+                except BaseException as stop:
+                    self._save_what_is_finished(stop)
+                    raise
+                finally:
+                    self.trainer.encoder.report_cuts()
+        return self._journal.history
 
-    def _take_folder(self) -> None:
+    def _claim_folder(self, lock: ExitStack) -> None:
+        lock.enter_context(self.folder.locked())
+        is_adapter = self.plan.policy.is_peft_model
+        self.folder.check(self._settings, self._input_paths, saves_configs=not is_adapter)
+
+    def _begin_writing(self) -> None:
         """A new run waits with this until its reward has worked, so a slip costs no older run."""
 
         def begin() -> History:
-            self._folder.begin(self._settings, self._progress.log_sizes)
-            return History.read(self._folder)
+            self.folder.begin(self._settings, self.progress.log_sizes)
+            return History.read(self.folder)
 
-        if not self.journal.has_begun:
-            with self._interrupts.deferred():
-                self.journal.begin(self._comm.on_main("the folder", begin))
+        if not self._journal.has_begun:
+            self._journal.begin(self._comm.on_main("the folder", begin))
 
     def _train(self) -> None:
-        with self._in_company():
-            self._evaluate_if_due()
+        checkpoints, progress = self._checkpoints, self.progress
+        if self.position:
+            self._begin_writing()
+        self.evaluate_if_due()
         while not self._is_done:
-            with self._in_company():
-                self._comm.exchange("the next iteration", None)
-                self._iterate()
-                self._evaluate_if_due()
-                if self._checkpoint_due is not None and not self._is_done:
-                    self._checkpoint(self._checkpoint_due)
-        with self._interrupts.deferred():
-            keeps_checkpoints = self._comm.on_main("the end", self._folder.checkpoints)
-            if self._settings.checkpoint_every or keeps_checkpoints:
-                self._checkpoint(self._count)
-            self._save_model(self._folder.path)
-
-    def _in_company(self) -> AbstractContextManager[None]:
-        """A signal reaches each process at another moment, so it must not break into their talk."""
-        return self._interrupts.deferred() if self._comm.world_size > 1 else nullcontext()
+            self._iterate()
+            interrupts.raise_pending()
+            self.evaluate_if_due()
+            if self._is_done:
+                break
+            if self._requested_checkpoint is not None:
+                checkpoints.write(progress, self._requested_checkpoint)
+                self._requested_checkpoint = None
+            elif checkpoints.is_spare_due():
+                checkpoints.write_spare(progress, self.position)
+        # With a checkpoint first, resuming can repeat a save that is killed.
+        if checkpoints.are_kept(progress):
+            checkpoints.write(progress, self.position)
+        else:
+            checkpoints.write_spare(progress, self.position)
+        self.save_model(self.folder.path)
+        checkpoints.remove_spare(progress)
 
     def _iterate(self) -> None:
-        plan, settings, progress = self._plan, self._settings, self._progress
+        plan, settings, progress = self.plan, self._settings, self.progress
         # An iteration's randomness follows from its number, so a broken one can be run again.
         seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
         set_seed(self._comm.own_seed(int(seed)))
         size, started = settings.global_batch_size // settings.group_size, time.perf_counter()
-        distinct = plan.prompts.draw(progress.iterations * size, size, settings.seed)
+        with interrupts.allowed():
+            distinct = plan.prompts.draw(progress.iterations * size, size, settings.seed)
+        self._comm.exchange("the next iteration", None)
         prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
         batch = self.trainer.sample(prompts, plan.prompts.columns, is_training=True)
         sampled = time.perf_counter()
         rewards = self.trainer.judge(batch)
         judged = time.perf_counter()
-        self._take_folder()
+        self._begin_writing()
 
-        with self._interrupts.deferred():
-            self._is_whole = False
-            stats = self.trainer.learn(
-                batch, plan.shape_scores(rewards.scores, progress.score_memory)
-            )
+        with self._changing_state():
+            stats = self.trainer.learn(batch, plan.hooks.shape_scores(rewards.scores))
             ended = time.perf_counter()
             progress.iterations += 1
+            plan.hooks.after_iteration(self)
             tokens = sum(len(sample.output_ids) for sample in batch.samples)
             metrics = reward_metrics(batch, rewards) | {
                 "tokens_per_second": tokens / (ended - started),
@@ -133,114 +140,99 @@ class Run:
             }
             texts = text_records(batch, rewards)
             scalars = {name: value for name, value in stats.items() if isinstance(value, float)}
-            self.journal.iteration(self._stamp(), metrics | scalars, texts, self._count)
-            self._is_whole = True
-            self.trainer.track(stats | metrics, texts)
-            if not plan.counts_updates:
-                self._note_checkpoint_if_due()
+            self._journal.log_iteration(self._stamp(), metrics | scalars, texts)
+        self.trainer.track(stats | metrics, texts)
+        self._journal.show_iteration(self.position)
+
+    @contextmanager
+    def _changing_state(self) -> Iterator[None]:
+        """After a failure in here, there is no state that a checkpoint could hold."""
+        was_whole, self._is_whole = self._is_whole, False
+        yield
+        self._is_whole = was_whole
 
     def _after_update(self) -> bool:
-        self._progress.updates += 1
-        if not self._plan.counts_updates:
-            return True
-        try:
-            self._note_checkpoint_if_due()
-            self._evaluate_if_due()
-        except (InputError, OSError) as failure:
-            # Midway through an iteration there is no state that a checkpoint could hold.
-            self._interrupts.postpone(failure)
+        """Whether the iteration's updates go on."""
+        self.progress.updates += 1
+        self.plan.hooks.after_update(self)
+        is_late = interrupts.seconds_since_terminated() > _SECONDS_TO_FINISH_AN_ITERATION
+        if any(self._comm.exchange("the next update", is_late)):
+            warn("To be saved before a SIGKILL, this iteration leaves out any further updates.")
+            return False
         return not self._is_done
 
-    def _stamp(self) -> dict[str, int]:
-        return {"iteration": self._progress.iterations, "updates": self._progress.updates}
+    @contextmanager
+    def postponing_failures(self) -> Iterator[None]:
+        """For work inside an iteration: what stops the run waits until that can be saved."""
+        try:
+            with self._comm.sharing_failures(may_block_others=False):
+                yield
+                self._comm.exchange("the end of a hook", None)
+        except interrupts.Aborted:
+            raise
+        except (InputError, OSError, KeyboardInterrupt, SystemExit) as stop:
+            interrupts.postpone(stop)
 
-    def _evaluate_if_due(self) -> None:
-        prompts, progress = self._plan.eval_prompts, self._progress
-        is_due = self._count % self._settings.eval_every == 0 or self._is_done
-        if prompts is None or not is_due or progress.evaluated_at == self._count:
+    def _stamp(self) -> dict[str, int]:
+        return {"iteration": self.progress.iterations, "updates": self.progress.updates}
+
+    def evaluate_if_due(self) -> None:
+        prompts, progress = self.plan.eval_prompts, self.progress
+        is_due = self.position % self._settings.eval_every == 0 or self._is_done
+        if prompts is None or not is_due or progress.evaluated_at == self.position:
             return
         started = time.perf_counter()
-        metrics, texts = evaluate(self._plan, self.trainer, prompts)
-        self._take_folder()
-        with self._interrupts.deferred():
-            if progress.best_reward is None or metrics["reward"] > progress.best_reward:
-                if self._settings.keep_best:
-                    self._save_model(self._folder.best)
-                progress.best_reward = metrics["reward"]
-            metrics["time/evaluate"] = time.perf_counter() - started
-            self.journal.evaluation(self._stamp(), metrics, texts, self._count)
-            self.trainer.track_evaluation(metrics)
-            progress.evaluated_at = self._count
+        metrics, texts = evaluate(self.plan, self.trainer, prompts)
+        self._begin_writing()
+        if progress.best_reward is None or metrics["reward"] > progress.best_reward:
+            if self._settings.keep_best:
+                self.save_model(self.folder.best)
+            progress.best_reward = metrics["reward"]
+        metrics["time/evaluate"] = time.perf_counter() - started
+        with self._changing_state():
+            self._journal.log_evaluation(self._stamp(), metrics, texts)
+            progress.evaluated_at = self.position
+        self.trainer.track_evaluation(metrics)
+        self._journal.show_evaluation(self.position)
 
-    def _note_checkpoint_if_due(self) -> None:
-        """The model is saved now; the state waits for the end of the iteration."""
+    def request_checkpoint_if_due(self) -> bool:
+        """Says whether one is due. It is written once the iteration has ended."""
         every = self._settings.checkpoint_every
-        if every and (self._count % every == 0 or self._is_done):
-            self._checkpoint_due = self._count
-            if self._plan.checkpoints_hold_models:
-                self._save_model(self._folder.checkpoint(self._count) / "hf_model")
+        if every and (self.position % every == 0 or self._is_done):
+            self._requested_checkpoint = self.position
+            return True
+        return False
 
-    def _save_model(self, folder: Path) -> None:
+    def save_model(self, folder: Path) -> None:
         with without_other_bars():
             self._comm.together("saving", lambda: self.trainer.save_pretrained(folder))
 
-    def _checkpoint(self, count: int) -> None:
-        self._checkpoint_due = None
-        if not self._plan.checkpoints_hold_state:
-            return
-        with self._interrupts.deferred():
-            self._progress.log_sizes = self._comm.on_main("logs", self._folder.synced_log_sizes)
-            self.trainer.save_checkpoint(
-                state_of(self._folder.checkpoint(count)), asdict(self._progress)
-            )
-            if self._comm.is_main:
-                self._folder.prune(count, self._settings.keep_checkpoints)
-
     def _save_what_is_finished(self, stop: BaseException) -> None:
-        if not self._can_save(stop):
-            if self.journal.has_begun and (counts := self._folder.checkpoints()):
-                stop.add_note(f"Resuming goes on from {self._folder.checkpoint(counts[0])}.")
-            return
-        with self._interrupts.deferred():
-            self._checkpoint(self._count)
-            self._save_model(self._folder.path)
-        stop.add_note(
-            f"All {self._progress.iterations} finished iterations are saved in "
-            f"{self._folder.path}. To go on, run again with --resume (resume=True)."
-        )
+        is_saved, trouble = False, None
+        if self._can_save(stop):
+            if isinstance(stop, InputError):
+                self.progress.inputs = inputs.open_to_mending(self.progress.inputs)
+            try:
+                self._checkpoints.write(self.progress, self.position)
+                is_saved = self.plan.hooks.writes_checkpoints
+                self.save_model(self.folder.path)
+            except OSError as failure:
+                trouble = failure
+        if is_saved:
+            stop.add_note(
+                f"All {self.progress.iterations} finished iterations are saved in "
+                f"{self.folder.path}. To go on, run again with --resume (resume=True)."
+            )
+        elif self._journal.has_begun and (positions := self.folder.checkpoints()):
+            stop.add_note(f"Resuming goes on from {self.folder.checkpoint(positions[0])}.")
+        if trouble is not None and not isinstance(stop, OSError):
+            stop.add_note(str(trouble))
 
     def _can_save(self, stop: BaseException) -> bool:
+        if isinstance(stop, interrupts.Aborted):
+            return False
         if self._comm.world_size > 1 and not is_known_to_all(stop):
             return False
-        is_ready = self._is_whole and not isinstance(stop, OSError)
-        done = self._comm.exchange("stopping", self._progress.iterations if is_ready else 0)
+        is_ready = self._is_whole and self._journal.has_begun
+        done = self._comm.exchange("stopping", self.progress.iterations if is_ready else 0)
         return 0 < min(done) == max(done)
-
-    def _restore(self) -> None:
-        if self._plan.resume_from is not None:
-            self._load(Path(self._plan.resume_from))
-        elif self._settings.resume:
-            counts = self._comm.on_main("resuming", self._folder.checkpoints)
-            checkpoints = [self._folder.checkpoint(count) for count in counts]
-            for checkpoint in checkpoints:
-                try:
-                    return self._load(checkpoint)
-                except DamagedCheckpointError as damage:
-                    if checkpoint is checkpoints[-1]:
-                        raise
-                    warn(f"{damage} Going on from the checkpoint before it.")
-        return None
-
-    def _load(self, checkpoint: Path) -> None:
-        progress = Progress(**self.trainer.load_checkpoint(state_of(checkpoint)))
-        if progress.prompts_checksum != self._progress.prompts_checksum:
-            raise InputError(
-                f"The prompts are not those of the run in {checkpoint}. Resume with the same ones, "
-                "or start anew in another folder."
-            )
-        self._progress = progress
-        if self._count > self._settings.length:
-            raise InputError(
-                f"{checkpoint} is at {self._count}, past this run's length of "
-                f"{self._settings.length}. Give a greater length."
-            )

@@ -1,8 +1,9 @@
-"""What a run is made of. `train` and the trlX interface each draw up one of these."""
+"""What a run is made of, and the hooks by which its caller changes the loop."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -10,6 +11,42 @@ from ppotune.data.prompt_set import PromptSet
 from ppotune.envs.rewards import Reward, Scores
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.run.settings import RunSettings
+
+if TYPE_CHECKING:
+    from ppotune.run.loop import Run
+
+
+class Hooks:
+    """The loop calls these on every rank. As they stand, they give the behaviour of `train`."""
+
+    eval_generation_kwargs: dict[str, Any] | None = None
+    """Sampling options for evaluation, where they differ from training's."""
+    writes_checkpoints = True
+
+    def position(self, run: "Run") -> int:
+        """How far the run is, in the unit of its length and its intervals."""
+        return run.progress.iterations
+
+    def starting_checkpoint(self) -> Path | None:
+        """One to go on from, in place of the folder's newest."""
+        return None
+
+    def shape_scores(self, scores: list[Scores]) -> list[Scores]:
+        return scores
+
+    def after_update(self, run: "Run") -> None:
+        """Called inside an iteration, where no checkpoint can be written."""
+
+    def after_iteration(self, run: "Run") -> None:
+        run.plan.scheduler.step()
+        run.request_checkpoint_if_due()
+
+    def state_dict(self) -> dict[str, Any]:
+        """Goes into each checkpoint, beside the fields of `Progress`."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -20,21 +57,12 @@ class Plan:
     prompts: PromptSet
     eval_prompts: PromptSet | None
     reward: Reward | None
-    """None on a process that leaves judging to the main one."""
+    """None on a rank that leaves judging to the main one."""
     metric_fn: Callable[..., Any] | None
     optimizer: torch.optim.Optimizer
     scheduler: Any
+    """The hooks step it. The trainer only keeps its state in checkpoints."""
     value_model: torch.nn.Module | None = None
-
-    counts_updates: bool = False
-    """Whether the run's length, intervals and schedule count optimizer updates, not iterations."""
-    eval_generation_kwargs: dict[str, Any] | None = None
-    """Sampling options for evaluation, where they differ from training's."""
-    shape_scores: Callable[[list[Scores], dict[str, Any]], list[Scores]] = field(
-        default=lambda scores, memory: scores
-    )
-    """Changes scores before training sees them. What it puts in the dict is checkpointed."""
-    checkpoints_hold_models: bool = False
-    checkpoints_hold_state: bool = True
-    resume_from: str | None = None
-    """A checkpoint to go on from, in place of the folder's newest."""
+    hooks: Hooks = field(default_factory=Hooks)
+    sources: tuple[Any, ...] = ()
+    """What the parts were made from, as it was given. The run leaves the paths among them alone."""

@@ -127,10 +127,15 @@ class _Run:
 
     checkpoint_every: Count | None = None
     """Iterations between checkpoints. Unset: only when the run is stopped."""
+    checkpoint_minutes: Weight | None = None
+    """Minutes between the checkpoints that guard against a crash, of which each replaces the last.
+    0 turns them off. Unset: 5, or more where they would take over a tenth of the time."""
     keep_checkpoints: Count | None = 2
     """Older checkpoints are deleted. None keeps all."""
     resume: Switch = False
     """Go on from the newest checkpoint in output_dir."""
+    allow_changed_inputs: Switch = False
+    """Resume although the reward or the model is not the one that the run had."""
     overwrite: Switch = False
     """Replace the run that output_dir holds."""
     progress: Switch = True
@@ -208,4 +213,7 @@ class RunSettings(PPOConfig, _Run):
 def require_essentials(given: dict[str, Any]) -> None:
     for name in ("model", "prompts", "output_dir"):
         if given[name] is None:
-            raise InputError(f"{name} is missing. Give {name}=, or --{name.replace('_', '-')}.")
+            place = given["resume"] and given["output_dir"]
+            cause = f", and no run in {place} names one" if place else ""
+            flag = name.replace("_", "-")
+            raise InputError(f"{name} is missing{cause}. Give {name}=, or --{flag}.")

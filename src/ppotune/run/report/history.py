@@ -1,5 +1,6 @@
 """What a run has logged so far, and whether that looks healthy."""
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -45,7 +46,7 @@ class History:
         return [pairs[i * len(pairs) // count] for i in range(count)]
 
     def series(self, name: str) -> list[float]:
-        return [record[name] for record in self.metrics]
+        return [math.nan if (value := r.get(name)) is None else value for r in self.metrics]
 
 
 def diagnose(history: History, settings: RunSettings) -> list[str]:
@@ -54,10 +55,16 @@ def diagnose(history: History, settings: RunSettings) -> list[str]:
         return []
 
     def recent(name: str) -> float:
-        return fmean(history.series(name)[-_WINDOW:])
+        return fmean(list(filter(math.isfinite, history.series(name)[-_WINDOW:])) or [math.nan])
 
     kl, findings = recent("objective/kl"), []
     entropy, first_entropy = recent("ppo/policy/entropy"), history.series("ppo/policy/entropy")[0]
+    watched = ("objective/kl", "ppo/policy/entropy")
+    if not all(math.isfinite(x) for name in watched for x in history.series(name)[-_WINDOW:]):
+        findings.append(
+            "KL or entropy is not a finite number, so the model may have diverged. Lower "
+            "learning_rate, set max_grad_norm, or train in bf16 or fp32 instead of fp16."
+        )
     if kl < -0.5:
         findings.append(
             f"KL is negative ({kl:.2f}), so its penalty rewards drift. Responses are not drawn "

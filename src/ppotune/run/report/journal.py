@@ -26,10 +26,10 @@ class Journal:
         self.history, self.has_begun = history, True
 
     @contextmanager
-    def open(self, count: int) -> Iterator[None]:
-        """Show the run from `count` on. Once it has begun, the report is written at any end."""
+    def open(self, position: int) -> Iterator[None]:
+        """Show the run from `position` on. Once it has begun, the report is written at any end."""
         try:
-            with self._display.live(count):
+            with self._display.live(position):
                 yield
         except BaseException:
             # A full disk must not hide the error that it caused.
@@ -39,15 +39,20 @@ class Journal:
         self._write_report("Finished")
         self._display.summary(self.history, self._settings, self._folder.path / REPORT_FILE)
 
-    def iteration(self, stamp: Record, metrics: Record, texts: list[Record], count: int) -> None:
+    def log_iteration(self, stamp: Record, metrics: Record, texts: list[Record]) -> None:
         self._record(METRICS, self.history.metrics, stamp, metrics, texts)
-        self._display.iteration(count, self.history.metrics[-1])
+
+    def log_evaluation(self, stamp: Record, metrics: Record, texts: list[Record]) -> None:
+        self._record(EVALUATIONS, self.history.evaluations, stamp, metrics, texts)
+
+    def show_iteration(self, position: int) -> None:
+        """Apart from logging, since a terminal that has gone must not cost the iteration."""
+        self._display.iteration(position, self.history.metrics[-1])
         if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
             self._write_report("Running")
 
-    def evaluation(self, stamp: Record, metrics: Record, texts: list[Record], count: int) -> None:
-        self._record(EVALUATIONS, self.history.evaluations, stamp, metrics, texts)
-        self._display.evaluation(count, self.history.evaluations[-1])
+    def show_evaluation(self, position: int) -> None:
+        self._display.evaluation(position, self.history.evaluations[-1])
 
     def _record(
         self, log: str, records: list[Record], stamp: Record, metrics: Record, texts: list[Record]

@@ -1,7 +1,7 @@
 """A run in the terminal. Users' texts are never read as markup or as control codes."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from rich.console import Console
@@ -38,27 +38,36 @@ class Display:
         self._task = self._bar.add_task("starting", total=length)
 
     @contextmanager
-    def live(self, count: int) -> Iterator[None]:
-        self._bar.reset(self._task, completed=count)
+    def live(self, position: int) -> Iterator[None]:
+        self._bar.reset(self._task, completed=position)
         self._bar.advance(self._task, 0)
-        with self._bar if self._is_live else nullcontext():
+        if self._is_live:
+            self._bar.start()
+        try:
             yield
+        finally:
+            # A terminal that has been closed must not hide why the run stopped.
+            with suppress(OSError):
+                if self._is_live:
+                    self._bar.stop()
 
-    def iteration(self, count: int, record: Record) -> None:
+    def iteration(self, position: int, record: Record) -> None:
         status = (
             f"reward {record['reward']:.3f}  KL {record['objective/kl']:z.2f}  "
             f"{record['tokens_per_second']:.0f} tokens/s"
         )
-        self._bar.update(self._task, completed=count, description=status, refresh=self._is_live)
+        self._bar.update(self._task, completed=position, description=status, refresh=self._is_live)
         if not self._is_live:
             task = self._bar.tasks[0]
             left = TimeRemainingColumn().render(task).plain
-            self._console.print(f"{count}/{task.total:.0f}  {status}  {left} left", soft_wrap=True)
+            self._console.print(
+                f"{position}/{task.total:.0f}  {status}  {left} left", soft_wrap=True
+            )
 
-    def evaluation(self, count: int, record: Record) -> None:
+    def evaluation(self, position: int, record: Record) -> None:
         names = [name for name in record if name == "reward" or name.startswith("metrics/")]
         metrics = "  ".join(f"{name.removeprefix('metrics/')} {record[name]:.3f}" for name in names)
-        line = f"Evaluation at {count}/{self._bar.tasks[0].total:.0f}: {metrics}"
+        line = f"Evaluation at {position}/{self._bar.tasks[0].total:.0f}: {metrics}"
         self._console.print(self._shown(line), soft_wrap=True)
 
     def summary(self, history: History, settings: RunSettings, report: Path) -> None:

@@ -1,0 +1,172 @@
+"""A run's inputs: where they lie, to spare them, and what they are, to resume with the same."""
+
+import ast
+import os
+import zlib
+from collections.abc import Iterable, Iterator
+from functools import partial
+from pathlib import Path
+from types import CodeType
+from typing import Any
+
+import torch
+from peft import PeftModel, get_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from ppotune.envs.reward_model import RewardModel
+from ppotune.envs.user_code import names_function
+from ppotune.errors import InputError
+from ppotune.models.wrappers import language_model
+from ppotune.run.plan import Plan
+from ppotune.run.resume import CHANGE_REMEDY, PATH_SETTINGS, file_of, paths_named
+from ppotune.run.settings import RunSettings
+
+_VALUES_READ_OF_A_PARAMETER = 256
+
+Identity = dict[str, Any]
+"""Checksums of the models and the rewards, as a checkpoint stores them."""
+
+
+def input_paths(settings: RunSettings, sources: Iterable[Any]) -> list[Path]:
+    """The files and folders that the settings name, and that `sources` were loaded from."""
+    named = [getattr(settings, name) for name in PATH_SETTINGS]
+    listed = [each for value in named for each in (value if isinstance(value, list) else [value])]
+    names = {name for source in (*listed, *sources) if (name := _name_of(source))}
+    return [path for name in sorted(names) for path in paths_named(name)]
+
+
+def _name_of(source: Any) -> str | None:
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source)
+    if isinstance(source, RewardModel):
+        source = source.definition[0]
+    # For an adapter, this names its base model.
+    name = getattr(language_model(source), "name_or_path", None)
+    return name if isinstance(name, str) else None
+
+
+def loaded_sources(plan: Plan) -> Iterator[Any]:
+    yield from (*plan.sources, plan.policy, plan.tokenizer, plan.value_model)
+    for part in plan.reward.parts if plan.reward else ():
+        yield from (part.source, _reward_model(part))
+
+
+def adapter_origins(plan: Plan, folders: Iterable[Path]) -> list[Path]:
+    """PEFT forgets where it loaded an adapter from, so only the weights can tell."""
+    model, settings = plan.policy.pretrained_model, plan.settings
+    if not settings.overwrite or settings.model or not isinstance(model, PeftModel):
+        return []
+    return [folder for folder in folders if _holds_adapter(folder, model)]
+
+
+def _holds_adapter(folder: Path, model: PeftModel) -> bool:
+    try:
+        saved = load_file(folder / "adapter_model.safetensors")
+    except (OSError, SafetensorError):
+        return False
+    own = get_peft_model_state_dict(
+        model, adapter_name=model.active_adapter, save_embedding_layers=False
+    )
+    # An untrained adapter has zeros, and comes back from its seed.
+    return all(
+        name in saved and saved[name].any() and saved[name].to(weight).equal(weight)
+        for name, weight in own.items()
+    )
+
+
+def identity(plan: Plan) -> Identity:
+    rewards = [_reward_identity(part) for part in plan.reward.parts] if plan.reward else []
+    return model_identity(plan) | {"reward": rewards}
+
+
+def model_identity(plan: Plan) -> Identity:
+    """Heads and adapters are left out, since they may start at random."""
+    models = {"model": plan.policy, "value_model": plan.value_model}
+    return {name: _body_checksum(m) for name, m in models.items() if isinstance(m, nn.Module)}
+
+
+def _body_checksum(model: nn.Module) -> int:
+    inner = language_model(model)
+    is_adapted = isinstance(inner, PeftModel)
+    parameters = getattr(inner, "base_model", inner).parameters()
+    return _weights_checksum(p for p in parameters if not (is_adapted and p.requires_grad))
+
+
+def _weights_checksum(parameters: Iterable[nn.Parameter]) -> int:
+    """Of a few values each, in bf16, so that it is quick and the same in any precision."""
+    checksum = 0
+    for parameter in (p for p in parameters if not p.is_meta):
+        values = parameter.data.flatten()[:_VALUES_READ_OF_A_PARAMETER].to("cpu", torch.bfloat16)
+        checksum = zlib.crc32(values.float().numpy().tobytes(), checksum)
+    return checksum
+
+
+def _reward_model(part: Any) -> RewardModel | None:
+    owner = getattr(part.judge, "__self__", None)
+    return owner if isinstance(owner, RewardModel) else None
+
+
+def _reward_identity(part: Any) -> Identity:
+    facts: Identity = {"name": part.name, "weight": float(part.weight)}
+    source, arguments = part.source, []
+    if judge := _reward_model(part):
+        model, *choices = judge.definition
+        return facts | {"classifier": repr([_weights_checksum(model.parameters()), *choices])}
+    if isinstance(source, str):
+        facts["function"] = source.rpartition(":")[2]
+        if names_function(source):
+            # Parsed, so that comments and layout may change.
+            code = ast.unparse(ast.parse(Path(file_of(source)).read_bytes()))
+            facts["code"] = zlib.crc32(code.encode())
+        return facts
+    while isinstance(source, partial):
+        arguments += [*source.args, *source.keywords.values()]
+        source = source.func
+    facts["function"] = getattr(source, "__name__", type(source).__name__)
+    facts["arguments"] = repr([each for each in arguments if isinstance(each, str | int | float)])
+    if facts["function"] == "<lambda>":
+        facts["code"] = _code_checksum(source.__code__)
+    return facts
+
+
+def _code_checksum(code: CodeType) -> int:
+    constants = [
+        _code_checksum(each) if isinstance(each, CodeType) else each
+        for each in code.co_consts
+        # A set's order differs from process to process.
+        if not isinstance(each, frozenset)
+    ]
+    return zlib.crc32(repr([code.co_code, code.co_names, constants]).encode())
+
+
+def open_to_mending(stored: Identity) -> Identity:
+    """After a reward has failed, its code is expected to change."""
+    rewards = [{k: v for k, v in each.items() if k != "code"} for each in stored["reward"]]
+    return stored | {"reward": rewards}
+
+
+def is_same_reward(stored: Identity, now: Identity) -> bool:
+    """A fact that only one side knows does not count against it."""
+    return len(stored["reward"]) == len(now["reward"]) and all(
+        old[fact] == new[fact]
+        for old, new in zip(stored["reward"], now["reward"], strict=True)
+        for fact in old.keys() & new.keys()
+    )
+
+
+def require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> None:
+    if not is_same_reward(stored, now):
+        names = ", ".join(each["name"] for each in stored["reward"])
+        raise InputError(
+            f"The reward is not that of the run in {checkpoint} ({names}): a name, a weight, a "
+            f"function's code or a classifier differs. {CHANGE_REMEDY}"
+        )
+    for name in ("model", "value_model"):
+        # In a notebook, the model that is passed again has been trained in place.
+        if name in stored and now.get(name) not in (stored[name], stored["trained"][name]):
+            raise InputError(
+                f"The {name} is not the one that the run in {checkpoint} started from. "
+                f"{CHANGE_REMEDY}"
+            )

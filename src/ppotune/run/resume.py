@@ -1,0 +1,127 @@
+"""The settings with which a run goes on. Imports no torch, so the command line can read it."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from glob import iglob
+from pathlib import Path
+from typing import Any
+
+from ppotune.envs.user_code import names_function
+from ppotune.errors import InputError
+from ppotune.redaction import without_secrets
+from ppotune.run.settings import RunSettings
+from ppotune.run.settings_file import SETTINGS_FILE, read_settings, stored_values
+
+RUN_MANIFEST = "ppotune-run.json"
+PATH_SETTINGS = (
+    *("model", "value_model", "reward_model", "reward", "metric_fn"),
+    *("prompts", "eval_prompts"),
+)
+CHANGE_REMEDY = (
+    "Resume with the same, start anew in another folder, or if the change is meant, add "
+    "--allow-changed-inputs (allow_changed_inputs=True)."
+)
+# What a resumed run may set anew. The paths are judged by what they hold, once that is loaded.
+_MAY_CHANGE = {
+    *("output_dir", *PATH_SETTINGS, "reward_on_main", "trust_remote_code"),
+    *("eval_every", "keep_best", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
+    *("token_budget", "gradient_checkpointing", "optimize_device_cache", "optimize_cuda_cache"),
+    *("fast_paths", "disabled_fast_paths", "reward_batch_size", "exp_name", "task_name"),
+    *("log_with", "tracker_project_name", "tracker_kwargs", "project_kwargs"),
+}
+_OF_THE_REWARD = {
+    *("reward_label", "reward_form", "reward_truncation_side", "reward_weights"),
+    "unfinished_penalty",
+}
+
+
+def holds_run(folder: Path) -> bool:
+    """Whether the settings and the logs in a folder are a run's, and not the user's own."""
+    if (folder / RUN_MANIFEST).is_file():
+        return True
+    # Earlier versions wrote no manifest. Their settings begin alike and name every field.
+    settings = folder / SETTINGS_FILE
+    text = settings.read_bytes() if settings.is_file() else b""
+    return text.startswith(b"format_version:") and b"\ncompare_steps:" in text
+
+
+def resumed_values(given: Mapping[str, Any]) -> dict[str, Any]:
+    """What `given` goes on top of: if it resumes a run, that run's own settings."""
+    place = given.get("output_dir")
+    if not given.get("resume") or not isinstance(place, str):
+        return {}
+    folder = Path(place)
+    return _saved_values(folder) if holds_run(folder) and (folder / SETTINGS_FILE).is_file() else {}
+
+
+def _saved_values(folder: Path) -> dict[str, Any]:
+    """With the relative paths leading where they led from the run's working directory."""
+    values = read_settings(folder / SETTINGS_FILE)
+    homes = _working_directories(folder, values.get("output_dir"))
+
+    def anchored(source: Any) -> Any:
+        if isinstance(source, list):
+            return list(map(anchored, source))
+        if not isinstance(source, str):
+            return source
+        home = next((home for home in homes if paths_named(source, home)), Path.cwd())
+        return source if home == Path.cwd() else str(home / source)
+
+    values |= {name: anchored(values[name]) for name in PATH_SETTINGS if name in values}
+    if isinstance(project := values.get("project_kwargs"), dict):
+        project.update({name: anchored(project[name]) for name in project if name.endswith("_dir")})
+    return values
+
+
+def _working_directories(folder: Path, output_dir: str | None) -> list[Path]:
+    """Where a run may have been started. The first holds even if the whole project has moved."""
+    homes, parts = [], Path(output_dir or "/").parts
+    here = folder.resolve().parts
+    if len(parts) < len(here) and here[len(here) - len(parts) :] == parts:
+        homes.append(Path(*here[: len(here) - len(parts)]))
+    with suppress(OSError, ValueError, LookupError):
+        homes.append(Path(json.loads((folder / RUN_MANIFEST).read_bytes())["working_directory"]))
+    return homes
+
+
+def file_of(source: str) -> str:
+    """The path in a setting, which may be FILE.py:FUNCTION."""
+    return (source.rpartition(":")[0] or source) if names_function(source) else source
+
+
+def paths_named(source: str, home: Path = Path()) -> list[Path]:
+    """The files and folders that a setting names, by path or by pattern. A Hub name has none."""
+    name = file_of(source)
+    if (home / name).exists():
+        return [home / name]
+    # pathlib takes no absolute pattern.
+    return [home / each for each in iglob(name, root_dir=home, recursive=True)]  # noqa: PTH207
+
+
+def require_same_settings(folder: Path, settings: RunSettings) -> None:
+    saved, now = without_secrets(_saved_values(folder)), stored_values(settings)
+    # A rate that falls over the run depends on its length.
+    free = _MAY_CHANGE | ({"iterations", "steps"} if settings.schedule == "constant" else set())
+    changed = [name for name in saved if name not in free and now.get(name) != saved[name]]
+    if not (folder / RUN_MANIFEST).is_file():
+        # The checkpoints of earlier versions do not describe the inputs, so names must do.
+        names = [n for n in ("model", "value_model", "reward_model", "reward") if saved.get(n)]
+        changed += [n for n in names if now[n] and not _leads_alike(saved[n], now[n])]
+    for name in changed:
+        remedy = "Resume with the same value, or start anew in another folder."
+        if name in _OF_THE_REWARD or name in PATH_SETTINGS:
+            if settings.allow_changed_inputs:
+                continue
+            remedy = CHANGE_REMEDY
+        raise InputError(
+            f"The run in {folder} has {name}={saved[name]!r}, and this one {now.get(name)!r}. "
+            f"{remedy}"
+        )
+
+
+def _leads_alike(before: Any, now: Any) -> bool:
+    if isinstance(before, list):
+        return len(before) == len(now) and all(map(_leads_alike, before, now))
+    has_moved = Path(before).name == Path(now).name and paths_named(now) and not paths_named(before)
+    return bool(has_moved) or Path(before).resolve() == Path(now).resolve()
