@@ -17,7 +17,7 @@ from ppotune.run.settings import FOR_SCRIPTS, RunSettings
 
 SETTINGS_FILE = "settings.yaml"
 FORMAT_VERSION = 1
-_OF_ONE_CALL = ("resume", "overwrite", "progress")
+_OF_ONE_CALL = ("resume", "allow_changed_inputs", "overwrite", "progress")
 _LISTS = ("reward", "stop_sequences", "disabled_fast_paths")
 
 
@@ -63,13 +63,6 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
         raise InputError(f"{path} is in format {version}, which is unknown here. Upgrade ppotune.")
     require_known(values, _field_names(), f"{path} has")
     return values | {name: [values[name]] for name in _LISTS if isinstance(values.get(name), str)}
-
-
-def starting_values(config: str | os.PathLike[str] | None, resumed: str | None) -> dict[str, Any]:
-    """What flags or arguments go on top of: a resumed run's own settings, then a file's."""
-    saved = Path(resumed or "", SETTINGS_FILE)
-    values = read_settings(saved) if resumed and saved.is_file() else {}
-    return values | (read_settings(config) if config is not None else {})
 
 
 def build_settings(values: Mapping[str, Any]) -> RunSettings:
