@@ -5,6 +5,7 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+from ppotune import interrupts
 from ppotune.distributed.comm import Comm
 from ppotune.models.anatomy import LanguageModel, run_briefly, without_peft
 
@@ -20,6 +21,7 @@ def in_lockstep(comm: Comm, models: Sequence[LanguageModel]) -> Iterator[None]:
     def await_turn(wanted: int | None, *_: Any) -> None:
         nonlocal is_idling
         while not is_idling:
+            interrupts.raise_if_allowed()
             wishes = comm.exchange("a forward pass", wanted)
             chosen = min((wish for wish in wishes if wish is not None), default=None)
             if chosen is None or chosen == wanted:

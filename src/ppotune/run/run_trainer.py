@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
+from ppotune import interrupts
 from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import Prompt
 from ppotune.distributed.comm import Comm
@@ -46,7 +47,8 @@ class RunTrainer(PPOTrainer):
         options, own = self._options(is_training), prompts[self._comm.share(len(prompts))]
         # A process without a share samples too, since under ZeRO stage 3 the others need it to.
         queries = [self.encoder(prompt) for prompt in own or prompts[:1]]
-        drawn = self.generate(queries, return_prompt=False, **options)
+        with interrupts.allowed(at_once=not self._backend.shards_weights):
+            drawn = self.generate(queries, return_prompt=False, **options)
         if not is_training:
             self._memory.note_training()
         outputs = [response.tolist()[0 if is_causal else 1 :] for response in drawn]
@@ -63,7 +65,8 @@ class RunTrainer(PPOTrainer):
 
     def judge(self, batch: Batch) -> RewardOutput:
         """Each process judges its share, or the main one all. All get every score."""
-        reward, comm = self._plan.reward, self._comm
+        reward = self._plan.reward and interrupts.allowed()(self._plan.reward)
+        comm = self._comm
         own = batch.samples
         if not self._plan.settings.reward_on_main:
             own = own[comm.share(len(own))]
@@ -100,7 +103,7 @@ class RunTrainer(PPOTrainer):
 
     def _options(self, is_training: bool) -> dict[str, Any]:
         settings = self._plan.settings
-        own = None if is_training else self._plan.eval_generation_kwargs
+        own = None if is_training else self._plan.hooks.eval_generation_kwargs
         defaults = {
             "do_sample": True,
             "max_new_tokens": settings.max_new_tokens,
@@ -109,13 +112,10 @@ class RunTrainer(PPOTrainer):
         return defaults | (settings.generation_kwargs if own is None else own)
 
     def _after_update(self) -> bool:
-        if self._plan.counts_updates:
-            self.lr_scheduler.step()
         return self._on_update()
 
     def _advance_schedule(self, mean_score: float) -> None:
-        if not self._plan.counts_updates:
-            super()._advance_schedule(mean_score)
+        """The plan's hooks do that."""
 
 
 def _prompt_limit(plan: Plan) -> int | None:
