@@ -6,7 +6,6 @@ import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch import Tensor
 
 from ppotune.compat.trlx import translation
 from ppotune.compat.trlx.configs import TRLConfig, default_ppo_config
+from ppotune.compat.trlx.schedule import TrlxSchedule
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
@@ -86,12 +86,12 @@ def train(
     config.model.model_path = os.fspath(config.model.model_path)
     settings = translation.run_settings(config, stop_sequences or ())
     resume_from = config.train.resume_from_checkpoint
-    folder = RunFolder(Path(config.train.checkpoint_dir), best="best_checkpoint/hf_model")
+    asking = (f'train.trainer_kwargs={{"{name}": True}}' for name in ("resume", "overwrite"))
+    folder = RunFolder(Path(config.train.checkpoint_dir), "best_checkpoint/hf_model", *asking)
     if resume_from and Path(resume_from).resolve().parent == folder.path.resolve():
         settings.resume, settings.overwrite = True, False
-    remedy = 'set train.trainer_kwargs={"resume": True} or {"overwrite": True}'
     comm = Runtime(settings, trackers=[]).comm
-    comm.on_main("the start of a run", lambda: folder.check(settings, remedy))
+    comm.on_main("the start of a run", lambda: folder.check_early(settings, []))
 
     training = PromptSet.load(prompts, "prompts", RowReader())
     evaluation = training.first(config.train.batch_size)
@@ -105,7 +105,7 @@ def train(
     set_seed(settings.seed)
     policy, tokenizer = _load(config, settings)
     optimizer = named_optimizer(settings, policy)
-    method, rollouts = config.method, config.train.rollout_logging_dir
+    rollouts = config.train.rollout_logging_dir
     plan = Plan(
         settings=settings,
         policy=policy,
@@ -116,12 +116,8 @@ def train(
         metric_fn=metric_fn,
         optimizer=optimizer,
         scheduler=translation.scheduler(config, optimizer),
-        counts_updates=True,
-        eval_generation_kwargs=method.gen_kwargs | {"batch_size": method.chunk_size},
-        shape_scores=partial(translation.shaped_scores, method),
-        checkpoints_hold_models=True,
-        checkpoints_hold_state=config.train.save_optimizer,
-        resume_from=resume_from,
+        hooks=TrlxSchedule(config),
+        sources=(prompts, eval_prompts),
     )
     run = Run(plan, folder)
     try:

@@ -9,11 +9,9 @@ from importlib.util import find_spec
 from typing import Any
 from urllib.parse import urlsplit
 
-import numpy as np
 import torch
 
 from ppotune.compat.trlx.configs import PPOConfig, TrainConfig, TRLConfig, require_ppo
-from ppotune.envs.rewards import Scores
 from ppotune.errors import InputError, warn
 from ppotune.rules import COUNT, POSITIVE, one_of
 from ppotune.run.settings import RunSettings
@@ -34,6 +32,8 @@ _TORCH_DEFAULT_RATE = 1e-3
 _FROM_TRAINER_KWARGS = (
     "overwrite",
     "resume",
+    "allow_changed_inputs",
+    "checkpoint_minutes",
     "progress",
     "keep_checkpoints",
     "token_budget",
@@ -178,16 +178,3 @@ def scheduler(config: TRLConfig, optimizer: torch.optim.Optimizer) -> Any:
         return _SCHEDULERS[config.scheduler.name.lower()](optimizer, **config.scheduler.kwargs)
     except (TypeError, ValueError) as refusal:
         raise InputError(f"scheduler.kwargs were refused: {refusal}") from refusal
-
-
-def shaped_scores(method: PPOConfig, scores: list[Scores], memory: dict[str, Any]) -> list[Scores]:
-    """Clip, then divide by the reference deviation. The trainer divides by the running one."""
-    if limit := method.cliprange_reward:
-        scores = [row.clip(-limit, limit) for row in scores]
-    if method.scale_reward != "ref":
-        return scores
-    if "ref_std" not in memory:
-        totals = [row.sum() for row in scores]
-        measured = float(np.std(totals, ddof=1)) if len(totals) > 1 else 0.0
-        memory["ref_std"] = method.ref_std or (measured if measured > 1e-8 else 1.0)
-    return [row / memory["ref_std"] for row in scores]
