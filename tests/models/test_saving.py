@@ -6,12 +6,13 @@ from pathlib import Path
 import pytest
 import tiny
 import torch
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
 from runs import contents
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from ppotune import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from ppotune.errors import PPOWarning
+from ppotune.models.saving import saved_parameters
 
 Causal = AutoModelForCausalLMWithValueHead
 RECORDED = Path(__file__).parents[1] / "recorded"
@@ -173,6 +174,14 @@ def test_an_adapter_that_is_saved_beside_its_base_leaves_that_there(tmp_path):
     for _ in range(2):
         model.save_pretrained(tmp_path)
     assert tiny.outputs(Causal.from_pretrained(tmp_path)).allclose(tiny.outputs(model), atol=1e-5)
+
+
+@pytest.mark.parametrize("bias", ["all", "lora_only"])
+def test_all_that_an_adapter_saves_is_gathered_for_it(bias):
+    model = tiny.policy(peft_config=tiny.lora(bias=bias)).requires_grad_(False)
+    saved = get_peft_model_state_dict(model.pretrained_model, save_embedding_layers=False)
+    gathered = {parameter.data_ptr() for parameter in saved_parameters(model)}
+    assert [name for name, weight in saved.items() if weight.data_ptr() not in gathered] == []
 
 
 def test_an_adapter_keeps_embeddings_that_were_resized(model_folder, tmp_path):

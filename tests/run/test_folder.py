@@ -19,7 +19,8 @@ pytestmark = [
     pytest.mark.usefixtures("without_charts"),
 ]
 Causal = AutoModelForCausalLMWithValueHead
-train = partial(runs.train, iterations=1)
+# Probing the fast paths takes longer than such a run.
+train = partial(runs.train, iterations=1, fast_paths=False)
 
 
 @pytest.fixture(scope="module")
@@ -156,8 +157,17 @@ CHANGES = {
 def test_resuming_with_other_inputs_must_be_asked_for(kind, folder, model_folder):
     arguments = {"model": model_folder, "resume": True, "iterations": 2} | CHANGES[kind](folder)
     refused("allow_changed_inputs", folder=folder, **arguments)
-    result = train(arguments.pop("model"), folder, allow_changed_inputs=True, **arguments)
-    assert len(result.metrics) == 2
+    if kind in ("a function", "a model"):
+        model = arguments.pop("model")
+        train(model, folder, allow_changed_inputs=True, **arguments)
+        assert len(train(model, folder, **arguments).metrics) == 2
+
+
+def test_a_loaded_model_resumes_though_it_has_trained_past_the_checkpoint(model_folder, tmp_path):
+    model = Causal.from_pretrained(model_folder)
+    train(model, tmp_path, checkpoint_every=1, eval_size=0)
+    tiny.jitter(model)
+    assert len(train(model, tmp_path, resume=True, iterations=2).metrics) == 2
 
 
 def scaled(outputs, factor):

@@ -5,7 +5,7 @@ from itertools import product
 import tyro
 
 import ppotune
-from ppotune.cli.train import engine
+from ppotune.cli.train import load_runner
 from ppotune.run.settings import RunSettings
 
 _MODEL = "distilbert/distilgpt2"
@@ -70,7 +70,7 @@ def demo(output_dir: str = "ppotune-demo", iterations: int = 30, overwrite: bool
         init_kl_coef=0.04,
         lam=1.0,
     )
-    run = engine()
+    run = load_runner()
     judge = ppotune.RewardModel(_JUDGE, "POSITIVE", form="log_odds")
 
     def share_positive(samples: list[str]) -> dict[str, list[bool]]:

@@ -86,7 +86,7 @@ def _unescaped(text: str) -> str:
 def main(arguments: list[str]) -> None:
     settings = parse(arguments)
     _check_names(settings)
-    engine()(settings)
+    load_runner()(settings)
 
 
 def _check_names(settings: RunSettings) -> None:
@@ -99,7 +99,7 @@ def _check_names(settings: RunSettings) -> None:
         file_and_name(reference)
 
 
-def engine() -> Callable[..., Any]:
+def load_runner() -> Callable[..., Any]:
     """What runs settings. Importing it takes seconds, so that waits until the flags are right."""
     from transformers.utils import logging
 

@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict, dataclass, field, fields
+from functools import partial
 from pathlib import Path
 
 from ppotune.errors import InputError, warn
@@ -106,22 +107,21 @@ class Checkpoints:
 
     def _load(self, checkpoint: Path, fresh: Progress) -> Progress:
         stored = self._trainer.load_checkpoint(state_of(checkpoint))
-        progress = Progress(
-            **{f.name: stored[f.name] for f in fields(Progress) if f.name in stored}
-        )
+        own = stored.keys() & {each.name for each in fields(Progress)}
+        progress = Progress(**{name: stored[name] for name in own})
         self._plan.hooks.load_state_dict(stored)
         if progress.prompts_checksum != fresh.prompts_checksum:
             raise InputError(
                 f"The prompts are not those of the run in {checkpoint}. Resume with the same ones, "
                 "or start anew in another folder."
             )
-        if self._comm.on_main(
-            "resuming", lambda: self._has_new_reward(progress, fresh, checkpoint)
-        ):
+        compare = partial(self._has_new_reward, progress, fresh, checkpoint)
+        if self._comm.on_main("resuming", compare):
             # Scores of the old reward say nothing about which model is best under the new one.
             progress.best_reward = None
-        # The models stay those that the run started from.
-        progress.inputs = fresh.inputs | progress.inputs | {"reward": fresh.inputs["reward"]}
+        # A model that has been trained in place must not pass for the one that the run began with.
+        began_with = {} if self._settings.allow_changed_inputs else progress.inputs
+        progress.inputs = fresh.inputs | began_with | {"reward": fresh.inputs["reward"]}
         if checkpoint.resolve().parent != self._folder.path.resolve():
             progress.spare_at = None
         return progress

@@ -80,8 +80,8 @@ class RunFolder:
         elif ours and not settings.overwrite:
             if settings.resume:
                 raise InputError(
-                    f"{self.path} holds {ours[0].relative_to(self.path)}, but no run to resume. "
-                    f"Choose another folder, or to replace that, set {self._overwrite}."
+                    f"{self.path} already holds {ours[0].relative_to(self.path)}, but no run to "
+                    f"resume. Choose another folder, or to replace that, set {self._overwrite}."
                 )
             raise InputError(
                 f"{self.path} already holds a run or a model: it has "

@@ -78,20 +78,25 @@ def _holds_adapter(folder: Path, model: PeftModel) -> bool:
 
 def identity(plan: Plan) -> Identity:
     rewards = [_reward_identity(part) for part in plan.reward.parts] if plan.reward else []
-    return model_identity(plan) | {"reward": rewards}
+    loaded = {n: _name_of(m) for n, m in _models(plan).items() if not getattr(plan.settings, n)}
+    return model_identity(plan) | {"loaded_from": loaded, "reward": rewards}
 
 
 def model_identity(plan: Plan) -> Identity:
     """Heads and adapters are left out, since they may start at random."""
+    return {name: _body_checksum(model) for name, model in _models(plan).items()}
+
+
+def _models(plan: Plan) -> dict[str, nn.Module]:
     models = {"model": plan.policy, "value_model": plan.value_model}
-    return {name: _body_checksum(m) for name, m in models.items() if isinstance(m, nn.Module)}
+    return {name: model for name, model in models.items() if isinstance(model, nn.Module)}
 
 
 def _body_checksum(model: nn.Module) -> int:
     inner = language_model(model)
     is_adapted = isinstance(inner, PeftModel)
-    parameters = getattr(inner, "base_model", inner).parameters()
-    return _weights_checksum(p for p in parameters if not (is_adapted and p.requires_grad))
+    body: Any = getattr(inner, "base_model", inner)
+    return _weights_checksum(p for p in body.parameters() if not (is_adapted and p.requires_grad))
 
 
 def _weights_checksum(parameters: Iterable[nn.Parameter]) -> int:
@@ -163,9 +168,11 @@ def require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> No
             f"The reward is not that of the run in {checkpoint} ({names}): a name, a weight, a "
             f"function's code or a classifier differs. {CHANGE_REMEDY}"
         )
-    for name in ("model", "value_model"):
+    for name, trained in stored.get("trained", {}).items():
         # In a notebook, the model that is passed again has been trained in place.
-        if name in stored and now.get(name) not in (stored[name], stored["trained"][name]):
+        origin = now["loaded_from"].get(name)
+        has_same_origin = origin and origin == stored["loaded_from"].get(name)
+        if now.get(name) not in (stored[name], trained) and not has_same_origin:
             raise InputError(
                 f"The {name} is not the one that the run in {checkpoint} started from. "
                 f"{CHANGE_REMEDY}"

@@ -216,7 +216,7 @@ class Run:
                 self._checkpoints.write(self.progress, self.position)
                 is_saved = self.plan.hooks.writes_checkpoints
                 self.save_model(self.folder.path)
-            except OSError as failure:
+            except (OSError, InputError) as failure:
                 trouble = failure
         if is_saved:
             stop.add_note(

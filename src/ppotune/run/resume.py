@@ -40,10 +40,10 @@ def holds_run(folder: Path) -> bool:
     """Whether the settings and the logs in a folder are a run's, and not the user's own."""
     if (folder / RUN_MANIFEST).is_file():
         return True
-    # Earlier versions wrote no manifest. Their settings begin alike and name every field.
+    # Earlier versions wrote no manifest. Their settings have a version and name every field.
     settings = folder / SETTINGS_FILE
     text = settings.read_bytes() if settings.is_file() else b""
-    return text.startswith(b"format_version:") and b"\ncompare_steps:" in text
+    return b"format_version:" in text and b"compare_steps:" in text
 
 
 def resumed_values(given: Mapping[str, Any]) -> dict[str, Any]:

@@ -126,7 +126,7 @@ class _Run:
     """Iterations over which the learning rate first rises."""
 
     checkpoint_every: Count | None = None
-    """Iterations between checkpoints. Unset: only when the run is stopped."""
+    """Iterations between the checkpoints that are kept. Unset: only when the run is stopped."""
     checkpoint_minutes: Weight | None = None
     """Minutes between the checkpoints that guard against a crash, of which each replaces the last.
     0 turns them off. Unset: 5, or more where they would take over a tenth of the time."""
