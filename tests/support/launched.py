@@ -19,6 +19,8 @@ import pytest
 import runs
 import tiny
 import torch
+from peft import get_peft_model_state_dict
+from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, pipeline
 
 import ppotune
@@ -305,6 +307,52 @@ def whole_run(folder):
         runs.assert_same_run(folder / "whole", folder / other)
     texts = [text for text in runs.log(folder / "whole", "samples") if text["stage"] == "train"]
     assert len({text["prompt"] for text in texts[:8]}) == 8
+
+
+def adapter_with_biases(folder):
+    model = tiny.policy(peft_config=tiny.lora(bias="all", init_lora_weights=False))
+    expected = {
+        name: w.clone()
+        for name, w in get_peft_model_state_dict(
+            model.pretrained_model, save_embedding_layers=False
+        ).items()
+    }
+    ppo = tiny.trainer(model)
+    ppo.save_pretrained(folder)
+    ppo.accelerator.wait_for_everyone()
+    saved = load_file(folder / "adapter_model.safetensors")
+    assert [name for name, weight in expected.items() if not saved[name].equal(weight)] == []
+
+
+def signal_in_sampling(folder):
+    stopped_in("sampling", folder)
+
+
+def signal_in_a_reward(folder):
+    stopped_in("reward", folder)
+
+
+def stopped_in(stage, folder):
+    """A signal to one rank ends that stage of the second iteration, and all ranks save."""
+    model, rewarded, late = tiny.language_model("llama"), [], []
+
+    def interrupt(place):
+        if RANK and place == stage and rewarded and runs.log(folder):
+            signal.raise_signal(signal.SIGTERM)
+            late.append(place)
+
+    def high_words(outputs):
+        interrupt("reward")
+        rewarded.append(True)
+        return runs.high_words(outputs)
+
+    model.get_input_embeddings().register_forward_pre_hook(lambda *_: interrupt("sampling"))
+    options = {"eval_size": 0, "generation_kwargs": {"eos_token_id": -1}}
+    with pytest.raises(SystemExit):
+        runs.train(model, folder, high_words, tokenizer=tiny.tokenizer(), **options)
+    # Sharded ranks finish the forward pass that they are in.
+    assert len(late) <= (stage == "sampling")
+    assert (folder / "checkpoint_1/state/checkpoint.json").is_file()
 
 
 def trlx_script(folder):
