@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from ppotune import interrupts
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.envs.rewards import RewardOutput, guarded
@@ -18,41 +19,42 @@ from ppotune.training.state import random_states, set_random_states
 
 
 def evaluate(plan: Plan, trainer: RunTrainer, prompts: PromptSet) -> tuple[Record, list[Record]]:
-    """Figures and texts. Each evaluation uses the same random numbers, and training's stay put."""
+    """Metrics and texts. Each evaluation uses the same random numbers, and training's stay put."""
     states = random_states()
     try:
         set_seed(trainer.comm.own_seed(plan.settings.seed))
         rows = [prompts[index] for index in range(len(prompts))]
         batch = trainer.sample(rows, prompts.columns | plan.prompts.columns, is_training=False)
-        judgement = trainer.judge(batch)
+        rewards = trainer.judge(batch)
         metrics = trainer.comm.on_main("metric_fn", lambda: _metrics(plan, batch))
     finally:
         set_random_states(states)
-    return reward_figures(batch, judgement) | metrics, text_records(batch, judgement)
+    return reward_metrics(batch, rewards) | metrics, text_records(batch, rewards)
 
 
-def reward_figures(batch: Batch, judgement: RewardOutput) -> Record:
+def reward_metrics(batch: Batch, rewards: RewardOutput) -> Record:
     return {
-        "reward": fmean(judgement.totals),
-        "reward_std": pstdev(judgement.totals),
-        **{f"reward/{name}": fmean(scores) for name, scores in judgement.parts.items()},
+        "reward": fmean(rewards.totals),
+        "reward_std": pstdev(rewards.totals),
+        **{f"reward/{name}": fmean(scores) for name, scores in rewards.parts.items()},
         "reply_tokens": fmean(len(sample.output_ids) for sample in batch.samples),
         "unfinished": fmean(not sample.finished for sample in batch.samples),
     }
 
 
-def text_records(batch: Batch, judgement: RewardOutput) -> list[Record]:
+def text_records(batch: Batch, rewards: RewardOutput) -> list[Record]:
     stage = "train" if batch.is_training else "eval"
     return [
         {"stage": stage, "prompt": sample.prompt, "reply": sample.output, "reward": reward}
-        for sample, reward in zip(batch.samples, judgement.totals, strict=True)
+        for sample, reward in zip(batch.samples, rewards.totals, strict=True)
     ]
 
 
 def _metrics(plan: Plan, batch: Batch) -> Record:
     if (function := plan.metric_fn) is None:
         return {}
-    result = guarded("metric_fn", lambda each: each.call(function), batch)
+    with interrupts.allowed():
+        result = guarded("metric_fn", lambda each: each.call(function), batch)
     if not isinstance(result, Mapping):
         raise InputError(f"metric_fn returned a {type(result).__name__}. Return {{name: values}}.")
     return {f"metrics/{name}": _mean(name, values) for name, values in result.items()}

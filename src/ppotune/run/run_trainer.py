@@ -6,6 +6,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
+from ppotune import interrupts
 from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import Prompt
 from ppotune.envs.rewards import RewardOutput, Scores
@@ -58,14 +59,16 @@ class RunTrainer:
         return Batch(samples, columns, self._plan.tokenizer, is_training, "" if is_causal else " ")
 
     def _draw(self, prompts: Sequence[Prompt], options: dict[str, Any]) -> list[Trajectory]:
-        with self.engine.sharing_sampling_failures():
+        at_once = not self.engine.backend.shards_weights
+        with self.engine.sharing_sampling_failures(), interrupts.allowed(at_once=at_once):
             queries = self._checker.queries([self.encoder(prompt) for prompt in prompts])
             params = self._checker.sampling_params(options)
             return self.engine.sample(self._checker.requests(queries, params), params)
 
     def judge(self, batch: Batch) -> RewardOutput:
         """Each process judges its share, or the main one all. All get every score."""
-        reward, comm = self._plan.reward, self.comm
+        reward = self._plan.reward and interrupts.allowed()(self._plan.reward)
+        comm = self.comm
         own = batch.samples
         if not self._plan.settings.reward_on_main:
             own = own[comm.share(len(own))]
@@ -86,12 +89,7 @@ class RunTrainer:
         # By place, since rows with equal prompts may differ in the columns that the reward reads.
         groups = [row // size for row in range(len(scores))[own]]
         numbers = [each.tolist() for each in scores[own]]
-        metrics = self.engine.train_on(
-            trajectories, numbers, groups, after_update=self._after_update
-        )
-        if not self._plan.counts_updates:
-            self.engine.advance_schedule()
-        return metrics
+        return self.engine.train_on(trajectories, numbers, groups, after_update=self._on_update)
 
     def track(self, figures: Metrics, texts: list[Record]) -> None:
         table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
@@ -111,18 +109,13 @@ class RunTrainer:
 
     def _options(self, is_training: bool) -> dict[str, Any]:
         settings = self._plan.settings
-        own = None if is_training else self._plan.eval_generation_kwargs
+        own = None if is_training else self._plan.hooks.eval_generation_kwargs
         defaults = {
             "do_sample": True,
             "max_new_tokens": settings.max_new_tokens,
             "stop_strings": settings.stop_sequences,
         }
         return defaults | (settings.generation_kwargs if own is None else own)
-
-    def _after_update(self) -> bool:
-        if self._plan.counts_updates:
-            self.engine.advance_schedule()
-        return self._on_update()
 
 
 def _prompt_limit(plan: Plan) -> int | None:

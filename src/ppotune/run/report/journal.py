@@ -4,10 +4,10 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ppotune.run.display import Display
 from ppotune.run.folder import EVALUATIONS, METRICS, REPORT_FILE, SAMPLES, Record, RunFolder
-from ppotune.run.history import History
-from ppotune.run.report import render_report
+from ppotune.run.report.history import History
+from ppotune.run.report.page import render_report
+from ppotune.run.report.terminal import Display
 from ppotune.run.settings import RunSettings
 
 _SECONDS_BETWEEN_REPORTS = 30
@@ -26,10 +26,10 @@ class Journal:
         self.history, self.has_begun = history, True
 
     @contextmanager
-    def open(self, count: int) -> Iterator[None]:
-        """Show the run from `count` on. Once it has begun, the report is written at any end."""
+    def open(self, position: int) -> Iterator[None]:
+        """Show the run from `position` on. Once it has begun, the report is written at any end."""
         try:
-            with self._display.live(count):
+            with self._display.live(position):
                 yield
         except BaseException:
             # A full disk must not hide the error that it caused.
@@ -39,24 +39,29 @@ class Journal:
         self._write_report("Finished")
         self._display.summary(self.history, self._settings, self._folder.path / REPORT_FILE)
 
-    def iteration(self, stamp: Record, figures: Record, texts: list[Record], count: int) -> None:
-        self._record(METRICS, self.history.metrics, stamp, figures, texts)
-        self._display.iteration(count, self.history.metrics[-1])
+    def log_iteration(self, stamp: Record, metrics: Record, texts: list[Record]) -> None:
+        self._record(METRICS, self.history.metrics, stamp, metrics, texts)
+
+    def log_evaluation(self, stamp: Record, metrics: Record, texts: list[Record]) -> None:
+        self._record(EVALUATIONS, self.history.evaluations, stamp, metrics, texts)
+
+    def show_iteration(self, position: int) -> None:
+        """Apart from logging, since a terminal that has gone must not cost the iteration."""
+        self._display.iteration(position, self.history.metrics[-1])
         if time.monotonic() - self._reported_at > _SECONDS_BETWEEN_REPORTS:
             self._write_report("Running")
 
-    def evaluation(self, stamp: Record, figures: Record, texts: list[Record], count: int) -> None:
-        self._record(EVALUATIONS, self.history.evaluations, stamp, figures, texts)
-        self._display.evaluation(count, self.history.evaluations[-1])
+    def show_evaluation(self, position: int) -> None:
+        self._display.evaluation(position, self.history.evaluations[-1])
 
     def _record(
-        self, log: str, records: list[Record], stamp: Record, figures: Record, texts: list[Record]
+        self, log: str, records: list[Record], stamp: Record, metrics: Record, texts: list[Record]
     ) -> None:
         texts = [stamp | text for text in texts]
         if self._writes:
             self._folder.append(SAMPLES, texts)
-            self._folder.append(log, [stamp | figures])
-        records.append(stamp | figures)
+            self._folder.append(log, [stamp | metrics])
+        records.append(stamp | metrics)
         self.history.add_texts(texts)
 
     def _write_report(self, status: str) -> None:

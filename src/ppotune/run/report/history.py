@@ -1,0 +1,95 @@
+"""What a run has logged so far, and whether that looks healthy."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from ppotune.run.folder import EVALUATIONS, METRICS, SAMPLES, Record, RunFolder
+from ppotune.run.settings import RunSettings
+
+_WINDOW = 5
+_RUNAWAY_KL_PER_TOKEN = 1.0
+_COLLAPSED_ENTROPY_SHARE = 0.2
+
+
+@dataclass
+class History:
+    metrics: list[Record] = field(default_factory=list)
+    evaluations: list[Record] = field(default_factory=list)
+    _first_texts: list[Record] = field(default_factory=list)
+    _last_texts: list[Record] = field(default_factory=list)
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "History":
+        history = cls(list(folder.read(METRICS)), list(folder.read(EVALUATIONS)))
+        history.add_texts(folder.read(SAMPLES))
+        return history
+
+    def add_texts(self, texts: Iterable[Record]) -> None:
+        """Only the first evaluation's and the latest's are kept."""
+        for text in texts:
+            if text["stage"] != "eval":
+                continue
+            if text["updates"] == 0:
+                self._first_texts.append(text)
+            elif self._last_texts and self._last_texts[0]["updates"] == text["updates"]:
+                self._last_texts.append(text)
+            else:
+                self._last_texts = [text]
+
+    def before_and_after(self, most: int) -> list[tuple[Record, Record]]:
+        """Responses to the same prompts, spread evenly over the evaluation set."""
+        both = zip(self._first_texts, self._last_texts, strict=False)
+        pairs = [pair for pair in both if pair[0]["prompt"] == pair[1]["prompt"]]
+        count = min(most, len(pairs))
+        return [pairs[i * len(pairs) // count] for i in range(count)]
+
+    def series(self, name: str) -> list[float]:
+        return [math.nan if (value := r.get(name)) is None else value for r in self.metrics]
+
+
+def diagnose(history: History, settings: RunSettings) -> list[str]:
+    """What looks wrong in the means of the last few iterations, and which setting to try."""
+    if not history.metrics:
+        return []
+
+    def recent(name: str) -> float:
+        return fmean(list(filter(math.isfinite, history.series(name)[-_WINDOW:])) or [math.nan])
+
+    kl, findings = recent("objective/kl"), []
+    entropy, first_entropy = recent("ppo/policy/entropy"), history.series("ppo/policy/entropy")[0]
+    watched = ("objective/kl", "ppo/policy/entropy")
+    if not all(math.isfinite(x) for name in watched for x in history.series(name)[-_WINDOW:]):
+        findings.append(
+            "KL or entropy is not a finite number, so the model may have diverged. Lower "
+            "learning_rate, set max_grad_norm, or train in bf16 or fp32 instead of fp16."
+        )
+    if kl < -0.5:
+        findings.append(
+            f"KL is negative ({kl:.2f}), so its penalty rewards drift. Responses are not drawn "
+            "from the model's own distribution: take top_k, top_p, min_new_tokens and the like "
+            "out of generation_kwargs."
+        )
+    if kl > max(3 * settings.target, _RUNAWAY_KL_PER_TOKEN * recent("reply_tokens")):
+        findings.append(
+            f"KL is running away ({kl:.1f}, for a target of {settings.target:g}): the model is "
+            "leaving its language behind. Raise init_kl_coef or lower learning_rate."
+        )
+    if entropy < _COLLAPSED_ENTROPY_SHARE * first_entropy:
+        findings.append(
+            f"Entropy is collapsing (from {first_entropy:.2f} to {entropy:.2f}): the model gives "
+            "nearly the same response every time. Raise init_kl_coef or lower learning_rate."
+        )
+    if settings.batch_size > 1 and recent("reward_std") < 1e-9:
+        findings.append(
+            "All rewards in a batch are equal, so there is nothing to learn from. Give partial "
+            "credit in the reward, or raise batch_size or temperature to find better responses."
+        )
+    if recent("unfinished") > 0.5:
+        findings.append(
+            f"Most responses ({recent('unfinished'):.0%}) are cut off at {settings.max_new_tokens} "
+            "tokens. If they should end by themselves, raise max_new_tokens, or set "
+            "stop_sequences or unfinished_penalty."
+        )
+    return findings
