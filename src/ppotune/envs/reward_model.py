@@ -27,7 +27,7 @@ from ppotune.types import Tokens
 
 
 class RewardModel:
-    """Scores each prompt with its reply, using the classifier's own tokenizer.
+    """Scores each prompt with its response, using the classifier's own tokenizer.
 
     A model with one output gives that number. One with several judges by `label`.
 
@@ -37,7 +37,7 @@ class RewardModel:
         form: The label's "probability", or its "log_odds", which still tell good from better.
         tokenizer: Needed with a loaded model.
         batch_size: Texts to read at once.
-        truncation_side: Where an over-long text is cut. The left keeps the reply.
+        truncation_side: Where an over-long text is cut. The left keeps the response.
         max_length: The most tokens to read. By default, what the model allows.
         **options: For `from_pretrained`.
     """
@@ -76,7 +76,7 @@ class RewardModel:
         self._batch_size = 1 if self._pad_id is None else batch_size
 
     def __call__(self, samples: Sequence[str | Messages]) -> list[float]:
-        """Score whole texts, or chats that end with the reply."""
+        """Score whole texts, or chats that end with the response."""
         rows = [self._encode(sample) for sample in samples]
         order = sorted(range(len(rows)), key=lambda row: len(rows[row]))
         scores: dict[int, float] = {}
@@ -88,8 +88,8 @@ class RewardModel:
     def judge(self, batch: Batch) -> list[float]:
         def whole(sample: Sample) -> str | Messages:
             if isinstance(sample.source.content, str) or not self._tokenizer.chat_template:
-                return sample.prompt + batch.joint + sample.output
-            return [*sample.source.content, {"role": "assistant", "content": sample.output}]
+                return sample.prompt + batch.joint + sample.response
+            return [*sample.source.content, {"role": "assistant", "content": sample.response}]
 
         return self([whole(sample) for sample in batch.samples])
 

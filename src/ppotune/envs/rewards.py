@@ -17,7 +17,7 @@ from ppotune.run.settings import RunSettings
 from ppotune.training.inputs import checked_score
 
 Scores = np.ndarray[Any, Any]
-"""A sample's score at each of its output's tokens."""
+"""A sample's score at each of its response's tokens."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +74,7 @@ class Reward:
         return cls(parts, settings.unfinished_penalty)
 
     def __call__(self, batch: Batch) -> RewardOutput:
-        scores = [np.zeros(len(sample.output_ids)) for sample in batch.samples]
+        scores = [np.zeros(len(sample.response_ids)) for sample in batch.samples]
         totals = {}
         for part in self.parts:
             own = self._scores(part, batch)
@@ -98,16 +98,16 @@ class Reward:
 
     def _by_token(self, part: _Part, score: Any, sample: Sample) -> Scores:
         numbers = checked_score(score, f"The reward {part.name}'s score for {_quoted(sample)}")
-        scores = np.zeros(len(sample.output_ids))
+        scores = np.zeros(len(sample.response_ids))
         if len(numbers) == 1:
             scores[-1] = numbers[0]
             return scores
         if len(numbers) != len(scores):
             self.notices.warn(
                 "token count",
-                f"The reward {part.name} gave {len(numbers)} scores for a reply of {len(scores)} "
-                "tokens. They are laid on from the first, and any excess goes to the last. For an "
-                "exact fit, score the argument output_ids.",
+                f"The reward {part.name} gave {len(numbers)} scores for a response of "
+                f"{len(scores)} tokens. They are laid on from the first, and any excess goes to "
+                "the last. For an exact fit, score the argument output_ids.",
             )
         np.add.at(scores, np.arange(len(numbers)).clip(max=len(scores) - 1), numbers)
         return scores
@@ -133,7 +133,7 @@ def _fails_alike(judge: Callable[[Batch], Any], batch: Batch, failure: Exception
 
 
 def _quoted(sample: Sample) -> str:
-    return f"the prompt {sample.prompt[-300:]!r} with the reply {sample.output[:300]!r}"
+    return f"the prompt {sample.prompt[-300:]!r} with the response {sample.response[:300]!r}"
 
 
 def _entries(given: Any) -> list[tuple[str | None, Any, float]]:

@@ -1,4 +1,4 @@
-"""Sampled replies, as ids for training and as texts for the reward."""
+"""Sampled responses, as ids for training and as texts for the reward."""
 
 import inspect
 from collections.abc import Callable, Collection, Sequence
@@ -15,10 +15,10 @@ OFFERED = ("samples", "prompts", "outputs", "output_ids", "tokenizer")
 class Sample:
     source: Prompt
     prompt_ids: list[int]
-    output_ids: list[int]
+    response_ids: list[int]
     """As they were drawn. Training uses these, never the text encoded again."""
     prompt: str
-    output: str
+    response: str
     """Without special tokens, and cut before any stop sequence."""
     finished: bool
     """Whether it ended by itself, and not at the length limit."""
@@ -31,12 +31,12 @@ class Batch:
     tokenizer: Any
     is_training: bool
     joint: str = ""
-    """What stands between a prompt and its output when they are joined."""
+    """What stands between a prompt and its response when they are joined."""
 
     def arguments(self) -> dict[str, Any]:
         """All that a reward or metric function may ask for, by keyword."""
         ending = (self.tokenizer.eos_token or "") if self.is_training else ""
-        outputs = [sample.output + ending * sample.finished for sample in self.samples]
+        outputs = [sample.response + ending * sample.finished for sample in self.samples]
         prompts = [sample.prompt for sample in self.samples]
         columns = {
             c: [sample.source.columns.get(c) for sample in self.samples] for c in self.columns
@@ -45,7 +45,7 @@ class Batch:
             "samples": [self.joint.join(pair) for pair in zip(prompts, outputs, strict=True)],
             "prompts": prompts,
             "outputs": outputs,
-            "output_ids": [list(sample.output_ids) for sample in self.samples],
+            "output_ids": [list(sample.response_ids) for sample in self.samples],
             "tokenizer": self.tokenizer,
         }
 
@@ -77,7 +77,7 @@ def check_signature(function: Callable[..., Any], name: str, columns: Collection
 def decoded_sample(
     source: Prompt,
     prompt_ids: list[int],
-    output_ids: list[int],
+    response_ids: list[int],
     tokenizer: Any,
     stop_sequences: Sequence[str],
     *,
@@ -89,9 +89,11 @@ def decoded_sample(
             tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
 
-    prompt, whole = decode(prompt_ids), decode(prompt_ids + output_ids)
-    # Decoded alone, an output would lose the space that it begins with under some tokenizers.
+    prompt, whole = decode(prompt_ids), decode(prompt_ids + response_ids)
+    # Decoded alone, a response would lose the space that it begins with under some tokenizers.
     continues = is_causal and whole.startswith(prompt)
-    output = whole[len(prompt) :] if continues else decode(output_ids)
-    end = min((output.index(stop) for stop in stop_sequences if stop in output), default=None)
-    return Sample(source, prompt_ids, output_ids, prompt, output[:end], ended or end is not None)
+    response = whole[len(prompt) :] if continues else decode(response_ids)
+    end = min((response.index(stop) for stop in stop_sequences if stop in response), default=None)
+    return Sample(
+        source, prompt_ids, response_ids, prompt, response[:end], ended or end is not None
+    )

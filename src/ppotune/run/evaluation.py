@@ -36,7 +36,7 @@ def reward_figures(batch: Batch, judgement: RewardOutput) -> Record:
         "reward": fmean(judgement.totals),
         "reward_std": pstdev(judgement.totals),
         **{f"reward/{name}": fmean(scores) for name, scores in judgement.parts.items()},
-        "reply_tokens": fmean(len(sample.output_ids) for sample in batch.samples),
+        "reply_tokens": fmean(len(sample.response_ids) for sample in batch.samples),
         "unfinished": fmean(not sample.finished for sample in batch.samples),
     }
 
@@ -44,7 +44,7 @@ def reward_figures(batch: Batch, judgement: RewardOutput) -> Record:
 def text_records(batch: Batch, judgement: RewardOutput) -> list[Record]:
     stage = "train" if batch.is_training else "eval"
     return [
-        {"stage": stage, "prompt": sample.prompt, "reply": sample.output, "reward": reward}
+        {"stage": stage, "prompt": sample.prompt, "reply": sample.response, "reward": reward}
         for sample, reward in zip(batch.samples, judgement.totals, strict=True)
     ]
 

@@ -124,7 +124,7 @@ class Run:
             )
             ended = time.perf_counter()
             progress.iterations += 1
-            tokens = sum(len(sample.output_ids) for sample in batch.samples)
+            tokens = sum(len(sample.response_ids) for sample in batch.samples)
             figures = reward_figures(batch, judgement) | {
                 "tokens_per_second": tokens / (ended - started),
                 "time/sample": sampled - started,

@@ -85,7 +85,7 @@ class RunTrainer(PPOTrainer):
         lead = [] if start is None else [start]
         own = self._comm.share(len(scores))
         queries = [sample.prompt_ids for sample in batch.samples[own]]
-        responses = [lead + sample.output_ids for sample in batch.samples[own]]
+        responses = [lead + sample.response_ids for sample in batch.samples[own]]
         # Rows with equal prompts may differ in the columns that the reward reads.
         groups = [row // self._plan.settings.group_size for row in range(len(queries))]
         is_grouped = self.config.compares_in_groups
