@@ -1,8 +1,8 @@
 """Rewards: functions and classifiers, their weighted sum, and the checks on what they return."""
 
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +13,29 @@ from ppotune.envs.samples import Batch, Sample, check_signature
 from ppotune.envs.user_code import described, load_function, names_function
 from ppotune.errors import InputError, Notices
 from ppotune.rules import FINITE
-from ppotune.run.settings import RunSettings
 from ppotune.training.inputs import checked_score
 
 Scores = np.ndarray[Any, Any]
 """A sample's score at each of its response's tokens."""
+
+
+@dataclass(frozen=True)
+class RewardSettings:
+    """The settings that rewards read. `ppotune train --help` describes them."""
+
+    reward: Sequence[str]
+    reward_weights: Sequence[float]
+    reward_model: str | None
+    reward_label: str | None
+    reward_form: str
+    reward_batch_size: int
+    reward_truncation_side: str
+    unfinished_penalty: float
+    trust_remote_code: bool
+
+    @classmethod
+    def of(cls, settings: object) -> "RewardSettings":
+        return cls(**{each.name: getattr(settings, each.name) for each in fields(cls)})
 
 
 @dataclass(frozen=True)
@@ -50,7 +68,7 @@ class Reward:
     notices: Notices = field(default_factory=Notices)
 
     @classmethod
-    def build(cls, given: Any, settings: RunSettings, columns: Collection[str]) -> "Reward":
+    def build(cls, given: Any, settings: RewardSettings, columns: Collection[str]) -> "Reward":
         """From the `reward` argument of `train`, and the rewards that the settings name."""
         entries = _entries(given) + [(None, source, 1.0) for source in settings.reward]
         if settings.reward_model is not None:
@@ -157,7 +175,7 @@ def _weighted(entry: Any) -> tuple[Any, float]:
 
 
 def _resolve(
-    source: Any, settings: RunSettings, columns: Collection[str]
+    source: Any, settings: RewardSettings, columns: Collection[str]
 ) -> tuple[str, Callable[[Batch], Any]]:
     if isinstance(source, str) and (names_function(source) or source in settings.reward):
         source = load_function(source)

@@ -19,7 +19,7 @@ from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
 from ppotune.distributed.runtime import Runtime
-from ppotune.envs.rewards import Reward
+from ppotune.envs.rewards import Reward, RewardSettings
 from ppotune.envs.samples import check_signature
 from ppotune.errors import InputError
 from ppotune.models.anatomy import evaluating
@@ -100,7 +100,9 @@ def train(
     if metric_fn is not None and comm.is_main:
         check_signature(metric_fn, "metric_fn", training.columns | evaluation.columns)
     # On the other processes, scripts pass any true value in the function's place.
-    reward = Reward.build(reward_fn, settings, training.columns) if comm.is_main else None
+    reward = None
+    if comm.is_main:
+        reward = Reward.build(reward_fn, RewardSettings.of(settings), training.columns)
 
     set_seed(settings.seed)
     policy, tokenizer = _load(config, settings)
