@@ -12,7 +12,7 @@ from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
 from ppotune.distributed.runtime import Runtime
-from ppotune.envs.rewards import Reward
+from ppotune.envs.rewards import Reward, RewardSettings
 from ppotune.envs.samples import check_signature
 from ppotune.envs.user_code import load_function, names_function
 from ppotune.errors import InputError, warn
@@ -112,7 +112,8 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
         metric_fn = load_function(metric_fn) if isinstance(metric_fn, str) else metric_fn
         check_signature(metric_fn, "metric_fn", columns | eval_prompts.columns)
     is_judge = comm.is_main or not settings.reward_on_main
-    reward = Reward.build(given["reward"], settings, columns) if is_judge else None
+    reward_settings = RewardSettings.of(settings)
+    reward = Reward.build(given["reward"], reward_settings, columns) if is_judge else None
 
     set_seed(settings.seed)
     policy = load_policy(given["model"], settings, given["peft_config"])
