@@ -88,7 +88,7 @@ class RewardModel:
     def judge(self, batch: Batch) -> list[float]:
         def whole(sample: Sample) -> str | Messages:
             if isinstance(sample.source.content, str) or not self._tokenizer.chat_template:
-                return sample.prompt + batch.joint + sample.response
+                return batch.joined(sample.prompt, sample.response)
             return [*sample.source.content, {"role": "assistant", "content": sample.response}]
 
         return self([whole(sample) for sample in batch.samples])

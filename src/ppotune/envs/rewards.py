@@ -8,10 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from ppotune.envs.functions import UserFunction
 from ppotune.envs.reward_model import RewardModel
-from ppotune.envs.samples import Batch, Sample, check_signature
+from ppotune.envs.samples import Batch, Sample
 from ppotune.envs.user_code import described, load_function, names_function
-from ppotune.errors import InputError, Notices
+from ppotune.errors import InputError, Notices, warn
 from ppotune.rules import FINITE
 from ppotune.training.inputs import checked_score
 
@@ -31,6 +32,7 @@ class RewardSettings:
     reward_batch_size: int
     reward_truncation_side: str
     unfinished_penalty: float
+    keep_special_tokens: bool
     trust_remote_code: bool
 
     @classmethod
@@ -68,7 +70,13 @@ class Reward:
     notices: Notices = field(default_factory=Notices)
 
     @classmethod
-    def build(cls, given: Any, settings: RewardSettings, columns: Collection[str]) -> "Reward":
+    def build(
+        cls,
+        given: Any,
+        settings: RewardSettings,
+        columns: Collection[str],
+        caller: type[UserFunction] = UserFunction,
+    ) -> "Reward":
         """From the `reward` argument of `train`, and the rewards that the settings name."""
         entries = _entries(given) + [(None, source, 1.0) for source in settings.reward]
         if settings.reward_model is not None:
@@ -84,11 +92,13 @@ class Reward:
             )
         parts: list[_Part] = []
         for (name, source, weight), factor in zip(entries, weights, strict=True):
-            own_name, judge = _resolve(source, settings, columns)
+            own_name, judge = _resolve(source, settings, columns, caller)
             name = name or own_name
             if any(part.name == name for part in parts):
                 name = f"{name}_{len(parts) + 1}"
             parts.append(_Part(name, judge, weight * factor))
+        if settings.keep_special_tokens and not any(isinstance(p.judge, caller) for p in parts):
+            warn("keep_special_tokens has no effect on a reward model, which reads plain text.")
         return cls(parts, settings.unfinished_penalty)
 
     def __call__(self, batch: Batch) -> RewardOutput:
@@ -175,7 +185,7 @@ def _weighted(entry: Any) -> tuple[Any, float]:
 
 
 def _resolve(
-    source: Any, settings: RewardSettings, columns: Collection[str]
+    source: Any, settings: RewardSettings, columns: Collection[str], caller: type[UserFunction]
 ) -> tuple[str, Callable[[Batch], Any]]:
     if isinstance(source, str) and (names_function(source) or source in settings.reward):
         source = load_function(source)
@@ -197,5 +207,4 @@ def _resolve(
             f"A reward is a function, a model's name or a RewardModel, not {source!r}."
         )
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
-    check_signature(source, f"The reward {name}", columns)
-    return name, lambda batch: batch.call(source)
+    return name, caller(source, f"The reward {name}", columns, settings.keep_special_tokens)

@@ -1,14 +1,10 @@
 """Sampled responses, as ids for training and as texts for the reward."""
 
-import inspect
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from ppotune.data.rows import Prompt
-from ppotune.errors import InputError
-
-OFFERED = ("samples", "prompts", "outputs", "output_ids", "tokenizer")
 
 
 @dataclass(frozen=True)
@@ -22,6 +18,7 @@ class Sample:
     """Without special tokens, and cut before any stop sequence."""
     finished: bool
     """Whether it ended by itself, and not at the length limit."""
+    met_stop_sequence: bool
 
 
 @dataclass(frozen=True)
@@ -30,48 +27,17 @@ class Batch:
     columns: Collection[str]
     tokenizer: Any
     is_training: bool
-    joint: str = ""
-    """What stands between a prompt and its response when they are joined."""
+    is_causal: bool
+    stop_sequences: Sequence[str]
 
-    def arguments(self) -> dict[str, Any]:
-        """All that a reward or metric function may ask for, by keyword."""
-        ending = (self.tokenizer.eos_token or "") if self.is_training else ""
-        outputs = [sample.response + ending * sample.finished for sample in self.samples]
-        prompts = [sample.prompt for sample in self.samples]
-        columns = {
-            c: [sample.source.columns.get(c) for sample in self.samples] for c in self.columns
-        }
-        return columns | {
-            "samples": [self.joint.join(pair) for pair in zip(prompts, outputs, strict=True)],
-            "prompts": prompts,
-            "outputs": outputs,
-            "output_ids": [list(sample.response_ids) for sample in self.samples],
-            "tokenizer": self.tokenizer,
-        }
+    def joined(self, prompt: str, response: str) -> str:
+        return prompt + response if self.is_causal else f"{prompt} {response}"
 
-    def call(self, function: Callable[..., Any]) -> Any:
-        """Call it with the arguments that its signature takes."""
-        parameters = inspect.signature(function).parameters
-        offered = self.arguments()
-        if not any(p.kind is p.VAR_KEYWORD for p in parameters.values()):
-            offered = {name: value for name, value in offered.items() if name in parameters}
-        return function(**offered)
-
-
-def check_signature(function: Callable[..., Any], name: str, columns: Collection[str]) -> None:
-    """Raise, before any model is loaded, if the function could not be called."""
-    if clash := set(columns) & set(OFFERED):
-        raise InputError(
-            f"The prompts have a column {clash.pop()}, a name that {name} is given too. Rename it."
-        )
-    offered = [*OFFERED, *sorted(map(str, columns))]
-    for p in inspect.signature(function).parameters.values():
-        is_required = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
-        if is_required and (p.name not in offered or p.kind is p.POSITIONAL_ONLY):
-            raise InputError(
-                f"{name} needs an argument {p.name}, but is called by keyword with any of: "
-                f"{', '.join(offered)}. Rename the argument, or add such a column to the prompts."
-            )
+    def with_special_tokens(self, sample: Sample) -> str:
+        """Its response, with every token that was sampled before a stop sequence."""
+        context = sample.prompt_ids if self.is_causal else []
+        text = _continuation(self.tokenizer, context, sample.response_ids, skip_special=False)
+        return _before(self.stop_sequences, text)
 
 
 def decoded_sample(
@@ -84,16 +50,25 @@ def decoded_sample(
     ended: bool,
     is_causal: bool,
 ) -> Sample:
-    def decode(ids: list[int]) -> str:
-        return str(
-            tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
-        )
+    prompt = decoded(tokenizer, prompt_ids)
+    text = _continuation(tokenizer, prompt_ids if is_causal else [], response_ids)
+    response = _before(stop_sequences, text)
+    is_cut = response != text
+    return Sample(source, prompt_ids, response_ids, prompt, response, ended or is_cut, is_cut)
 
-    prompt, whole = decode(prompt_ids), decode(prompt_ids + response_ids)
-    # Decoded alone, a response would lose the space that it begins with under some tokenizers.
-    continues = is_causal and whole.startswith(prompt)
-    response = whole[len(prompt) :] if continues else decode(response_ids)
-    end = min((response.index(stop) for stop in stop_sequences if stop in response), default=None)
-    return Sample(
-        source, prompt_ids, response_ids, prompt, response[:end], ended or end is not None
-    )
+
+def decoded(tokenizer: Any, ids: list[int], skip_special: bool = True) -> str:
+    options = {"skip_special_tokens": skip_special, "clean_up_tokenization_spaces": False}
+    return str(tokenizer.decode(ids, **options))
+
+
+def _continuation(
+    tokenizer: Any, context: list[int], ids: list[int], skip_special: bool = True
+) -> str:
+    """Decoded alone, a response would lose the space that it begins with under some tokenizers."""
+    start, whole = (decoded(tokenizer, each, skip_special) for each in (context, context + ids))
+    return whole[len(start) :] if whole.startswith(start) else decoded(tokenizer, ids, skip_special)
+
+
+def _before(stop_sequences: Sequence[str], text: str) -> str:
+    return text[: min((text.index(stop) for stop in stop_sequences if stop in text), default=None)]

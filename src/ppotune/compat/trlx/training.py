@@ -19,8 +19,9 @@ from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
 from ppotune.distributed.runtime import Runtime
+from ppotune.envs.functions import UserFunction
 from ppotune.envs.rewards import Reward, RewardSettings
-from ppotune.envs.samples import check_signature
+from ppotune.envs.samples import Batch, decoded
 from ppotune.errors import InputError
 from ppotune.models.anatomy import evaluating
 from ppotune.models.wrappers import PreTrainedModelWrapper
@@ -44,7 +45,7 @@ class Trained:
     def generate(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any
     ) -> Any:
-        """Padded prompts and their replies, under `method.gen_kwargs` with `options` on top."""
+        """Padded prompts and their responses, under `method.gen_kwargs` with `options` on top."""
         defaults = {"do_sample": True, "top_k": 0, "pad_token_id": self.tokenizer.pad_token_id}
         options = defaults | self.config.method.gen_kwargs | options
         device = self.accelerator.device
@@ -58,6 +59,19 @@ class Trained:
     ) -> None:
         folder = directory or Path(self.config.train.checkpoint_dir, "hf_model")
         self.model.save_pretrained(folder, **options)
+
+
+class _TrlxFunction(UserFunction):
+    """Gets its texts as trlX decoded them."""
+
+    def texts(self, batch: Batch) -> tuple[list[str], list[str]]:
+        ending = (batch.tokenizer.eos_token or "") if batch.is_training else ""
+        prompts, responses = [], []
+        for sample in batch.samples:
+            prompts.append(decoded(batch.tokenizer, sample.prompt_ids))
+            response = sample.response.rstrip() if sample.met_stop_sequence else sample.response
+            responses.append(response + ending * sample.finished)
+        return prompts, responses
 
 
 def train(
@@ -98,11 +112,13 @@ def train(
     if eval_prompts is not None:
         evaluation = PromptSet.load(eval_prompts, "eval_prompts", RowReader())
     if metric_fn is not None and comm.is_main:
-        check_signature(metric_fn, "metric_fn", training.columns | evaluation.columns)
+        metric_fn = _TrlxFunction(metric_fn, "metric_fn", training.columns | evaluation.columns)
     # On the other processes, scripts pass any true value in the function's place.
     reward = None
     if comm.is_main:
-        reward = Reward.build(reward_fn, RewardSettings.of(settings), training.columns)
+        reward = Reward.build(
+            reward_fn, RewardSettings.of(settings), training.columns, _TrlxFunction
+        )
 
     set_seed(settings.seed)
     policy, tokenizer = _load(config, settings)
