@@ -18,26 +18,26 @@ arguments = parser.parse_args()
 FORMAT = re.compile(r"\s*(\d+)\.?")
 
 
-def answers(outputs, tokenizer):
+def answers(outputs):
     """The number in each reply that is a number and nothing more, or None."""
-    matches = (FORMAT.fullmatch(output.removesuffix(tokenizer.eos_token)) for output in outputs)
+    matches = map(FORMAT.fullmatch, outputs)
     return [match and int(match[1]) for match in matches]
 
 
-def obeys(outputs, tokenizer):
+def obeys(outputs):
     # Partial credit gives a group something to prefer before any reply is wholly right.
     partial = [0.5 * sum(c.isdigit() for c in text) / max(len(text), 1) for text in outputs]
-    found = answers(outputs, tokenizer)
+    found = answers(outputs)
     return [credit if n is None else 1.0 for n, credit in zip(found, partial, strict=True)]
 
 
-def correct(outputs, tokenizer, total):
-    return [n == right for n, right in zip(answers(outputs, tokenizer), total, strict=True)]
+def correct(outputs, total):
+    return [n == right for n, right in zip(answers(outputs), total, strict=True)]
 
 
-def checks(outputs, tokenizer, total):
-    in_format = [n is not None for n in answers(outputs, tokenizer)]
-    return {"in format": in_format, "correct": correct(outputs, tokenizer, total)}
+def checks(outputs, total):
+    in_format = [n is not None for n in answers(outputs)]
+    return {"in format": in_format, "correct": correct(outputs, total)}
 
 
 rows = [

@@ -61,6 +61,7 @@ def test_the_reward_gets_what_its_signature_takes(model_folder, tmp_path):
         "prompts",
         "outputs",
         "output_ids",
+        "finished",
         "tokenizer",
         "number",
         "rare",
@@ -70,8 +71,8 @@ def test_the_reward_gets_what_its_signature_takes(model_folder, tmp_path):
     assert training["samples"] == list(map(str.__add__, training["prompts"], training["outputs"]))
     ended = [ids[-1] < 20 for ids in training["output_ids"]]
     assert any(ended)
-    assert [output.endswith("<eos>") for output in training["outputs"]] == ended
-    assert not any("<eos>" in output for output in evaluation["outputs"])
+    assert training["finished"] == ended
+    assert not any("<eos>" in output for output in training["outputs"] + evaluation["outputs"])
 
 
 def test_training_uses_the_sampled_ids_and_stops_at_stop_sequences(
@@ -79,7 +80,8 @@ def test_training_uses_the_sampled_ids_and_stops_at_stop_sequences(
 ):
     judged, trained, step = [], [], ppotune.training.trainer.PPOTrainer.step
 
-    def reward(outputs, output_ids):
+    def reward(outputs, output_ids, finished):
+        assert all(finished)
         judged.extend(zip(outputs, output_ids, strict=True))
         return list(map(len, outputs))
 
@@ -95,7 +97,6 @@ def test_training_uses_the_sampled_ids_and_stops_at_stop_sequences(
     stops = {0, 4, *range(40, 50)}
     for output, ids in judged:
         assert "w4" not in output
-        assert output.endswith("<eos>")
         assert [token in stops for token in ids] == [False] * (len(ids) - 1) + [True]
 
 

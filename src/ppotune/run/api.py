@@ -12,8 +12,8 @@ from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
 from ppotune.distributed.runtime import Runtime
+from ppotune.envs.functions import UserFunction
 from ppotune.envs.rewards import Reward, RewardSettings
-from ppotune.envs.samples import check_signature
 from ppotune.envs.user_code import load_function, names_function
 from ppotune.errors import InputError, warn
 from ppotune.models.wrappers import PreTrainedModelWrapper
@@ -110,7 +110,8 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
         if eval_prompts is None:
             raise InputError("metric_fn runs at evaluation, which eval_size=0 turns off. Drop one.")
         metric_fn = load_function(metric_fn) if isinstance(metric_fn, str) else metric_fn
-        check_signature(metric_fn, "metric_fn", columns | eval_prompts.columns)
+        offered = columns | eval_prompts.columns
+        metric_fn = UserFunction(metric_fn, "metric_fn", offered, settings.keep_special_tokens)
     is_judge = comm.is_main or not settings.reward_on_main
     reward_settings = RewardSettings.of(settings)
     reward = Reward.build(given["reward"], reward_settings, columns) if is_judge else None

@@ -52,7 +52,7 @@ def text_records(batch: Batch, judgement: RewardOutput) -> list[Record]:
 def _metrics(plan: Plan, batch: Batch) -> Record:
     if (function := plan.metric_fn) is None:
         return {}
-    result = guarded("metric_fn", lambda each: each.call(function), batch)
+    result = guarded("metric_fn", function, batch)
     if not isinstance(result, Mapping):
         raise InputError(f"metric_fn returned a {type(result).__name__}. Return {{name: values}}.")
     return {f"metrics/{name}": _mean(name, values) for name, values in result.items()}

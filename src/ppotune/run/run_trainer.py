@@ -59,7 +59,9 @@ class RunTrainer(PPOTrainer):
             facts = {"ended": parsed.has_ended(ids), "is_causal": is_causal}
             stops = settings.stop_sequences
             samples.append(decoded_sample(prompt, query, ids, self.tokenizer, stops, **facts))
-        return Batch(samples, columns, self.tokenizer, is_training, "" if is_causal else " ")
+        return Batch(
+            samples, columns, self.tokenizer, is_training, is_causal, settings.stop_sequences
+        )
 
     def judge(self, batch: Batch) -> RewardOutput:
         """Each process judges its share, or the main one all. All get every score."""

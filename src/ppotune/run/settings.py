@@ -72,6 +72,8 @@ class _Run:
     """A weight for each reward in the sum: the classifier's first, then the functions'."""
     unfinished_penalty: Weight = 0.0
     """Taken off the score of a reply that reaches max_new_tokens without ending."""
+    keep_special_tokens: Switch = False
+    """Leave special tokens, such as EOS or <think>, in the responses that functions are given."""
     reward_on_main: Switch = False
     """With several processes, the main one alone loads the reward and judges the replies of all."""
 
