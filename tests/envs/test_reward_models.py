@@ -3,6 +3,7 @@ import pytest
 import runs
 import tiny
 import torch
+from transformers import AutoConfig, AutoModelForSequenceClassification
 
 from ppotune import RewardModel
 from ppotune.errors import InputError
@@ -99,3 +100,17 @@ def test_from_preference_pairs_to_a_tuned_model(form, model_folder, tmp_path):
         model_folder, tmp_path / "run", str(tmp_path / "judge"), prompts, eval_size=4
     )
     assert result.metrics[0]["reward/model"] == result.metrics[0]["reward"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "pad_token_id", "longest"),
+    [("roberta", 1, 12), ("xlm-roberta", 2, 11), ("mpnet", 1, 12), ("bert", 1, 14)],
+)
+def test_a_long_text_is_cut_to_the_positions_that_exist(architecture, pad_token_id, longest):
+    sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1, "vocab_size": 64}
+    sizes |= {"num_hidden_layers": 1, "max_position_embeddings": 14, "num_labels": 1}
+    config = AutoConfig.for_model(architecture, pad_token_id=pad_token_id, **sizes)
+    model, lengths = AutoModelForSequenceClassification.from_config(config), []
+    model.get_input_embeddings().register_forward_hook(lambda _, __, x: lengths.append(x.shape[1]))
+    RewardModel(model, tokenizer=tiny.tokenizer())(["w9 " * 30])
+    assert lengths == [longest]

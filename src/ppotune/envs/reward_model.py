@@ -6,21 +6,22 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from peft import AutoPeftModelForSequenceClassification
 from peft.utils import load_peft_weights
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
 from ppotune.data.rows import Messages
 from ppotune.envs.samples import Batch, Sample
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
-from ppotune.models.anatomy import context_length, evaluating
+from ppotune.models.anatomy import context_length, evaluating, vocabulary_size
 from ppotune.models.loading import (
     Source,
     explained_failures,
     held_load_reports,
-    unsharded,
-    with_default_dtype,
+    is_placed,
+    load_pretrained,
+    named_tokenizer,
+    own_device,
 )
 from ppotune.rules import COUNT, one_of
 from ppotune.types import Tokens
@@ -69,7 +70,7 @@ class RewardModel:
         marks_the_end = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"][-1]
         self._ending = "" if marks_the_end else tokenizer.eos_token or ""
         self._label, self._form = _label_index(model.config, label), form
-        limits = (max_length, context_length(model), tokenizer.model_max_length)
+        limits = (max_length, _positions(model), tokenizer.model_max_length)
         self._max_length = min(min(limit for limit in limits if limit), 2**31 - 1)
         # The model finds a row's last token by its own pad id; without one it reads rows singly.
         self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
@@ -121,39 +122,41 @@ class RewardModel:
         return scores
 
 
+def _positions(model: Any) -> int | None:
+    """RoBERTa and its relatives number positions from the pad id on, and so have fewer."""
+    length = context_length(model)
+    for name, table in model.named_modules():
+        padding = getattr(table, "padding_idx", None)
+        if length and padding is not None and name.endswith(".position_embeddings"):
+            return int(length - padding - 1)
+    return length
+
+
 def _load(name: str, tokenizer: Any, options: dict[str, Any]) -> tuple[Any, Any]:
-    options = {"trust_remote_code": False} | with_default_dtype(options)
-    shared = {k: v for k, v in options.items() if k in ("revision", "token", "trust_remote_code")}
     with explained_failures(f"the reward model {name}"):
         source = Source.of(name, options)
         load = _load_adapter if source.is_adapter() else _load_whole
-        with unsharded():
-            model = load(source, options)
-        tokenizer = tokenizer or AutoTokenizer.from_pretrained(source.name, **shared)
-    config = model.config.get_text_config()
-    if source.is_adapter() and getattr(config, "pad_token_id", None) is None:
-        # It decides which token is scored. Reward trainers set it so, and an adapter loses it.
-        config.pad_token_id = tokenizer.pad_token_id
-    if "device_map" not in options and not getattr(model, "is_quantized", False):
-        model.to(_own_device())
+        model = load(source, options)
+        trust = {"trust_remote_code": options.get("trust_remote_code", False)}
+        tokenizer = tokenizer or named_tokenizer(source.name, source.hub_options | trust)
+    if source.is_adapter():
+        # Reward trainers give the base model a pad token, and an adapter does not keep it.
+        config = model.config.get_text_config()
+        if getattr(config, "pad_token_id", None) is None:
+            config.pad_token_id = tokenizer.pad_token_id
+        if len(tokenizer) > vocabulary_size(model):
+            model.resize_token_embeddings(len(tokenizer), mean_resizing=False)
+    if not is_placed(model):
+        model.to(own_device())
     return model, tokenizer
 
 
-def _own_device() -> torch.device:
-    """This process's, though no trainer may have chosen it yet."""
-    kind = torch.accelerator.current_accelerator(check_available=True)
-    if kind is None:
-        return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
-    return torch.device(kind.type, index % torch.accelerator.device_count())
-
-
 def _load_whole(source: Source, options: dict[str, Any]) -> Any:
-    model, info = AutoModelForSequenceClassification.from_pretrained(
-        source.name, output_loading_info=True, **options
+    model, strays = load_pretrained(
+        AutoModelForSequenceClassification, source, options, is_trainable=False
     )
-    if info["missing_keys"]:
-        raise _untrained(source, min(info["missing_keys"]))
+    if strays["missing_keys"]:
+        raise _untrained(source, min(strays["missing_keys"]))
     return model
 
 
@@ -166,7 +169,9 @@ def _load_adapter(source: Source, options: dict[str, Any]) -> Any:
         raise _untrained(source, "score layer")
     options = {"num_labels": labels[0]} | options
     with held_load_reports() as reports:
-        model = AutoPeftModelForSequenceClassification.from_pretrained(source.name, **options)
+        model, _ = load_pretrained(
+            AutoModelForSequenceClassification, source, options, is_trainable=False
+        )
         # They would say that the base model lacks the layer that the adapter brings.
         reports.clear()
     return model

@@ -10,22 +10,33 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from accelerate.utils import parse_flag_from_env
 from huggingface_hub import HfApi, get_token
-from peft import PeftConfig, PeftModel, prepare_model_for_kbit_training
+from peft import PeftConfig, PeftModel
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import load_file
-from torch import Tensor
-from transformers import AutoConfig, AutoTokenizer, BitsAndBytesConfig
+from torch import Tensor, nn
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForImageTextToText,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    PreTrainedConfig,
+)
 from transformers.integrations import deepspeed
+from transformers.models.auto import modeling_auto
 from transformers.utils.hub import cached_file
 
 from ppotune.errors import InputError, optional_import, warn
+from ppotune.models.adapters import load_adapter
 from ppotune.models.anatomy import LanguageModel
 from ppotune.models.saving import FORMAT_VERSION, MANIFEST_FILE, VALUE_HEAD_FILE
 
 _ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 _LOCATION_OPTIONS = ("revision", "subfolder")
 _INLINE_HEAD = "v_head."
+_PLACED = "placed_by_device_map"
 
 Weights = dict[str, Tensor]
 
@@ -65,6 +76,21 @@ class Source:
     def is_adapter(self) -> bool:
         return self.file("adapter_config.json") is not None
 
+    def base(self) -> "Source":
+        """The model that this adapter was trained on."""
+        config = PeftConfig.from_pretrained(self.name, **self.hub_options)
+        if not config.base_model_name_or_path:
+            raise InputError(
+                f"The adapter in {self.name} names no base model. Load the base yourself and pass "
+                "peft.PeftModel.from_pretrained(base, adapter, is_trainable=True) instead of the "
+                "name."
+            )
+        options = self.hub_options | {"revision": config.revision, "subfolder": None}
+        return Source.of(config.base_model_name_or_path, options)
+
+    def has_tokenizer(self) -> bool:
+        return bool(self.file("tokenizer_config.json") or self.file("tokenizer.json"))
+
     def file(self, filename: str) -> Path | None:
         found = cached_file(
             self.name,
@@ -80,38 +106,99 @@ def load_model(
     auto_class: Any, name: str | os.PathLike[str], options: dict[str, Any], *, is_trainable: bool
 ) -> tuple[LanguageModel, Weights | None]:
     """The model, and its value head's weights if it was saved with any."""
-    options = {"trust_remote_code": False} | with_default_dtype(current_options(options))
     source = Source.of(name, options)
     head = _saved_head(source)
+    with held_load_reports() as reports:
+        model, strays = load_pretrained(auto_class, source, options, is_trainable=is_trainable)
+        inline_head = {key for key in strays["unexpected_keys"] if _INLINE_HEAD in key}
+        if not any(set(keys) - inline_head for keys in strays.values()):
+            reports.clear()
+    if head is None and (inline_head or isinstance(model, PeftModel)):
+        head = _inline_head(source)
+    return model, head
+
+
+def load_pretrained(
+    auto_class: Any, source: Source, options: dict[str, Any], *, is_trainable: bool
+) -> tuple[Any, dict[str, Any]]:
+    """A full model or an adapter on its base, and transformers' lists of keys that did not fit."""
+    options = {"trust_remote_code": False} | with_default_dtype(current_options(options))
     with unsharded():
-        if source.is_adapter():
-            model = _load_adapter(auto_class, source, options, is_trainable)
-            return model, head or _inline_head(source)
-        model, has_inline_head = _load_full(auto_class, source.name, options)
-    return model, head or (_inline_head(source) if has_inline_head else None)
+        if not source.is_adapter():
+            return _load_full(auto_class, source, options)
+        base, strays = _load_full(auto_class, source.base(), options)
+        model = load_adapter(
+            base,
+            source.name,
+            source.hub_options,
+            is_trainable=is_trainable,
+            offload_folder=options.get("offload_folder"),
+        )
+    return model, strays
 
 
 def model_config(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
     """The config of a model, or of an adapter's base model."""
     source = Source.of(name, options)
-    if source.is_adapter():
-        base = PeftConfig.from_pretrained(source.name, **source.hub_options).base_model_name_or_path
-        source = Source.of(str(base), options, located=False)
+    source = source.base() if source.is_adapter() else source
     trusted = options.get("trust_remote_code", False)
     return AutoConfig.from_pretrained(source.name, trust_remote_code=trusted, **source.hub_options)
+
+
+def named_tokenizer(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
+    """A model's tokenizer. An adapter that was saved without one has its base model's."""
+    source = Source.of(name, options)
+    if source.is_adapter() and not source.has_tokenizer():
+        source = source.base()
+    tokenizer = AutoTokenizer.from_pretrained(source.name, **_at(source, options))
+    # transformers makes an empty tokenizer for a folder that holds none.
+    if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
+        raise InputError(f"{source.name} holds no tokenizer. Save one into it, or pass tokenizer.")
+    return tokenizer
 
 
 def own_tokenizer(model: LanguageModel) -> Any:
     """The tokenizer that came with the model, if it is on this machine."""
     with suppress(OSError, ValueError):
         source = Source.of(model.name_or_path, {"local_files_only": True})
-        if model.name_or_path and (
-            source.file("tokenizer_config.json") or source.file("tokenizer.json")
-        ):
+        if model.name_or_path and source.has_tokenizer():
             return AutoTokenizer.from_pretrained(
                 source.name, local_files_only=True, trust_remote_code=False
             )
     return None
+
+
+def own_device() -> torch.device:
+    """This rank's, though no trainer may have chosen it yet."""
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    if kind is None or parse_flag_from_env("ACCELERATE_USE_CPU"):
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
+    return torch.device(kind.type, index % torch.accelerator.device_count())
+
+
+def mark_if_placed(model: Any, options: dict[str, Any]) -> None:
+    """transformers keeps no trace of a `device_map` that names one device.
+
+    Its own `hf_device_map` will not do as the mark: PEFT spreads such a model out anew.
+    """
+    if options.get("device_map") is not None:
+        setattr(model, _PLACED, True)
+
+
+def is_placed(model: nn.Module) -> bool:
+    """Whether loading put the model, or the one that it wraps, where it has to stay."""
+    marks = (_PLACED, "hf_device_map", "is_quantized")
+    return any(vars(part).get(mark) for part in model.modules() for mark in marks)
+
+
+def silence_8bit_casts() -> None:
+    """bitsandbytes logs a line for every 8-bit matmul whose input is not fp16."""
+    logging.getLogger("bitsandbytes.autograd._functions").addFilter(_is_no_cast_notice)
+
+
+def _is_no_cast_notice(record: logging.LogRecord) -> bool:
+    return not str(record.msg).startswith("MatMul8bitLt: inputs will be cast")
 
 
 @contextmanager
@@ -170,15 +257,34 @@ def with_default_dtype(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
-def _load_full(auto_class: Any, name: str, options: dict[str, Any]) -> tuple[LanguageModel, bool]:
-    """The model, and whether a value head lies among its weights."""
-    with held_load_reports() as reports:
-        model, info = auto_class.from_pretrained(name, output_loading_info=True, **options)
-        strays = {*info["unexpected_keys"], *info["missing_keys"], *info["mismatched_keys"]}
-        head = {key for key in info["unexpected_keys"] if _INLINE_HEAD in key}
-        if strays == head:
-            reports.clear()
-    return model, bool(head)
+def _at(source: Source, options: dict[str, Any]) -> dict[str, Any]:
+    """`options`, with the revision and the subfolder of this source."""
+    return {k: v for k, v in options.items() if k not in _LOCATION_OPTIONS} | source.hub_options
+
+
+def _load_full(auto_class: Any, source: Source, options: dict[str, Any]) -> tuple[Any, Any]:
+    options = _at(source, options)
+    config, _ = PreTrainedConfig.get_config_dict(source.name, **source.hub_options)
+    if auto_class is AutoModelForCausalLM and _is_listed_only_as_multimodal(config):
+        auto_class = AutoModelForImageTextToText
+    is_quantized = options.get("quantization_config") or config.get("quantization_config")
+    if is_quantized and options.get("device_map") is None:
+        # It cannot be moved later, and before accelerate starts every rank would pick GPU 0.
+        options["device_map"] = {"": own_device()}
+    model, strays = auto_class.from_pretrained(source.name, output_loading_info=True, **options)
+    mark_if_placed(model, options)
+    silence_8bit_casts()
+    return model, strays
+
+
+def _is_listed_only_as_multimodal(config: dict[str, Any]) -> bool:
+    """Such a model, Mistral 3 for one, is a causal language model when it is given text alone."""
+    kind = config.get("model_type")
+    return (
+        kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
+        and kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        and "AutoModelForCausalLM" not in (config.get("auto_map") or ())
+    )
 
 
 @contextmanager
@@ -199,45 +305,6 @@ def held_load_reports() -> Iterator[list[logging.LogRecord]]:
         logger.removeFilter(hold)
         for record in reports:
             logger.handle(record)
-
-
-def _load_adapter(
-    auto_class: Any, source: Source, options: dict[str, Any], is_trainable: bool
-) -> LanguageModel:
-    config = PeftConfig.from_pretrained(source.name, **source.hub_options)
-    if not config.base_model_name_or_path:
-        raise InputError(
-            f"The adapter in {source.name} names no base model. Load the base yourself and pass "
-            "peft.PeftModel.from_pretrained(base, adapter, is_trainable=True) instead of the name."
-        )
-    base_options = {key: value for key, value in options.items() if key not in _LOCATION_OPTIONS}
-    if config.revision:
-        base_options["revision"] = config.revision
-    base, _ = _load_full(auto_class, config.base_model_name_or_path, base_options)
-    _fit_vocabulary(base, source)
-    return PeftModel.from_pretrained(
-        ready_for_adapters(base), source.name, is_trainable=is_trainable, **source.hub_options
-    ).eval()
-
-
-def _fit_vocabulary(base: LanguageModel, adapter: Source) -> None:
-    """An adapter that was trained with added tokens brings embeddings of another size."""
-    embeddings = base.get_input_embeddings()
-    name = next(name for name, module in base.named_modules() if module is embeddings)
-    if path := adapter.file("adapter_model.safetensors"):
-        with safe_open(path, "pt") as file:
-            keys = file.keys()
-            endings = (f".{name}.weight", f".{name}.base_layer.weight")
-            sizes = [file.get_slice(key).get_shape()[0] for key in keys if key.endswith(endings)]
-        if sizes and sizes[0] != len(embeddings.weight):
-            base.resize_token_embeddings(sizes[0], mean_resizing=False)
-
-
-def ready_for_adapters(model: LanguageModel) -> LanguageModel:
-    """Around quantised layers, the rest computes in fp32, so that training is stable."""
-    if getattr(model, "is_quantized", False):
-        return prepare_model_for_kbit_training(model, use_gradient_checkpointing=False)
-    return model
 
 
 def _saved_head(source: Source) -> Weights | None:

@@ -23,7 +23,7 @@ from ppotune.models.anatomy import (
     without_peft,
 )
 from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
-from ppotune.models.loading import Source, load_model, own_tokenizer, ready_for_adapters
+from ppotune.models.loading import Source, load_model, own_tokenizer, silence_8bit_casts
 from ppotune.models.reward_adapter import ADAPTER_NAME, attach_reward_adapter, reward_scores
 from ppotune.models.saving import replacing_model, write_manifest, write_model
 from ppotune.models.value_head import ValueHead
@@ -52,6 +52,7 @@ class PreTrainedModelWrapper(nn.Module):
     ) -> None:
         super().__init__()
         self._check_kind(pretrained_model)
+        silence_8bit_casts()
         self.pretrained_model = pretrained_model
         self.v_head = ValueHead(
             hidden_size(pretrained_model),
@@ -270,5 +271,4 @@ def _with_adapter(model: LanguageModel, peft_config: PeftConfig | None) -> Langu
     if isinstance(model, PeftModel):
         warn("The model has an adapter already. That one trains, and peft_config is not used.")
         return model
-    model = ready_for_adapters(model)
     return get_peft_model(model, copy.deepcopy(peft_config)).train(model.training)

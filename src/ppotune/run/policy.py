@@ -4,11 +4,17 @@ import os
 from typing import Any
 
 from peft import LoraConfig, PeftConfig
-from transformers import AutoModelForSequenceClassification, AutoTokenizer
+from transformers import AutoModelForSequenceClassification
 
 from ppotune.errors import InputError
 from ppotune.models.anatomy import block_stacks
-from ppotune.models.loading import explained_failures, model_config, unsharded, with_default_dtype
+from ppotune.models.loading import (
+    Source,
+    explained_failures,
+    load_pretrained,
+    model_config,
+    named_tokenizer,
+)
 from ppotune.models.reference import freeze_lower_layers
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model, wrapper_for
 from ppotune.run.settings import RunSettings
@@ -74,10 +80,11 @@ def load_value_model(model: Any, settings: RunSettings) -> Any:
         if not any("SequenceClassification" in name for name in config.architectures or ()):
             kind = wrapper_for(is_encoder_decoder=config.is_encoder_decoder)
             return kind.from_pretrained(model, **options)
-        with unsharded():
-            return AutoModelForSequenceClassification.from_pretrained(
-                model, **with_default_dtype(options)
-            )
+        source = Source.of(model, options)
+        classifier, _ = load_pretrained(
+            AutoModelForSequenceClassification, source, options, is_trainable=True
+        )
+        return classifier
 
 
 def load_tokenizer(tokenizer: Any, model: Any, trust_remote_code: bool, **options: Any) -> Any:
@@ -90,10 +97,4 @@ def load_tokenizer(tokenizer: Any, model: Any, trust_remote_code: bool, **option
     if not name:
         raise InputError("This model does not say where its tokenizer is. Pass tokenizer.")
     with explained_failures(f"the tokenizer of {name}"):
-        loaded = AutoTokenizer.from_pretrained(
-            name, **{"trust_remote_code": trust_remote_code} | options
-        )
-    # transformers makes an empty tokenizer for a folder that holds none.
-    if len(loaded) <= len(loaded.all_special_ids) + 1:
-        raise InputError(f"{name} holds no tokenizer. Save one into it, or pass tokenizer.")
-    return loaded
+        return named_tokenizer(name, {"trust_remote_code": trust_remote_code} | options)
