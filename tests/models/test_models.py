@@ -180,14 +180,17 @@ def test_encoder_decoder_text_does_not_depend_on_neighbours(architecture):
     assert [row.tolist() for row in ppo.generate(queries, max_new_tokens=6)] == alone
 
 
-def test_a_reward_adapter_scores_as_its_classifier_does(model_folder, tmp_path):
+@pytest.mark.parametrize("naming", [{}, {"reward_adapter_name": "rm"}])
+def test_a_reward_adapter_scores_as_its_classifier_does(naming, model_folder, tmp_path):
     classifier = AutoModelForSequenceClassification.from_pretrained(model_folder, num_labels=2)
     judge = get_peft_model(classifier, tiny.lora(task_type="SEQ_CLS", init_lora_weights=False))
     judge.save_pretrained(tmp_path / "judge")
     ids = torch.tensor([[4, 5, 6]])
     model = Causal.from_pretrained(
-        model_folder, peft_config=tiny.lora(), reward_adapter=tmp_path / "judge"
+        model_folder, peft_config=tiny.lora(), reward_adapter=tmp_path / "judge", **naming
     )
+    name = naming.get("reward_adapter_name", "reward_adapter")
+    assert list(model.pretrained_model.peft_config) == ["default", name]
     ppo = tiny.trainer(model, learning_rate=1e-2)
     for _ in range(2):
         before = tiny.outputs(model)
@@ -197,7 +200,7 @@ def test_a_reward_adapter_scores_as_its_classifier_does(model_folder, tmp_path):
         iterate(ppo)
         assert not tiny.outputs(model)[:-3].allclose(before[:-3], atol=1e-3)
     ppo.save_pretrained(tmp_path / "policy")
-    assert not (tmp_path / "policy" / "reward_adapter").exists()
+    assert not (tmp_path / "policy" / name).exists()
     assert tiny.outputs(Causal.from_pretrained(tmp_path / "policy")).allclose(
         tiny.outputs(model), atol=1e-5
     )

@@ -13,15 +13,15 @@ from ppotune.errors import InputError
 from ppotune.models.anatomy import LanguageModel, evaluating, input_device, last_hidden_state
 from ppotune.models.loading import Source
 
-ADAPTER_NAME = "reward_adapter"
 
-
-def attach_reward_adapter(model: LanguageModel, source: Source) -> nn.Linear:
+def attach_reward_adapter(model: LanguageModel, source: Source, name: str) -> nn.Linear:
     """Add a sequence-classification adapter, frozen and inactive, and give its score layer."""
     if not isinstance(model, PeftModel):
         raise InputError(
             "reward_adapter needs a base model that does not train. Give a peft_config too."
         )
+    if name in model.peft_config:
+        raise InputError(f"The model has an adapter {name} already. Change reward_adapter_name.")
     config = PeftConfig.from_pretrained(source.name, **source.hub_options)
     weights = load_peft_weights(source.name, device="cpu", **source.hub_options)
     head = {key.rpartition(".")[2]: weights.pop(key) for key in list(weights) if ".score." in key}
@@ -37,8 +37,8 @@ def attach_reward_adapter(model: LanguageModel, source: Source) -> nn.Linear:
     ]
     vars(config).update(modules_to_save=kept or None, task_type=None)
     with _restoring(model):
-        model.add_adapter(ADAPTER_NAME, config)
-        result: Any = set_peft_model_state_dict(model, weights, ADAPTER_NAME)
+        model.add_adapter(name, config)
+        result: Any = set_peft_model_state_dict(model, weights, name)
     if unused := result.unexpected_keys:
         raise InputError(
             f"The adapter {source.name} is for another model: {unused[0]} has no place."
@@ -50,9 +50,9 @@ def attach_reward_adapter(model: LanguageModel, source: Source) -> nn.Linear:
 
 
 @torch.no_grad()
-def reward_scores(model: PeftModel, score: nn.Linear, **inputs: Any) -> Tensor:
+def reward_scores(model: PeftModel, name: str, score: nn.Linear, /, **inputs: Any) -> Tensor:
     with _restoring(model), evaluating(model):
-        model.set_adapter(ADAPTER_NAME)
+        model.set_adapter(name)
         output = model(**inputs, output_hidden_states=True, return_dict=True)
     scores: Tensor = score(last_hidden_state(output).to(score.weight))
     return scores

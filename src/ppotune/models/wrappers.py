@@ -24,7 +24,7 @@ from ppotune.models.anatomy import (
 )
 from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
 from ppotune.models.loading import Source, load_model, own_tokenizer, silence_8bit_casts
-from ppotune.models.reward_adapter import ADAPTER_NAME, attach_reward_adapter, reward_scores
+from ppotune.models.reward_adapter import attach_reward_adapter, reward_scores
 from ppotune.models.saving import replacing_model, write_manifest, write_model
 from ppotune.models.value_head import ValueHead
 
@@ -61,6 +61,8 @@ class PreTrainedModelWrapper(nn.Module):
             v_head_initializer_range,
         ).to(input_device(pretrained_model))
         self.score: nn.Linear | None = None
+        self.reward_adapter_name = "reward_adapter"
+        self.wants_gradient_checkpointing = False
         self.training_notes = TrainingNotes()
         self.while_saving: Callable[[Any], AbstractContextManager[bool]] = _as_sole_writer
         """Says whether this process writes. A trainer of several processes replaces it."""
@@ -84,11 +86,16 @@ class PreTrainedModelWrapper(nn.Module):
             is_trainable: Whether an adapter that is loaded from a folder goes on training.
             reward_adapter: A classification adapter on the same base, for `compute_reward_score`.
             **options: The constructor's options, and those of transformers' `from_pretrained`.
-                Without a `dtype`, a CPU loads fp32.
+                Without a `dtype`, a CPU loads fp32. `reward_adapter_name` names that adapter,
+                and `use_gradient_checkpointing` turns on the trainer's `gradient_checkpointing`.
         """
         source = pretrained_model_name_or_path
         names = [key for key in options if key.startswith(("v_head_", "summary_dropout_"))]
         head_options = {key: options.pop(key) for key in names}
+        adapter_name = options.pop("reward_adapter_name", None)
+        wants_checkpointing = options.pop("use_gradient_checkpointing", False)
+        # They choose between torch's two kinds of checkpointing, which give the same numbers.
+        options.pop("gradient_checkpointing_kwargs", None)
         if isinstance(source, str | os.PathLike):
             auto_class = cls.transformers_parent_class
             model, head = load_model(auto_class, source, options, is_trainable=is_trainable)
@@ -101,11 +108,13 @@ class PreTrainedModelWrapper(nn.Module):
             model, head = source, None
         cls._check_kind(model)
         wrapper = cls(_with_adapter(model, peft_config), **head_options)
+        wrapper.wants_gradient_checkpointing = bool(wants_checkpointing)
         if head is not None:
             wrapper.v_head.restore(head)
         if reward_adapter is not None:
             adapter = Source.of(reward_adapter, options, located=False)
-            wrapper.score = attach_reward_adapter(wrapper.pretrained_model, adapter)
+            name = wrapper.reward_adapter_name = adapter_name or wrapper.reward_adapter_name
+            wrapper.score = attach_reward_adapter(wrapper.pretrained_model, adapter, name)
         return wrapper
 
     @classmethod
@@ -161,7 +170,7 @@ class PreTrainedModelWrapper(nn.Module):
         if self.score is None:
             raise InputError("This model has no reward adapter. Give one to from_pretrained.")
         inputs |= {"input_ids": input_ids, "attention_mask": attention_mask}
-        return reward_scores(self.pretrained_model, self.score, **inputs)
+        return reward_scores(self.pretrained_model, self.reward_adapter_name, self.score, **inputs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write a folder that transformers or PEFT opens too. A failure keeps the previous one.
@@ -219,7 +228,7 @@ class PreTrainedModelWrapper(nn.Module):
         model = self.pretrained_model
         if self.score is not None:
             options.setdefault(
-                "selected_adapters", [n for n in model.peft_config if n != ADAPTER_NAME]
+                "selected_adapters", [n for n in model.peft_config if n != self.reward_adapter_name]
             )
         write_model(folder, model, self.v_head, **options)
         if (tokenizer := notes.tokenizer or own_tokenizer(model)) is not None:
