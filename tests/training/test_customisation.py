@@ -8,7 +8,7 @@ import pytest
 import tiny
 import torch
 
-from ppotune import PPOConfig, PPOTrainer, core
+from ppotune import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer, core
 from ppotune.errors import PPOWarning
 
 pytestmark = pytest.mark.filterwarnings("ignore:KL is negative")
@@ -43,15 +43,20 @@ def test_a_plateau_scheduler_watches_the_mean_score(mode):
 
 @pytest.mark.parametrize("peft_config", [None, tiny.lora()])
 def test_gradient_checkpointing_keeps_fewer_activations(peft_config):
-    def bytes_kept(**settings):
-        ppo, sizes = tiny.trainer(tiny.policy("llama", 4, peft_config=peft_config), **settings), []
+    def bytes_kept(options, **settings):
+        base, kind = tiny.language_model("llama", 4), AutoModelForCausalLMWithValueHead
+        model = kind.from_pretrained(base, peft_config=peft_config, **options)
+        ppo, sizes = tiny.trainer(model, **settings), []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda t: sizes.append(t.nbytes) or t, lambda t: t
         ):
             ppo.step(*tiny.batch((25,) * 4))
         return sum(sizes)
 
-    assert bytes_kept(gradient_checkpointing=True) < bytes_kept() / 4
+    plain = bytes_kept({"use_gradient_checkpointing": False})
+    assert bytes_kept({}, gradient_checkpointing=True) < plain / 4
+    as_in_trl = {"use_gradient_checkpointing": True, "gradient_checkpointing_kwargs": {}}
+    assert bytes_kept(as_in_trl) < plain / 4
 
 
 @pytest.mark.parametrize("wanted", [False, True])

@@ -98,6 +98,7 @@ class PPOTrainer:
         self.config, self.model, self.tokenizer = config, model, tokenizer
         self.accelerator, self.current_device = runtime.accelerator, runtime.device
         config.world_size, self.is_distributed = comm.world_size, comm.world_size > 1
+        config.gradient_checkpointing |= model.wants_gradient_checkpointing
         self.is_peft_model = config.is_peft_model = model.is_peft_model
         self.is_encoder_decoder = config.is_encoder_decoder = model.is_encoder_decoder
         self.dataset = dataset
