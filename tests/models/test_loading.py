@@ -170,3 +170,13 @@ def test_an_adapter_keeps_the_device_map_of_its_base(model_folder):
     on_disk = {name for name, p in again.named_parameters() if p.is_meta}
     assert on_disk == {name for name, _ in again.named_parameters() if ".layers.1." in name}
     assert tiny.outputs(again).allclose(tiny.outputs(model), atol=1e-4)
+
+
+@pytest.mark.parametrize("modules", [["embed_tokens"], ["embed_tokens", "lm_head"]])
+def test_tied_embeddings_that_train_beside_an_adapter(modules):
+    folder = saved(tiny.language_model("llama", tie_word_embeddings=True))
+    adapter = tiny.lora(modules_to_save=modules, ensure_weight_tying=True)
+    model = Causal.from_pretrained(folder, peft_config=adapter)
+    tiny.trainer(model, Causal.from_pretrained(folder))
+    again = trains_and_reloads(model).pretrained_model
+    assert again.get_output_embeddings().weight is again.get_input_embeddings().weight

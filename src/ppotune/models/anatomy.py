@@ -44,8 +44,17 @@ def vocabulary_size(model: LanguageModel) -> int:
 
 def hidden_size(model: LanguageModel) -> int:
     """The width of the last hidden state, which some models project before the output head."""
+    return int(getattr(_plain_head(model), "in_features", None) or text_config(model).hidden_size)
+
+
+def output_size(model: LanguageModel) -> int | None:
+    return getattr(_plain_head(model), "out_features", None)
+
+
+def _plain_head(model: LanguageModel) -> Any:
+    # Under ensure_weight_tying, PEFT's trainable copy has its two sizes the wrong way round.
     head = model.get_output_embeddings()
-    return int(getattr(head, "in_features", None) or text_config(model).hidden_size)
+    return getattr(head, "original_module", head)
 
 
 def context_length(model: LanguageModel) -> int | None:

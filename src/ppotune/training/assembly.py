@@ -13,7 +13,13 @@ from ppotune.forward.probe import Probe
 from ppotune.forward.runner import ModelRunner
 from ppotune.forward.scorer import Scorer
 from ppotune.forward.trunk import Trunk
-from ppotune.models.anatomy import LanguageModel, decoder_start, is_sharded, without_peft
+from ppotune.models.anatomy import (
+    LanguageModel,
+    decoder_start,
+    is_sharded,
+    output_size,
+    without_peft,
+)
 from ppotune.models.critic import Critic, own_parameters, with_own_top_blocks
 from ppotune.models.precision import trains_in_half_precision, widen_to_fp32
 from ppotune.models.reference import create_reference_model, freeze_lower_layers
@@ -77,7 +83,7 @@ def check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: Any
             f"ref_model is a {type(ref_model).__name__}. Give a transformers language model, or "
             "None for a copy of the policy. The tokenizer is the fourth argument."
         )
-    sizes = [_output_size(each) for each in (policy, reference)]
+    sizes = [output_size(each) for each in (policy, reference)]
     if sizes[0] != sizes[1] or (decoder_start(policy) is None) != (
         decoder_start(reference) is None
     ):
@@ -87,10 +93,6 @@ def check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: Any
             "vocabulary, or None for a copy of the policy."
         )
     require_fixed_reference(model, ref_model)
-
-
-def _output_size(model: Any) -> int | None:
-    return getattr(model.get_output_embeddings(), "out_features", None)
 
 
 def require_fixed_reference(model: nn.Module, ref_model: nn.Module) -> None:
