@@ -180,3 +180,20 @@ def test_tied_embeddings_that_train_beside_an_adapter(modules):
     tiny.trainer(model, Causal.from_pretrained(folder))
     again = trains_and_reloads(model).pretrained_model
     assert again.get_output_embeddings().weight is again.get_input_embeddings().weight
+
+
+@pytest.mark.parametrize(
+    ("is_tied", "adapter", "bits"),
+    [(True, {}, False), (False, {"modules_to_save": ["lm_head"]}, False), (False, {}, True)],
+    ids=["tied", "modules_to_save", "4bit"],
+)
+def test_an_adapter_with_added_tokens_opens_in_transformers(is_tied, adapter, bits):
+    folder = saved(tiny.language_model("llama", tie_word_embeddings=is_tied, **WIDE))
+    options = {"quantization_config": hf.BitsAndBytesConfig(load_in_4bit=True)} if bits else {}
+    base = hf.AutoModelForCausalLM.from_pretrained(folder, **options)
+    base.resize_token_embeddings(70, mean_resizing=False)
+    model = Causal.from_pretrained(base, peft_config=tiny.lora(**adapter))
+    trains_and_reloads(model, **options)
+    opened = hf.AutoModelForCausalLM.from_pretrained("tuned")
+    ids = torch.tensor([[1, 69, 3]], device=base.device)
+    assert opened.to(base.device)(ids).logits.allclose(model(ids)[0], atol=1e-4)

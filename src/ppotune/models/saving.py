@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
+from peft import PeftModel, get_base_model_state_dict
 from safetensors.torch import save_file
 from torch import nn
 
@@ -47,6 +47,12 @@ def write_model(folder: Path, model: LanguageModel, value_head: nn.Module, **opt
     save_file({key: value.cpu() for key, value in value_head.state_dict().items()}, head_file)
 
 
+def write_resized_base(folder: Path, model: LanguageModel) -> None:
+    """transformers never resizes an adapter's base, but it prefers one that lies beside it."""
+    if isinstance(model, PeftModel) and _embeddings_changed(model):
+        model.get_base_model().save_pretrained(folder, state_dict=get_base_model_state_dict(model))
+
+
 def write_manifest(folder: Path) -> None:
     """It lists the folder's files, so that a later save of another model leaves none behind."""
     files = sorted(path.name for path in folder.iterdir() if path.name != CARD_FILE)
@@ -63,9 +69,9 @@ def listed_files(folder: Path) -> list[str]:
 
 
 def saved_parameters(wrapper: Any) -> list[nn.Parameter]:
-    """Those that `write_model` may read: under PEFT, none of the base model's blocks."""
+    """Those that `write_model` may read: under PEFT, as a rule none of the base's blocks."""
     model = wrapper.pretrained_model
-    if not isinstance(model, PeftModel):
+    if not isinstance(model, PeftModel) or _embeddings_changed(model):
         return list(wrapper.parameters())
     ends = (model.get_input_embeddings(), model.get_output_embeddings(), wrapper.v_head)
     wanted = {p for module in ends for p in module.parameters()}

@@ -25,7 +25,7 @@ from ppotune.models.anatomy import (
 from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
 from ppotune.models.loading import Source, load_model, own_tokenizer, silence_8bit_casts
 from ppotune.models.reward_adapter import attach_reward_adapter, reward_scores
-from ppotune.models.saving import replacing_model, write_manifest, write_model
+from ppotune.models.saving import replacing_model, write_manifest, write_model, write_resized_base
 from ppotune.models.value_head import ValueHead
 
 
@@ -185,6 +185,8 @@ class PreTrainedModelWrapper(nn.Module):
                 return
             keeps_card = is_someone_elses(Path(save_directory, CARD_FILE))
             with replacing_model(save_directory) as folder:
+                # Not in a push: from the Hub, transformers loads the named base whatever is there.
+                write_resized_base(folder, self.pretrained_model)
                 self._write(folder, os.fspath(save_directory), self.training_notes, options)
                 if keeps_card:
                     (folder / CARD_FILE).unlink()
