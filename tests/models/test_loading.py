@@ -197,3 +197,14 @@ def test_an_adapter_with_added_tokens_opens_in_transformers(is_tied, adapter, bi
     opened = hf.AutoModelForCausalLM.from_pretrained("tuned")
     ids = torch.tensor([[1, 69, 3]], device=base.device)
     assert opened.to(base.device)(ids).logits.allclose(model(ids)[0], atol=1e-4)
+
+
+@pytest.mark.parametrize("bits", ["load_in_4bit", "load_in_8bit"])
+def test_a_checkpoint_of_a_quantised_model_that_was_widened_still_loads(bits):
+    folder = saved(tiny.language_model("llama", attention_bias=True, **WIDE).bfloat16())
+    options = {bits: True, "dtype": torch.bfloat16, "bnb_4bit_compute_dtype": torch.bfloat16}
+    base = Causal.from_pretrained(folder, **options).pretrained_model
+    widened = peft.prepare_model_for_kbit_training(base, use_gradient_checkpointing=False)
+    tiny.trainer(Causal.from_pretrained(widened, peft_config=tiny.lora())).save_checkpoint("old", 7)
+    ppo = tiny.trainer(Causal.from_pretrained(folder, peft_config=tiny.lora(), **options))
+    assert ppo.load_checkpoint("old") == 7

@@ -36,7 +36,10 @@ def capture(trainer: Any, extra: Any) -> Checkpoint:
 
 def check_fit(trainer: Any, checkpoint: Checkpoint) -> None:
     for aspect, own in _make(trainer).items():
-        if checkpoint.own["make"][aspect] != own:
+        saved = checkpoint.own["make"][aspect]
+        if aspect == "frozen weights" and saved != own:
+            own = _frozen_checksum(trainer.model, widened=True)
+        if saved != own:
             raise InputError(
                 f"The checkpoint and this trainer differ in their {aspect}. Build the trainer as "
                 "the one that saved it was built, from the same starting model."
@@ -109,12 +112,19 @@ def _is_plain(parameter: Tensor) -> bool:
     return parameter.is_floating_point() and not parameter.is_meta
 
 
-def _frozen_checksum(model: nn.Module) -> int:
-    """Stands for the frozen weights, which are too large to store again and again."""
+def _frozen_checksum(model: nn.Module, widened: bool = False) -> int:
+    """Stands for the frozen weights, which are too large to store again and again.
+
+    ppotune 0.1 `widened` those of a quantised model to fp32, all but the 4-bit layers' own.
+    """
+    layers = (layer for layer in model.modules() if type(layer).__name__ == "Linear4bit")
+    narrow = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
     checksum = 0
     for parameter in model.parameters():
         if not parameter.requires_grad and _is_plain(parameter):
-            data = _held(parameter).cpu().reshape(-1).view(torch.uint8).numpy()
+            held = _held(parameter).cpu().reshape(-1)
+            held = held.float() if widened and parameter not in narrow else held
+            data = held.view(torch.uint8).numpy()
             checksum = zlib.crc32(data.data, checksum)
     return checksum
 
