@@ -170,6 +170,8 @@ def test_an_adapter_keeps_the_device_map_of_its_base(model_folder):
     on_disk = {name for name, p in again.named_parameters() if p.is_meta}
     assert on_disk == {name for name, _ in again.named_parameters() if ".layers.1." in name}
     assert tiny.outputs(again).allclose(tiny.outputs(model), atol=1e-4)
+    with pytest.raises(InputError, match="offloads weights that should train"):
+        tiny.trainer(again)
 
 
 @pytest.mark.parametrize("modules", [["embed_tokens"], ["embed_tokens", "lm_head"]])

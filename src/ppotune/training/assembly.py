@@ -75,6 +75,11 @@ def check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: Any
             "Every weight of the policy is frozen, so only the value head would train. Load an "
             "adapter with is_trainable=True, or call requires_grad_(True) on what should train."
         )
+    if any(p.requires_grad and p.is_meta for p in policy.parameters()):
+        raise InputError(
+            "The policy's device_map offloads weights that should train, and those would never "
+            "change. Keep them on a device; only a reference may be offloaded."
+        )
     if ref_model is None:
         return
     reference = language_model(ref_model)
