@@ -1,5 +1,6 @@
 """Writes a model folder: an ordinary transformers or PEFT one, plus the value head."""
 
+import copy
 import json
 import os
 import re
@@ -50,7 +51,10 @@ def write_model(folder: Path, model: LanguageModel, value_head: nn.Module, **opt
 def write_resized_base(folder: Path, model: LanguageModel) -> None:
     """transformers never resizes an adapter's base, but it prefers one that lies beside it."""
     if isinstance(model, PeftModel) and _embeddings_changed(model):
-        model.get_base_model().save_pretrained(folder, state_dict=get_base_model_state_dict(model))
+        base, weights = copy.copy(model.get_base_model()), get_base_model_state_dict(model)
+        # A quantised model's save_pretrained disregards its state_dict argument.
+        base.state_dict = lambda: weights
+        base.save_pretrained(folder)
 
 
 def write_manifest(folder: Path) -> None:
