@@ -1,8 +1,8 @@
-"""Sends statistics and texts to accelerate's trackers."""
+"""Sends metrics and texts to accelerate's trackers."""
 
-import html
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -13,9 +13,11 @@ from ppotune.core import stats_to_np
 from ppotune.errors import InputError, Notices, optional_import
 from ppotune.training.inputs import checked_scores
 from ppotune.training.metrics import Statistics
+from ppotune.training.trackers import Table, Tracker, tracker_for
 
 _EXTRAS = ("wandb", "tensorboard", "trackio", "mlflow")
-_TABLE = "game_log"
+_global_runs: list[Tracker] = []
+"""Those of the latest trainer, which the next one ends to start its own."""
 
 
 def tracker_names(config: PPOConfig) -> list[Any]:
@@ -44,12 +46,21 @@ class Tracking:
         self.entries = 0
         self._own_scores: list[float] = []
         self._all_scores: list[float] = []
-        if config.log_with:
-            accelerator.init_trackers(
-                config.tracker_project_name, public_settings(config), config.tracker_kwargs
-            )
-            if not accelerator.trackers and accelerator.is_main_process:
-                raise InputError(f"log_with={config.log_with!r} did not start. Is it installed?")
+        is_on = config.log_with and accelerator.is_main_process
+        self._trackers = _started(config, accelerator) if is_on else []
+
+    @contextmanager
+    def ending(self) -> Iterator[None]:
+        """End the trackers' runs on leaving, as failed if an error is the cause."""
+        has_failed = True
+        try:
+            yield
+            has_failed = False
+        finally:
+            for tracker in self._trackers:
+                tracker.end(has_failed)
+            self._trackers.clear()
+            self._accelerator.trackers.clear()
 
     def note_scores(self, own: list[float], everyones: list[float]) -> None:
         """Those of the latest step, so that the main process can log them without asking."""
@@ -60,33 +71,31 @@ class Tracking:
     ) -> None:
         scores = np.array([sum(row) for row in checked_scores(rewards, "rewards")])
         spread = np.array(self._all_scores) if scores.tolist() == self._own_scores else scores
-        figures = stats_to_np(stats) | {
+        metrics = stats_to_np(stats) | {
             "env/reward_mean": float(spread.mean()),
             "env/reward_std": float(spread.std(ddof=1)) if len(spread) > 1 else 0.0,
             "env/reward_dist": spread,
         }
-        if not self._accelerator.trackers or not self._accelerator.is_main_process:
+        if not self._trackers:
             return
         table = self._table(batch, scores, columns)
-        scalars = {k: v for k, v in figures.items() if isinstance(v, int | float)}
-        arrays = {k: v[np.isfinite(v)] for k, v in figures.items() if isinstance(v, np.ndarray)}
+        scalars = {k: v for k, v in metrics.items() if isinstance(v, int | float)}
+        arrays = {k: v[np.isfinite(v)] for k, v in metrics.items() if isinstance(v, np.ndarray)}
         arrays = {name: values for name, values in arrays.items() if values.size}
         self._write(scalars, arrays, table)
         self.entries += 1
 
     def log_beside(self, scalars: dict[str, float]) -> None:
-        """Add figures to the timeline without moving it on."""
+        """Add metrics to the timeline without moving it on."""
         self._write(scalars, {}, {})
 
-    def _write(self, scalars: Statistics, arrays: Statistics, table: Statistics) -> None:
-        for tracker in self._accelerator.trackers if self._accelerator.is_main_process else ():
-            _WRITERS.get(tracker.name, _write_scalars)(
-                tracker, self.entries, scalars, arrays, table
-            )
+    def _write(self, scalars: Statistics, arrays: Statistics, table: Table) -> None:
+        for tracker in self._trackers:
+            tracker.write(self.entries, scalars, arrays, table)
 
     def _table(
         self, batch: Mapping[str, Any], scores: np.ndarray[Any, Any], columns: Sequence[str]
-    ) -> dict[str, list[Any]]:
+    ) -> Table:
         usable = [c for c in columns if c in batch and len(batch[c]) == len(scores)]
         if missing := [column for column in columns if column not in usable]:
             self._notices.warn(
@@ -100,48 +109,24 @@ class Tracking:
         return table | {"reward": scores.tolist()}
 
 
+def _started(config: PPOConfig, accelerator: Any) -> list[Tracker]:
+    trackers = [tracker_for(str(name)) for name in accelerator.log_with]
+    if not trackers:
+        raise InputError(f"log_with={config.log_with!r} did not start. Is it installed?")
+    while _global_runs:
+        # The script may have shut that tracker down, or moved its store, in the meantime.
+        with suppress(Exception):
+            _global_runs.pop().end(has_failed=False)
+    options = dict(config.tracker_kwargs)
+    for name, tracker in zip(map(str, accelerator.log_with), trackers, strict=True):
+        options[name] = tracker.prepare() | options.get(name, {})
+    accelerator.init_trackers(config.tracker_project_name, public_settings(config), options)
+    for tracker, inner in zip(trackers, accelerator.trackers, strict=True):
+        tracker.inner = inner
+    _global_runs.extend(tracker for tracker in trackers if tracker.is_global)
+    return trackers
+
+
 def _cell(entry: Any) -> Any:
     entry = entry.tolist() if isinstance(entry, Tensor | np.ndarray | np.generic) else entry
     return entry if isinstance(entry, str | int | float) else str(entry)
-
-
-def _rows(table: dict[str, list[Any]]) -> list[Any]:
-    return [list(row) for row in zip(*table.values(), strict=True)]
-
-
-Figures = dict[str, Any]
-
-
-def _write_scalars(tracker: Any, step: int, scalars: Figures, _: Figures, __: Figures) -> None:
-    tracker.log(scalars, step=step)
-
-
-def _write_wandb(tracker: Any, _: int, scalars: Figures, arrays: Figures, table: Figures) -> None:
-    import wandb
-
-    rich: Figures = {
-        name: wandb.Histogram(values.astype(np.float64)) for name, values in arrays.items()
-    }
-    if table:
-        rich[_TABLE] = wandb.Table(columns=list(table), rows=_rows(table))
-    # wandb counts steps itself, and drops an entry whose step lies behind a script's own logging.
-    tracker.log(scalars | rich)
-
-
-def _write_tensorboard(
-    tracker: Any, step: int, scalars: Figures, arrays: Figures, table: Figures
-) -> None:
-    for name, values in arrays.items():
-        tracker.writer.add_histogram(name, values, step)
-    if table:
-        # TensorBoard renders Markdown, which leaves the inside of an HTML block alone.
-        lines = ["".join(f"<td>{_escaped(c)}</td>" for c in row) for row in [table, *_rows(table)]]
-        tracker.writer.add_text(_TABLE, f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>", step)
-    tracker.log(scalars, step=step)
-
-
-def _escaped(cell: Any) -> str:
-    return html.escape(str(cell)).replace("\n", "<br>")
-
-
-_WRITERS = {"wandb": _write_wandb, "tensorboard": _write_tensorboard}
