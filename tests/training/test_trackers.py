@@ -5,6 +5,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import runs
 import tiny
 
 from ppotune import InputError
@@ -54,6 +55,13 @@ def wandb_values(wandb, key):
     return sorted(map(sorted, values.values()))
 
 
+def train(model_folder, score, **settings):
+    def constant(outputs):
+        return [score] * len(outputs)
+
+    return runs.train(model_folder, f"run{score}", constant, iterations=1, **settings)
+
+
 def test_mlflows_default_store_works_with_the_extra_alone(mlflow):
     project = tomllib.loads((Path(__file__).parents[2] / "pyproject.toml").read_text())["project"]
     extra = {each.partition(">")[0] for each in project["optional-dependencies"]["mlflow"]}
@@ -95,3 +103,22 @@ def test_each_trainer_has_its_own_wandb_run(wandb):
     for ppo, score in [(first, 1), (second, 2), (first, 3)]:
         ppo.log_stats({}, TEXTS, [score])
     assert wandb_values(wandb, "env/reward_mean") == [[1, 3], [2]]
+
+
+def test_train_ends_its_mlflow_run(mlflow, model_folder):
+    train(model_folder, 1, log_with="mlflow", metric_fn=lambda outputs: {"pass@1": [0.5]})
+    with pytest.raises(InputError, match="nan"):
+        train(model_folder, float("nan"), log_with="mlflow")
+    done, failed = mlflow_runs(mlflow)
+    assert (done.info.status, failed.info.status) == ("FINISHED", "FAILED")
+    expected = {"reward": 1, "reward_constant": 1, "eval/metrics/pass_at_1": 0.5}
+    assert done.data.metrics.items() >= expected.items()
+
+
+def test_train_ends_its_wandb_run_and_not_the_scripts(wandb, model_folder):
+    train(model_folder, 1, log_with="wandb", eval_size=0)
+    assert wandb.run is None
+    with wandb.init() as own:
+        train(model_folder, 2, log_with="wandb", eval_size=0)
+        own.log({"reward": 3})
+    assert wandb_values(wandb, "reward") == [[1], [2, 3]]

@@ -57,6 +57,10 @@ class Run:
         return self._count >= self._settings.length
 
     def run(self) -> History:
+        with self.trainer.ending_trackers():
+            return self._run()
+
+    def _run(self) -> History:
         self._restore()
         self._comm.together("a dry run", self.trainer.dry_run)
         if self._count:

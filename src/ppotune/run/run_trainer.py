@@ -1,6 +1,7 @@
 """The trainer as a run uses it: prompts in, samples out, and a say after every update."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from itertools import chain
 from typing import Any
@@ -96,6 +97,9 @@ class RunTrainer(PPOTrainer):
     def track(self, figures: Statistics, texts: list[Record]) -> None:
         table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
         self.log_stats(figures, table, [text["reward"] for text in texts])
+
+    def ending_trackers(self) -> AbstractContextManager[None]:
+        return self._tracking.ending()
 
     def track_evaluation(self, figures: Record) -> None:
         self._tracking.log_beside({f"eval/{name}": value for name, value in figures.items()})
