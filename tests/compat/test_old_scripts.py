@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
 from transformers import AutoModelForCausalLM
 
 SCRIPTS = Path(__file__).with_name("old_scripts")
@@ -22,6 +23,11 @@ def test_a_trl_script(model_folder, classifier_folder, tmp_path):
     for name in ("SFTTrainer", "extras", "DPOTrainer"):
         assert f"has no trl.{name}. It lives in TRL itself" in printed
     assert (tmp_path / "model.safetensors").is_file()
+
+
+def test_names_that_other_libraries_have_removed(model_folder, tmp_path):
+    pytest.importorskip("datasets")
+    python("-m", "ppotune", "run", SCRIPTS / "removed_names.py", model_folder, tmp_path)
 
 
 def test_a_trlx_script(model_folder, tmp_path):

@@ -1,16 +1,26 @@
 """The modules of `trl` and `trlx`, as names for ours."""
 
 import sys
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
 from importlib import import_module
 from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ModuleSpec, PathFinder
 from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
+from ppotune import config
 from ppotune.errors import warn
+
+
+@dataclass(kw_only=True)
+class PPOConfig(config.PPOConfig):
+    """The settings of a `PPOTrainer`, with TRL 0.11.4's name for the default data set."""
+
+    query_dataset: str | None = "stanfordnlp/imdb"
+    """For a script's own use."""
 
 
 def _from(module: str, names: str) -> dict[str, str]:
@@ -22,7 +32,7 @@ _MODELS = _from(
     "AutoModelForCausalLMWithValueHead AutoModelForSeq2SeqLMWithValueHead PreTrainedModelWrapper "
     "SUPPORTED_ARCHITECTURES create_reference_model",
 ) | _from("ppotune.models.value_head", "ValueHead")
-_TRAINER = _from("ppotune", "PPOConfig PPOTrainer set_seed")
+_TRAINER = _from("ppotune", "PPOTrainer set_seed") | _from(__name__, "PPOConfig")
 _TRAINER_UTILS = _from("ppotune.algorithm.kl", "AdaptiveKLController FixedKLController")
 _LENGTH_SAMPLER = _from("ppotune.core", "LengthSampler")
 _CORE = _LENGTH_SAMPLER | _from(
@@ -31,6 +41,7 @@ _CORE = _LENGTH_SAMPLER | _from(
     "logprobs_from_logits masked_mean masked_var masked_whiten respond_to_batch set_seed "
     "stack_dicts stats_to_np whiten",
 )
+_CORE |= _from("ppotune.compat.removed", "top_k_top_p_filtering")
 _PACKAGES = "peft wandb bitsandbytes rich diffusers unsloth sklearn pil liger_kernel"
 _AVAILABLE = _from(__name__, " ".join(f"is_{n}_available" for n in f"{_PACKAGES} xpu npu".split()))
 _TRLX_CONFIGS = _from(
@@ -111,6 +122,33 @@ class _Redirect(MetaPathFinder, Loader):
         vars(module).update(__getattr__=partial(_attribute, name), __all__=list(_MODULES[name]))
         if name in _VERSIONS:
             vars(module)["__version__"] = _VERSIONS[name]
+
+
+@dataclass
+class _Watch(MetaPathFinder):
+    name: str
+    action: Callable[[ModuleType], None]
+
+    def find_spec(
+        self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(fullname, path) if fullname == self.name else None
+        if spec is not None and spec.loader is not None:
+            vars(spec.loader)["exec_module"] = partial(self._execute, spec.loader.exec_module)
+        return spec
+
+    def _execute(self, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+        execute(module)
+        self.action(module)
+
+
+@cache
+def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
+    """Importing it here would come before the script has set the variables that it reads."""
+    if name in sys.modules:
+        action(sys.modules[name])
+    else:
+        sys.meta_path.insert(0, _Watch(name, action))
 
 
 def redirect() -> None:

@@ -7,7 +7,8 @@ from typing import Any
 import transformers
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
-from ppotune.models.loading import current_options
+from ppotune.compat import removed
+from ppotune.models.loading import current_options, mark_if_placed
 
 
 @cache
@@ -23,6 +24,7 @@ def mend() -> None:
         _accept_old_loading_options(loader)
     _accept_old_pipeline_options()
     _restore_return_all_scores(transformers.TextClassificationPipeline)
+    removed.restore()
 
 
 def _accept_old_loading_options(loader: Any) -> None:
@@ -30,7 +32,10 @@ def _accept_old_loading_options(loader: Any) -> None:
 
     @wraps(original)
     def from_pretrained(cls: Any, /, *args: Any, **options: Any) -> Any:
-        return original(cls, *args, **current_options(options))
+        loaded = original(cls, *args, **current_options(options))
+        if isinstance(loaded, transformers.PreTrainedModel):
+            mark_if_placed(loaded, options)
+        return loaded
 
     loader.from_pretrained = classmethod(from_pretrained)
 
