@@ -146,6 +146,59 @@ def test_peft_and_seq2seq(config):
     assert train(config, {"model": model | {"model_arch_type": "seq2seq"}}).model.is_peft_model
 
 
+def test_responses_are_stripped_at_a_stop_sequence_and_end_with_eos_in_training(config):
+    calls = []
+
+    def reward_fn(outputs, finished):
+        calls.append(list(zip(outputs, finished, strict=True)))
+        return finished
+
+    def metric_fn(outputs):
+        return {"stripped": [output == output.rstrip() for output in outputs]}
+
+    changes = {"train.total_steps": 1, "method.gen_kwargs.max_new_tokens": 8}
+    train(config, changes, reward_fn, metric_fn=metric_fn, stop_sequences=["w4", "w5"])
+    evaluation, training, _ = calls
+    assert any(finished for _, finished in training)
+    assert all(output.endswith("<eos>") == finished for output, finished in training)
+    assert not any(output.endswith(" <eos>") for output, _ in training)
+    assert not any(output.endswith((" ", "<eos>")) for output, _ in evaluation)
+    assert runs.log("ckpts", "evaluations")[0]["metrics/stripped"] == 1
+
+
+def test_without_prompts_a_model_starts_from_bos(config):
+    seen = set()
+
+    def reward_fn(prompts):
+        seen.update(prompts)
+        return range(len(prompts))
+
+    with pytest.raises(InputError, match="no BOS token"):
+        train(config, prompts=None)
+    changes = {"train.total_steps": 1, "tokenizer.tokenizer_extra_configs.bos_token": "w9"}
+    train(config, changes, reward_fn, prompts=None)
+    assert seen == {""}
+    assert len(runs.log("ckpts", "samples")) == 4 + 8 + 4
+
+
+def test_a_missing_checkpoint_starts_a_run_and_replaces_none(config):
+    changes = {"train.total_steps": 1, "train.resume_from_checkpoint": "ckpts/checkpoint_6"}
+    with pytest.warns(PPOWarning, match="does not exist"):
+        train(config, changes)
+    assert [record["updates"] for record in runs.log("ckpts")] == [1]
+    with pytest.warns(PPOWarning), pytest.raises(InputError, match="already holds a run"):
+        train(config, changes)
+
+
+@pytest.mark.parametrize("kind", ["causal", "seq2seq"])
+def test_a_config_object_gives_a_random_model(kind, config):
+    model = tiny.language_model() if kind == "causal" else tiny.seq2seq_model()
+    changes = {"train.total_steps": 1, "model.model_arch_type": kind}
+    trained = train(config, changes | {"model.model_path": model.config})
+    assert type(trained.model.pretrained_model) is type(model)
+    assert runs.log("ckpts")[0]["objective/kl"] == pytest.approx(0, abs=1e-4)
+
+
 def test_yaml_as_scripts_have_it(config, model_folder):
     content = config.to_dict()
     content["method"] |= {"name": "ppoconfig", "target": None, "horizon": None}

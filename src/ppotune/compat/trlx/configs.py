@@ -57,7 +57,8 @@ class TrainConfig(_Section):
 class ModelConfig(_Section):
     """The model, and what trains in it."""
 
-    model_path: str | None
+    model_path: Any
+    """A name, a folder, or a transformers config for a model with random weights."""
     model_arch_type: str = "causal"
     num_layers_unfrozen: int = -1
     peft_config: Any = None

@@ -12,6 +12,7 @@ from typing import Any
 
 from peft import get_peft_config
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from ppotune.compat.trlx import translation
 from ppotune.compat.trlx.configs import TRLConfig, default_ppo_config
@@ -22,9 +23,10 @@ from ppotune.distributed.runtime import Runtime
 from ppotune.envs.functions import UserFunction
 from ppotune.envs.rewards import Reward, RewardSettings
 from ppotune.envs.samples import Batch, decoded
-from ppotune.errors import InputError
+from ppotune.errors import InputError, warn
 from ppotune.models.anatomy import evaluating
-from ppotune.models.wrappers import PreTrainedModelWrapper
+from ppotune.models.loading import current_options, with_default_dtype
+from ppotune.models.wrappers import PreTrainedModelWrapper, wrapper_for
 from ppotune.run.folder import SAMPLES, RunFolder
 from ppotune.run.loop import Run
 from ppotune.run.optimizers import named_optimizer
@@ -75,7 +77,7 @@ class _TrlxFunction(UserFunction):
 
 
 def train(
-    model_path: str | None = None,
+    model_path: Any = None,
     reward_fn: Callable[..., Any] | None = None,
     prompts: Any = None,
     eval_prompts: Any = None,
@@ -97,9 +99,13 @@ def train(
     config.model.model_path = model_path or config.model.model_path
     if config.model.model_path is None:
         raise InputError("model.model_path is missing. Set it, or pass model_path.")
-    config.model.model_path = os.fspath(config.model.model_path)
+    if not isinstance(config.model.model_path, PreTrainedConfig):
+        config.model.model_path = os.fspath(config.model.model_path)
     settings = translation.run_settings(config, stop_sequences or ())
-    resume_from = config.train.resume_from_checkpoint
+    resume_from = config.train.resume_from_checkpoint or None
+    if resume_from and not Path(resume_from).exists():
+        warn(f"train.resume_from_checkpoint is {resume_from}, which does not exist. Starting anew.")
+        resume_from = None
     folder = RunFolder(Path(config.train.checkpoint_dir), best="best_checkpoint/hf_model")
     if resume_from and Path(resume_from).resolve().parent == folder.path.resolve():
         settings.resume, settings.overwrite = True, False
@@ -107,6 +113,11 @@ def train(
     comm = Runtime(settings, trackers=[]).comm
     comm.on_main("the start of a run", lambda: folder.check(settings, remedy))
 
+    tokenizer = _tokenizer(config)
+    if prompts is None and tokenizer.bos_token:
+        prompts = [tokenizer.bos_token] * config.train.batch_size
+    elif prompts is None:
+        raise InputError("The tokenizer has no BOS token to start from. Give prompts.")
     training = PromptSet.load(prompts, "prompts", RowReader())
     evaluation = training.first(config.train.batch_size)
     if eval_prompts is not None:
@@ -121,7 +132,7 @@ def train(
         )
 
     set_seed(settings.seed)
-    policy, tokenizer = _load(config, settings)
+    policy = _policy(config, settings)
     optimizer = named_optimizer(settings, policy)
     method, rollouts = config.method, config.train.rollout_logging_dir
     plan = Plan(
@@ -152,21 +163,27 @@ def train(
     return Trained(policy, tokenizer, run.trainer.accelerator, config)
 
 
-def _load(config: TRLConfig, settings: RunSettings) -> tuple[PreTrainedModelWrapper, Any]:
-    model, words = config.model, config.tokenizer
-    adapter = model.peft_config
+def _policy(config: TRLConfig, settings: RunSettings) -> PreTrainedModelWrapper:
+    model = config.model
+    source, options, adapter = model.model_path, model.model_extra_configs, model.peft_config
+    if isinstance(source, PreTrainedConfig):
+        kind = wrapper_for(is_encoder_decoder=source.is_encoder_decoder).transformers_parent_class
+        options = {"trust_remote_code": False} | with_default_dtype(current_options(options))
+        source, options = kind.from_config(source, **options).eval(), {}
     if isinstance(adapter, dict):
         adapter = get_peft_config({"peft_type": "LORA"} | adapter)
-    policy = load_policy(model.model_path, settings, adapter, **model.model_extra_configs)
+    policy = load_policy(source, settings, adapter, **options)
     if policy.is_encoder_decoder != (model.model_arch_type == "seq2seq"):
         right = "seq2seq" if policy.is_encoder_decoder else "causal"
-        raise InputError(
-            f'model.model_arch_type is wrong for {model.model_path}. Set it to "{right}".'
-        )
+        raise InputError(f'model.model_arch_type is wrong for this model. Set it to "{right}".')
+    return policy
 
+
+def _tokenizer(config: TRLConfig) -> Any:
+    words = config.tokenizer
     sides = {"padding_side": words.padding_side, "truncation_side": words.truncation_side}
     options: dict[str, Any] = {"trust_remote_code": False} | sides | words.tokenizer_extra_configs
-    tokenizer = load_tokenizer(words.tokenizer_path, model.model_path, **options)
+    tokenizer = load_tokenizer(words.tokenizer_path, config.model.model_path, **options)
     # Reward functions pad with the tokenizer that they are handed.
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return policy, tokenizer
+    return tokenizer

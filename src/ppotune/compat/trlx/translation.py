@@ -62,7 +62,7 @@ def run_settings(config: TRLConfig, stop_sequences: Sequence[str]) -> RunSetting
     updates = train.epochs * method.ppo_epochs * math.ceil(method.num_rollouts / train.batch_size)
     unfrozen = config.model.num_layers_unfrozen
     values = {
-        "model": config.model.model_path,
+        "model": config.model.model_path if isinstance(config.model.model_path, str) else None,
         "output_dir": os.fspath(train.checkpoint_dir),
         "seed": train.seed,
         "iterations": min(int(train.total_steps), updates),
