@@ -6,6 +6,7 @@ import pytest
 import runs
 import tiny
 import yaml
+from tokenizers.processors import TemplateProcessing
 from transformers import AutoModelForCausalLM
 
 from ppotune.compat import trlx
@@ -164,6 +165,17 @@ def test_responses_are_stripped_at_a_stop_sequence_and_end_with_eos_in_training(
     assert not any(output.endswith(" <eos>") for output, _ in training)
     assert not any(output.endswith((" ", "<eos>")) for output, _ in evaluation)
     assert runs.log("ckpts", "evaluations")[0]["metrics/stripped"] == 1
+
+
+@pytest.mark.parametrize(("kind", "tokens"), [("causal", 2), ("seq2seq", 3)])
+def test_only_an_encoders_prompt_gets_special_tokens(kind, tokens, config):
+    (tiny.language_model() if kind == "causal" else tiny.seq2seq_model()).save_pretrained("model")
+    words, bos = tiny.tokenizer(), TemplateProcessing("<eos> $A", special_tokens=[("<eos>", 0)])
+    words.backend_tokenizer.post_processor = bos
+    words.save_pretrained("model")
+    changes = {"model.model_arch_type": kind, "tokenizer.tokenizer_path": "model"}
+    train(config, changes | {"train.total_steps": 1}, model_path="model")
+    assert runs.log("ckpts")[0]["tokens/queries_len_mean"] == tokens
 
 
 def test_without_prompts_a_model_starts_from_bos(config):

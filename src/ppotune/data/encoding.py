@@ -12,6 +12,7 @@ class PromptEncoder:
     tokenizer: Any
     max_tokens: int | None
     truncation_side: str
+    add_special_tokens: bool = True
     _cut: set[int] = field(default_factory=set)
 
     def __call__(self, prompt: Prompt) -> list[int]:
@@ -19,7 +20,10 @@ class PromptEncoder:
         text = prompt.content if is_text else self._rendered(prompt)
         # A chat template writes its own special tokens.
         encoded = self.tokenizer(
-            text, add_special_tokens=is_text, return_special_tokens_mask=True, verbose=False
+            text,
+            add_special_tokens=is_text and self.add_special_tokens,
+            return_special_tokens_mask=True,
+            verbose=False,
         )
         ids: list[int] = encoded["input_ids"]
         excess = len(ids) - (self.max_tokens or len(ids))

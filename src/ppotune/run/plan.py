@@ -34,6 +34,8 @@ class Plan:
         default=lambda scores, memory: scores
     )
     """Changes scores before training sees them. What it puts in the dict is checkpointed."""
+    add_special_tokens: bool = True
+    """Whether the tokenizer may add its own, such as BOS, to a prompt of plain text."""
     checkpoints_hold_models: bool = False
     checkpoints_hold_state: bool = True
     resume_from: str | None = None

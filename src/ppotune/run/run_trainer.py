@@ -24,7 +24,10 @@ class RunTrainer(PPOTrainer):
     def __init__(self, plan: Plan, after_update: Callable[[], bool]) -> None:
         self._plan, self._on_update = plan, after_update
         self.encoder = PromptEncoder(
-            plan.tokenizer, _prompt_limit(plan), plan.settings.truncation_side
+            plan.tokenizer,
+            _prompt_limit(plan),
+            plan.settings.truncation_side,
+            plan.add_special_tokens,
         )
         super().__init__(
             plan.settings,

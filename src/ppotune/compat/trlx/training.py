@@ -148,6 +148,7 @@ def train(
         counts_updates=True,
         eval_generation_kwargs=method.gen_kwargs | {"batch_size": method.chunk_size},
         shape_scores=partial(translation.shaped_scores, method),
+        add_special_tokens=policy.is_encoder_decoder,
         checkpoints_hold_models=True,
         checkpoints_hold_state=config.train.save_optimizer,
         resume_from=resume_from,
