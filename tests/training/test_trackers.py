@@ -98,6 +98,14 @@ def test_each_trainer_has_its_own_mlflow_run_inside_the_scripts(mlflow):
     assert [run.data.tags["mlflow.parentRunId"] for run in found] == [outer] * 2
 
 
+def test_a_tracker_that_the_script_starts_itself_is_written_to(mlflow):
+    os.environ["MLFLOW_ALLOW_FILE_STORE"] = "true"
+    ppo = tiny.trainer(accelerator_kwargs={"log_with": "mlflow"})
+    ppo.accelerator.init_trackers("ppotune")
+    ppo.log_stats({}, TEXTS, [1])
+    assert mlflow_runs(mlflow)[0].data.metrics["env/reward_mean"] == 1
+
+
 def test_each_trainer_has_its_own_wandb_run(wandb):
     first, second = tiny.trainer(log_with="wandb"), tiny.trainer(log_with="wandb")
     for ppo, score in [(first, 1), (second, 2), (first, 3)]:

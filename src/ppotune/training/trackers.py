@@ -19,10 +19,12 @@ _LONGEST_MLFLOW_NAME = 240
 class Tracker:
     """One that takes numbers alone."""
 
-    inner: Any
-    """accelerate's, once that has started."""
     is_global = False
     """Whether its library has one current run in a process, which a later trainer needs."""
+
+    def __init__(self, inner: Any) -> None:
+        self.inner = inner
+        """accelerate's, once that has started."""
 
     def prepare(self) -> dict[str, Any]:
         """Called before accelerate starts it. Gives defaults for its options."""
@@ -49,11 +51,13 @@ class TensorBoard(Tracker):
 
 class Wandb(Tracker):
     is_global = True
+    _scripts_run: Any = None
+    _has_ended = False
 
     def prepare(self) -> dict[str, Any]:
         import wandb
 
-        self._scripts_run, self._has_ended = wandb.run, False
+        self._scripts_run = wandb.run
         return {}
 
     def write(self, step: int, scalars: Metrics, arrays: Metrics, table: Table) -> None:
@@ -84,7 +88,8 @@ class Wandb(Tracker):
 class MLflow(Tracker):
     is_global = True
 
-    def __init__(self) -> None:
+    def __init__(self, inner: Any) -> None:
+        super().__init__(inner)
         self._names: dict[str, str] = {}
 
     def prepare(self) -> dict[str, Any]:
@@ -99,8 +104,6 @@ class MLflow(Tracker):
                 "MLflow cannot open its store. Check MLFLOW_TRACKING_URI, and install the extra "
                 f"ppotune[mlflow]. The cause: {refusal}"
             ) from refusal
-        store = mlflow.get_tracking_uri()
-        self._is_in_files = store != "databricks" and urlsplit(store).scheme in ("", "file")
         return {"nested_run": mlflow.active_run() is not None}
 
     def write(self, step: int, scalars: Metrics, arrays: Metrics, table: Table) -> None:
@@ -114,7 +117,7 @@ class MLflow(Tracker):
             name = "/".join(part if part.strip(".") else "_" for part in name.split("/"))
             taken = set(self._names.values())
             # A file store keeps each metric in a file of its name, which cannot be a folder too.
-            files = taken if self._is_in_files else set()
+            files = taken if _is_file_store() else set()
             for file in sorted(files):
                 if name.startswith(f"{file}/"):
                     name = name.replace(f"{file}/", f"{file}_", 1)
@@ -131,8 +134,16 @@ class MLflow(Tracker):
             mlflow.end_run("FAILED" if has_failed else "FINISHED")
 
 
-def tracker_for(name: str) -> Tracker:
-    return {"wandb": Wandb, "tensorboard": TensorBoard, "mlflow": MLflow}.get(name, Tracker)()
+def tracker_for(name: str, inner: Any = None) -> Tracker:
+    kinds = {"wandb": Wandb, "tensorboard": TensorBoard, "mlflow": MLflow}
+    return kinds.get(name, Tracker)(inner)
+
+
+def _is_file_store() -> bool:
+    import mlflow
+
+    store = mlflow.get_tracking_uri()
+    return store != "databricks" and urlsplit(store).scheme in ("", "file")
 
 
 def _rows(table: Table) -> list[Any]:

@@ -47,7 +47,8 @@ class Tracking:
         self._own_scores: list[float] = []
         self._all_scores: list[float] = []
         is_on = config.log_with and accelerator.is_main_process
-        self._trackers = _started(config, accelerator) if is_on else []
+        self._started = _start(config, accelerator) if is_on else []
+        self._trackers = list(self._started)
 
     @contextmanager
     def ending(self) -> Iterator[None]:
@@ -57,8 +58,8 @@ class Tracking:
             yield
             has_failed = False
         finally:
-            for tracker in self._trackers:
-                tracker.end(has_failed)
+            while self._started:
+                self._started.pop().end(has_failed)
             self._trackers.clear()
             self._accelerator.trackers.clear()
 
@@ -76,7 +77,7 @@ class Tracking:
             "env/reward_std": float(spread.std(ddof=1)) if len(spread) > 1 else 0.0,
             "env/reward_dist": spread,
         }
-        if not self._trackers:
+        if not self._accelerator.trackers:
             return
         table = self._table(batch, scores, columns)
         scalars = {k: v for k, v in metrics.items() if isinstance(v, int | float)}
@@ -90,6 +91,9 @@ class Tracking:
         self._write(scalars, {}, {})
 
     def _write(self, scalars: Statistics, arrays: Statistics, table: Table) -> None:
+        # A script may start more through the accelerator.
+        for inner in self._accelerator.trackers[len(self._trackers) :]:
+            self._trackers.append(tracker_for(inner.name, inner))
         for tracker in self._trackers:
             tracker.write(self.entries, scalars, arrays, table)
 
@@ -109,8 +113,10 @@ class Tracking:
         return table | {"reward": scores.tolist()}
 
 
-def _started(config: PPOConfig, accelerator: Any) -> list[Tracker]:
-    trackers = [tracker_for(str(name)) for name in accelerator.log_with]
+def _start(config: PPOConfig, accelerator: Any) -> list[Tracker]:
+    # Each is one of accelerate's names, or a tracker that the script has made.
+    names = [each.name.lower() for each in accelerator.log_with]
+    trackers = [tracker_for(name) for name in names]
     if not trackers:
         raise InputError(f"log_with={config.log_with!r} did not start. Is it installed?")
     while _global_runs:
@@ -118,7 +124,7 @@ def _started(config: PPOConfig, accelerator: Any) -> list[Tracker]:
         with suppress(Exception):
             _global_runs.pop().end(has_failed=False)
     options = dict(config.tracker_kwargs)
-    for name, tracker in zip(map(str, accelerator.log_with), trackers, strict=True):
+    for name, tracker in zip(names, trackers, strict=True):
         options[name] = tracker.prepare() | options.get(name, {})
     accelerator.init_trackers(config.tracker_project_name, public_settings(config), options)
     for tracker, inner in zip(trackers, accelerator.trackers, strict=True):
