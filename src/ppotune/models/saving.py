@@ -51,9 +51,9 @@ def write_model(folder: Path, model: LanguageModel, value_head: nn.Module, **opt
 def write_resized_base(folder: Path, model: LanguageModel) -> None:
     """transformers never resizes an adapter's base, but it prefers one that lies beside it."""
     if isinstance(model, PeftModel) and _embeddings_changed(model):
-        base, weights = copy.copy(model.get_base_model()), get_base_model_state_dict(model)
+        base: Any = copy.copy(model.get_base_model())
         # A quantised model's save_pretrained disregards its state_dict argument.
-        base.state_dict = lambda: weights
+        base.state_dict = lambda: get_base_model_state_dict(model)
         base.save_pretrained(folder)
 
 
