@@ -1,23 +1,43 @@
 """Rewards: functions and classifiers, their weighted sum, and the checks on what they return."""
 
 import reprlib
-from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ppotune.envs.functions import UserFunction
 from ppotune.envs.reward_model import RewardModel
-from ppotune.envs.samples import Batch, Sample, check_signature
+from ppotune.envs.samples import Batch, Sample
 from ppotune.envs.user_code import described, load_function, names_function
-from ppotune.errors import InputError, Notices
+from ppotune.errors import InputError, Notices, warn
 from ppotune.rules import FINITE
-from ppotune.run.settings import RunSettings
 from ppotune.training.inputs import checked_score
 
 Scores = np.ndarray[Any, Any]
-"""A sample's score at each of its output's tokens."""
+"""A sample's score at each of its response's tokens."""
+
+
+@dataclass(frozen=True)
+class RewardSettings:
+    """The settings that rewards read. `ppotune train --help` describes them."""
+
+    reward: Sequence[str]
+    reward_weights: Sequence[float]
+    reward_model: str | None
+    reward_label: str | None
+    reward_form: str
+    reward_batch_size: int
+    reward_truncation_side: str
+    unfinished_penalty: float
+    keep_special_tokens: bool
+    trust_remote_code: bool
+
+    @classmethod
+    def of(cls, settings: object) -> "RewardSettings":
+        return cls(**{each.name: getattr(settings, each.name) for each in fields(cls)})
 
 
 @dataclass(frozen=True)
@@ -52,7 +72,13 @@ class Reward:
     notices: Notices = field(default_factory=Notices)
 
     @classmethod
-    def build(cls, given: Any, settings: RunSettings, columns: Collection[str]) -> "Reward":
+    def build(
+        cls,
+        given: Any,
+        settings: RewardSettings,
+        columns: Collection[str],
+        caller: type[UserFunction] = UserFunction,
+    ) -> "Reward":
         """From the `reward` argument of `train`, and the rewards that the settings name."""
         entries = _entries(given) + [(None, source, 1.0) for source in settings.reward]
         if settings.reward_model is not None:
@@ -68,15 +94,17 @@ class Reward:
             )
         parts: list[_Part] = []
         for (name, source, weight), factor in zip(entries, weights, strict=True):
-            own_name, judge = _resolve(source, settings, columns)
+            own_name, judge = _resolve(source, settings, columns, caller)
             name = name or own_name
             if any(part.name == name for part in parts):
                 name = f"{name}_{len(parts) + 1}"
             parts.append(_Part(name, judge, weight * factor, source))
+        if settings.keep_special_tokens and not any(isinstance(p.judge, caller) for p in parts):
+            warn("keep_special_tokens has no effect on a reward model, which reads plain text.")
         return cls(parts, settings.unfinished_penalty)
 
     def __call__(self, batch: Batch) -> RewardOutput:
-        scores = [np.zeros(len(sample.output_ids)) for sample in batch.samples]
+        scores = [np.zeros(len(sample.response_ids)) for sample in batch.samples]
         totals = {}
         for part in self.parts:
             own = self._scores(part, batch)
@@ -100,16 +128,16 @@ class Reward:
 
     def _by_token(self, part: _Part, score: Any, sample: Sample) -> Scores:
         numbers = checked_score(score, f"The reward {part.name}'s score for {_quoted(sample)}")
-        scores = np.zeros(len(sample.output_ids))
+        scores = np.zeros(len(sample.response_ids))
         if len(numbers) == 1:
             scores[-1] = numbers[0]
             return scores
         if len(numbers) != len(scores):
             self.notices.warn(
                 "token count",
-                f"The reward {part.name} gave {len(numbers)} scores for a reply of {len(scores)} "
-                "tokens. They are laid on from the first, and any excess goes to the last. For an "
-                "exact fit, score the argument output_ids.",
+                f"The reward {part.name} gave {len(numbers)} scores for a response of "
+                f"{len(scores)} tokens. They are laid on from the first, and any excess goes to "
+                "the last. For an exact fit, score the argument output_ids.",
             )
         np.add.at(scores, np.arange(len(numbers)).clip(max=len(scores) - 1), numbers)
         return scores
@@ -135,7 +163,7 @@ def _fails_alike(judge: Callable[[Batch], Any], batch: Batch, failure: Exception
 
 
 def _quoted(sample: Sample) -> str:
-    return f"the prompt {sample.prompt[-300:]!r} with the reply {sample.output[:300]!r}"
+    return f"the prompt {sample.prompt[-300:]!r} with the response {sample.response[:300]!r}"
 
 
 def _entries(given: Any) -> list[tuple[str | None, Any, float]]:
@@ -159,7 +187,7 @@ def _weighted(entry: Any) -> tuple[Any, float]:
 
 
 def _resolve(
-    source: Any, settings: RunSettings, columns: Collection[str]
+    source: Any, settings: RewardSettings, columns: Collection[str], caller: type[UserFunction]
 ) -> tuple[str, Callable[[Batch], Any]]:
     if isinstance(source, str) and (names_function(source) or source in settings.reward):
         source = load_function(source)
@@ -181,5 +209,4 @@ def _resolve(
             f"A reward is a function, a model's name or a RewardModel, not {source!r}."
         )
     name = getattr(source, "__name__", type(source).__name__).strip("<>")
-    check_signature(source, f"The reward {name}", columns)
-    return name, lambda batch: batch.call(source)
+    return name, caller(source, f"The reward {name}", columns, settings.keep_special_tokens)

@@ -1,5 +1,6 @@
 """Writes a model folder: an ordinary transformers or PEFT one, plus the value head."""
 
+import copy
 import errno
 import filecmp
 import os
@@ -11,7 +12,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from peft import PeftModel
+from peft import PeftModel, get_base_model_state_dict
 from safetensors.torch import save_file
 from torch import nn
 
@@ -38,10 +39,19 @@ def write_model(folder: Path, model: LanguageModel, value_head: nn.Module, **opt
             file.chmod(head_file.parent.stat().st_mode & 0o666)
 
 
+def write_resized_base(folder: Path, model: LanguageModel) -> None:
+    """transformers never resizes an adapter's base, but it prefers one that lies beside it."""
+    if isinstance(model, PeftModel) and _embeddings_changed(model):
+        base: Any = copy.copy(model.get_base_model())
+        # A quantised model's save_pretrained disregards its state_dict argument.
+        base.state_dict = lambda: get_base_model_state_dict(model)
+        base.save_pretrained(folder)
+
+
 def saved_parameters(wrapper: Any) -> list[nn.Parameter]:
-    """Those that `write_model` may read: under PEFT, none of the base model's frozen matrices."""
+    """Those that `write_model` may read: under PEFT, as a rule none of the base's matrices."""
     model = wrapper.pretrained_model
-    if not isinstance(model, PeftModel):
+    if not isinstance(model, PeftModel) or _embeddings_changed(model):
         return list(wrapper.parameters())
     ends = (model.get_input_embeddings(), model.get_output_embeddings(), wrapper.v_head)
     wanted = {p for module in ends for p in module.parameters()}

@@ -24,10 +24,10 @@ from ppotune.models.anatomy import (
     without_peft,
 )
 from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
-from ppotune.models.loading import Source, load_model, own_tokenizer, ready_for_adapters
+from ppotune.models.loading import Source, load_model, own_tokenizer, silence_8bit_casts
 from ppotune.models.manifest import write_manifest
-from ppotune.models.reward_adapter import ADAPTER_NAME, attach_reward_adapter, reward_scores
-from ppotune.models.saving import replacing_model, write_model
+from ppotune.models.reward_adapter import attach_reward_adapter, reward_scores
+from ppotune.models.saving import replacing_model, write_model, write_resized_base
 from ppotune.models.value_head import ValueHead
 
 
@@ -54,6 +54,7 @@ class PreTrainedModelWrapper(nn.Module):
     ) -> None:
         super().__init__()
         self._check_kind(pretrained_model)
+        silence_8bit_casts()
         self.pretrained_model = pretrained_model
         self.v_head = ValueHead(
             hidden_size(pretrained_model),
@@ -62,6 +63,8 @@ class PreTrainedModelWrapper(nn.Module):
             v_head_initializer_range,
         ).to(input_device(pretrained_model))
         self.score: nn.Linear | None = None
+        self.reward_adapter_name = "reward_adapter"
+        self.wants_gradient_checkpointing = False
         self.training_notes = TrainingNotes()
         self.compute_dtype: torch.dtype | None = None
         """The half precision to compute in, once it has been asked for or chosen."""
@@ -87,11 +90,16 @@ class PreTrainedModelWrapper(nn.Module):
             is_trainable: Whether an adapter that is loaded from a folder goes on training.
             reward_adapter: A classification adapter on the same base, for `compute_reward_score`.
             **options: The constructor's options, and those of transformers' `from_pretrained`.
-                Without a `dtype`, a CPU loads fp32.
+                Without a `dtype`, a CPU loads fp32. `reward_adapter_name` names that adapter,
+                and `use_gradient_checkpointing` turns on the trainer's `gradient_checkpointing`.
         """
         source = pretrained_model_name_or_path
         names = [key for key in options if key.startswith(("v_head_", "summary_dropout_"))]
         head_options = {key: options.pop(key) for key in names}
+        adapter_name = options.pop("reward_adapter_name", None)
+        wants_checkpointing = options.pop("use_gradient_checkpointing", False)
+        # They choose between torch's two kinds of checkpointing, which give the same numbers.
+        options.pop("gradient_checkpointing_kwargs", None)
         if isinstance(source, str | os.PathLike):
             auto_class = cls.transformers_parent_class
             model, head = load_model(auto_class, source, options, is_trainable=is_trainable)
@@ -106,11 +114,13 @@ class PreTrainedModelWrapper(nn.Module):
         wrapper = cls(_with_adapter(model, peft_config), **head_options)
         if (options.get("dtype") or options.get("torch_dtype")) in (torch.float16, "float16"):
             wrapper.compute_dtype = torch.float16
+        wrapper.wants_gradient_checkpointing = bool(wants_checkpointing)
         if head is not None:
             wrapper.v_head.restore(head)
         if reward_adapter is not None:
             adapter = Source.of(reward_adapter, options, located=False)
-            wrapper.score = attach_reward_adapter(wrapper.pretrained_model, adapter)
+            name = wrapper.reward_adapter_name = adapter_name or wrapper.reward_adapter_name
+            wrapper.score = attach_reward_adapter(wrapper.pretrained_model, adapter, name)
         return wrapper
 
     @classmethod
@@ -166,7 +176,7 @@ class PreTrainedModelWrapper(nn.Module):
         if self.score is None:
             raise InputError("This model has no reward adapter. Give one to from_pretrained.")
         inputs |= {"input_ids": input_ids, "attention_mask": attention_mask}
-        return reward_scores(self.pretrained_model, self.score, **inputs)
+        return reward_scores(self.pretrained_model, self.reward_adapter_name, self.score, **inputs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write a folder that transformers or PEFT opens too. A failure keeps the previous one.
@@ -181,6 +191,8 @@ class PreTrainedModelWrapper(nn.Module):
                 return
             keeps_card = is_someone_elses(Path(save_directory, CARD_FILE))
             with replacing_model(save_directory) as folder:
+                # Not in a push: from the Hub, transformers loads the named base whatever is there.
+                write_resized_base(folder, self.pretrained_model)
                 self._write(folder, os.fspath(save_directory), self.training_notes, options)
                 if keeps_card:
                     (folder / CARD_FILE).unlink()
@@ -224,7 +236,7 @@ class PreTrainedModelWrapper(nn.Module):
         model = self.pretrained_model
         if self.score is not None:
             options.setdefault(
-                "selected_adapters", [n for n in model.peft_config if n != ADAPTER_NAME]
+                "selected_adapters", [n for n in model.peft_config if n != self.reward_adapter_name]
             )
         write_model(folder, model, self.v_head, **options)
         if (tokenizer := notes.tokenizer or own_tokenizer(model)) is not None:
@@ -276,5 +288,4 @@ def _with_adapter(model: LanguageModel, peft_config: PeftConfig | None) -> Langu
     if isinstance(model, PeftModel):
         warn("The model has an adapter already. That one trains, and peft_config is not used.")
         return model
-    model = ready_for_adapters(model)
     return get_peft_model(model, copy.deepcopy(peft_config)).train(model.training)

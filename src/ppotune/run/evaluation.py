@@ -37,7 +37,7 @@ def reward_metrics(batch: Batch, rewards: RewardOutput) -> Record:
         "reward": fmean(rewards.totals),
         "reward_std": pstdev(rewards.totals),
         **{f"reward/{name}": fmean(scores) for name, scores in rewards.parts.items()},
-        "reply_tokens": fmean(len(sample.output_ids) for sample in batch.samples),
+        "reply_tokens": fmean(len(sample.response_ids) for sample in batch.samples),
         "unfinished": fmean(not sample.finished for sample in batch.samples),
     }
 
@@ -45,7 +45,7 @@ def reward_metrics(batch: Batch, rewards: RewardOutput) -> Record:
 def text_records(batch: Batch, rewards: RewardOutput) -> list[Record]:
     stage = "train" if batch.is_training else "eval"
     return [
-        {"stage": stage, "prompt": sample.prompt, "reply": sample.output, "reward": reward}
+        {"stage": stage, "prompt": sample.prompt, "reply": sample.response, "reward": reward}
         for sample, reward in zip(batch.samples, rewards.totals, strict=True)
     ]
 

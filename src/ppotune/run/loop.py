@@ -51,7 +51,7 @@ class Run:
         return self.position >= self._settings.length
 
     def run(self) -> History:
-        with ExitStack() as lock:
+        with self.trainer.engine.tracking.ending(), ExitStack() as lock:
             self._comm.on_main("the folder", lambda: self._claim_folder(lock))
             self.progress = self._checkpoints.restore(self.progress)
             if self.position > self._settings.length:
@@ -131,7 +131,7 @@ class Run:
             ended = time.perf_counter()
             progress.iterations += 1
             plan.hooks.after_iteration(self)
-            tokens = sum(len(sample.output_ids) for sample in batch.samples)
+            tokens = sum(len(sample.response_ids) for sample in batch.samples)
             metrics = reward_metrics(batch, rewards) | {
                 "tokens_per_second": tokens / (ended - started),
                 "time/sample": sampled - started,

@@ -63,6 +63,8 @@ class Plan:
     scheduler: Any
     """The hooks step it. The trainer only keeps its state in checkpoints."""
     value_model: torch.nn.Module | None = None
+    add_special_tokens: bool = True
+    """Whether the tokenizer may add its own, such as BOS, to a prompt of plain text."""
     hooks: Hooks = field(default_factory=Hooks)
     sources: tuple[Any, ...] = ()
     """What the parts were made from, as it was given. The run leaves the paths among them alone."""

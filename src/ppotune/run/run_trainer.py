@@ -24,7 +24,10 @@ class RunTrainer:
     def __init__(self, plan: Plan, after_update: Callable[[], bool]) -> None:
         self._plan, self._on_update = plan, after_update
         self.encoder = PromptEncoder(
-            plan.tokenizer, _prompt_limit(plan), plan.settings.truncation_side
+            plan.tokenizer,
+            _prompt_limit(plan),
+            plan.settings.truncation_side,
+            plan.add_special_tokens,
         )
         self.engine = Engine(
             plan.settings,
@@ -56,7 +59,9 @@ class RunTrainer:
             facts = {"ended": each.finish_reason == "stop", "is_causal": is_causal}
             ids, stops = (list(each.prompt), list(each.response)), settings.stop_sequences
             samples.append(decoded_sample(prompt, *ids, self._plan.tokenizer, stops, **facts))
-        return Batch(samples, columns, self._plan.tokenizer, is_training, "" if is_causal else " ")
+        return Batch(
+            samples, columns, self._plan.tokenizer, is_training, is_causal, settings.stop_sequences
+        )
 
     def _draw(self, prompts: Sequence[Prompt], options: dict[str, Any]) -> list[Trajectory]:
         at_once = not self.engine.backend.shards_weights

@@ -24,6 +24,7 @@ from ppotune.models.anatomy import (
     hidden_size,
     input_device,
     is_sharded,
+    output_size,
     text_config,
     vocabulary_size,
     without_peft,
@@ -111,6 +112,11 @@ def _check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: An
             "Every weight of the policy is frozen, so only the value head would train. Load an "
             "adapter with is_trainable=True, or call requires_grad_(True) on what should train."
         )
+    if any(p.requires_grad and p.is_meta for p in policy.parameters()):
+        raise InputError(
+            "The policy's device_map offloads weights that should train, and those would never "
+            "change. Keep them on a device; only a reference may be offloaded."
+        )
     if ref_model is None:
         return
     reference = language_model(ref_model)
@@ -119,7 +125,7 @@ def _check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: An
             f"ref_model is a {type(ref_model).__name__}. Give a transformers language model, or "
             "None for a copy of the policy. The tokenizer is the fourth argument."
         )
-    sizes = [_output_size(each) for each in (policy, reference)]
+    sizes = [output_size(each) for each in (policy, reference)]
     if sizes[0] != sizes[1] or (decoder_start(policy) is None) != (
         decoder_start(reference) is None
     ):
@@ -129,10 +135,6 @@ def _check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: An
             "vocabulary, or None for a copy of the policy."
         )
     _require_fixed_reference(model, ref_model)
-
-
-def _output_size(model: Any) -> int | None:
-    return getattr(model.get_output_embeddings(), "out_features", None)
 
 
 def _require_fixed_reference(model: nn.Module, ref_model: nn.Module) -> None:

@@ -63,6 +63,7 @@ class Engine:
             scheduler,
         )
         config.world_size = self.comm.world_size
+        config.gradient_checkpointing |= model.wants_gradient_checkpointing
         config.is_peft_model, config.is_encoder_decoder = (
             model.is_peft_model,
             model.is_encoder_decoder,

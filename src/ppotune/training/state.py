@@ -27,7 +27,6 @@ def capture(backend: Backend, scheduler: Any, shared: dict[str, Any], extra: Any
 def check_fit(backend: Backend, scheduler: Any, checkpoint: Checkpoint) -> None:
     saved = checkpoint.own["make"]
     for aspect, own in _make(backend, scheduler).items():
-        # Format 1 widened the frozen weights around quantised ones.
         is_widened = aspect == "frozen weights" and saved[aspect] != own
         if saved[aspect] != (_frozen_checksum(backend, widened=True) if is_widened else own):
             raise InputError(
@@ -76,12 +75,21 @@ def _is_plain(parameter: Tensor) -> bool:
 
 
 def _frozen_checksum(backend: Backend, *, widened: bool = False) -> int:
-    """Stands for the frozen weights, which are too large to store again and again."""
+    """Stands for the frozen weights, which are too large to store again and again.
+
+    ppotune 0.1 `widened` those of a quantised model to fp32, all but the 4-bit layers' own.
+    """
+    layers = (m for m in backend.learner.policy.modules() if type(m).__name__ == "Linear4bit")
+    narrow = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
     checksum = 0
     for parameter in backend.learner.policy.parameters():
         if not parameter.requires_grad and _is_plain(parameter):
             part = backend.local_part(parameter).cpu().reshape(-1)
-            data = (part.float() if widened else part).view(torch.uint8).numpy()
+            data = (
+                (part.float() if widened and parameter not in narrow else part)
+                .view(torch.uint8)
+                .numpy()
+            )
             checksum = zlib.crc32(data.data, checksum)
     return checksum
 

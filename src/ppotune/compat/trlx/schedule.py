@@ -12,8 +12,8 @@ from ppotune.run.plan import Hooks
 
 
 class TrlxSchedule(Hooks):
-    def __init__(self, config: TRLConfig) -> None:
-        self._train, self._method = config.train, config.method
+    def __init__(self, config: TRLConfig, resume_from: str | None) -> None:
+        self._method, self._resume_from = config.method, resume_from
         self._ref_std: float | None = None
         self.eval_generation_kwargs = config.method.gen_kwargs | {
             "batch_size": config.method.chunk_size
@@ -24,8 +24,7 @@ class TrlxSchedule(Hooks):
         return run.progress.updates
 
     def starting_checkpoint(self) -> Path | None:
-        path = self._train.resume_from_checkpoint
-        return None if path is None else Path(path)
+        return None if self._resume_from is None else Path(self._resume_from)
 
     def shape_scores(self, scores: list[Scores]) -> list[Scores]:
         """Clip, then divide by the reference deviation. The trainer divides by the running one."""

@@ -11,6 +11,7 @@ from typing import Any
 
 from peft import get_peft_config
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from ppotune.compat.trlx import translation
 from ppotune.compat.trlx.configs import TRLConfig, default_ppo_config
@@ -19,11 +20,13 @@ from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
 from ppotune.distributed.runtime import Runtime
-from ppotune.envs.rewards import Reward
-from ppotune.envs.samples import check_signature
-from ppotune.errors import InputError
+from ppotune.envs.functions import UserFunction
+from ppotune.envs.rewards import Reward, RewardSettings
+from ppotune.envs.samples import Batch, decoded
+from ppotune.errors import InputError, warn
 from ppotune.models.anatomy import evaluating
-from ppotune.models.wrappers import PreTrainedModelWrapper
+from ppotune.models.loading import current_options, with_default_dtype
+from ppotune.models.wrappers import PreTrainedModelWrapper, wrapper_for
 from ppotune.run.folder import SAMPLES, RunFolder
 from ppotune.run.loop import Run
 from ppotune.run.optimizers import named_optimizer
@@ -44,7 +47,7 @@ class Trained:
     def generate(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any
     ) -> Any:
-        """Padded prompts and their replies, under `method.gen_kwargs` with `options` on top."""
+        """Padded prompts and their responses, under `method.gen_kwargs` with `options` on top."""
         defaults = {"do_sample": True, "top_k": 0, "pad_token_id": self.tokenizer.pad_token_id}
         options = defaults | self.config.method.gen_kwargs | options
         device = self.accelerator.device
@@ -60,8 +63,21 @@ class Trained:
         self.model.save_pretrained(folder, **options)
 
 
+class _TrlxFunction(UserFunction):
+    """Gets its texts as trlX decoded them."""
+
+    def texts(self, batch: Batch) -> tuple[list[str], list[str]]:
+        ending = (batch.tokenizer.eos_token or "") if batch.is_training else ""
+        prompts, responses = [], []
+        for sample in batch.samples:
+            prompts.append(decoded(batch.tokenizer, sample.prompt_ids))
+            response = sample.response.rstrip() if sample.met_stop_sequence else sample.response
+            responses.append(response + ending * sample.finished)
+        return prompts, responses
+
+
 def train(
-    model_path: str | None = None,
+    model_path: Any = None,
     reward_fn: Callable[..., Any] | None = None,
     prompts: Any = None,
     eval_prompts: Any = None,
@@ -83,9 +99,13 @@ def train(
     config.model.model_path = model_path or config.model.model_path
     if config.model.model_path is None:
         raise InputError("model.model_path is missing. Set it, or pass model_path.")
-    config.model.model_path = os.fspath(config.model.model_path)
+    if not isinstance(config.model.model_path, PreTrainedConfig):
+        config.model.model_path = os.fspath(config.model.model_path)
     settings = translation.run_settings(config, stop_sequences or ())
-    resume_from = config.train.resume_from_checkpoint
+    resume_from = config.train.resume_from_checkpoint or None
+    if resume_from and not Path(resume_from).exists():
+        warn(f"train.resume_from_checkpoint is {resume_from}, which does not exist. Starting anew.")
+        resume_from = None
     asking = (f'train.trainer_kwargs={{"{name}": True}}' for name in ("resume", "overwrite"))
     folder = RunFolder(Path(config.train.checkpoint_dir), "best_checkpoint/hf_model", *asking)
     if resume_from and Path(resume_from).resolve().parent == folder.path.resolve():
@@ -93,17 +113,26 @@ def train(
     comm = Runtime(settings, trackers=[]).comm
     comm.on_main("the start of a run", lambda: folder.check_early(settings, []))
 
+    tokenizer = _tokenizer(config)
+    if prompts is None and tokenizer.bos_token:
+        prompts = [tokenizer.bos_token] * config.train.batch_size
+    elif prompts is None:
+        raise InputError("The tokenizer has no BOS token to start from. Give prompts.")
     training = PromptSet.load(prompts, "prompts", RowReader())
     evaluation = training.first(config.train.batch_size)
     if eval_prompts is not None:
         evaluation = PromptSet.load(eval_prompts, "eval_prompts", RowReader())
     if metric_fn is not None and comm.is_main:
-        check_signature(metric_fn, "metric_fn", training.columns | evaluation.columns)
+        metric_fn = _TrlxFunction(metric_fn, "metric_fn", training.columns | evaluation.columns)
     # On the other processes, scripts pass any true value in the function's place.
-    reward = Reward.build(reward_fn, settings, training.columns) if comm.is_main else None
+    reward = None
+    if comm.is_main:
+        reward = Reward.build(
+            reward_fn, RewardSettings.of(settings), training.columns, _TrlxFunction
+        )
 
     set_seed(settings.seed)
-    policy, tokenizer = _load(config, settings)
+    policy = _policy(config, settings)
     optimizer = named_optimizer(settings, policy)
     rollouts = config.train.rollout_logging_dir
     plan = Plan(
@@ -116,7 +145,8 @@ def train(
         metric_fn=metric_fn,
         optimizer=optimizer,
         scheduler=translation.scheduler(config, optimizer),
-        hooks=TrlxSchedule(config),
+        hooks=TrlxSchedule(config, resume_from),
+        add_special_tokens=policy.is_encoder_decoder,
         sources=(prompts, eval_prompts),
     )
     run = Run(plan, folder)
@@ -130,21 +160,27 @@ def train(
     return Trained(policy, tokenizer, run.trainer.accelerator, config)
 
 
-def _load(config: TRLConfig, settings: RunSettings) -> tuple[PreTrainedModelWrapper, Any]:
-    model, words = config.model, config.tokenizer
-    adapter = model.peft_config
+def _policy(config: TRLConfig, settings: RunSettings) -> PreTrainedModelWrapper:
+    model = config.model
+    source, options, adapter = model.model_path, model.model_extra_configs, model.peft_config
+    if isinstance(source, PreTrainedConfig):
+        kind = wrapper_for(is_encoder_decoder=source.is_encoder_decoder).transformers_parent_class
+        options = {"trust_remote_code": False} | with_default_dtype(current_options(options))
+        source, options = kind.from_config(source, **options).eval(), {}
     if isinstance(adapter, dict):
         adapter = get_peft_config({"peft_type": "LORA"} | adapter)
-    policy = load_policy(model.model_path, settings, adapter, **model.model_extra_configs)
+    policy = load_policy(source, settings, adapter, **options)
     if policy.is_encoder_decoder != (model.model_arch_type == "seq2seq"):
         right = "seq2seq" if policy.is_encoder_decoder else "causal"
-        raise InputError(
-            f'model.model_arch_type is wrong for {model.model_path}. Set it to "{right}".'
-        )
+        raise InputError(f'model.model_arch_type is wrong for this model. Set it to "{right}".')
+    return policy
 
+
+def _tokenizer(config: TRLConfig) -> Any:
+    words = config.tokenizer
     sides = {"padding_side": words.padding_side, "truncation_side": words.truncation_side}
     options: dict[str, Any] = {"trust_remote_code": False} | sides | words.tokenizer_extra_configs
-    tokenizer = load_tokenizer(words.tokenizer_path, model.model_path, **options)
+    tokenizer = load_tokenizer(words.tokenizer_path, config.model.model_path, **options)
     # Reward functions pad with the tokenizer that they are handed.
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
-    return policy, tokenizer
+    return tokenizer
