@@ -124,13 +124,17 @@ def test_saving_and_loading_is_the_identity(architecture, is_sharded, seed):
 
 
 PIECES = [b"prompt", b"messages", b"instruction", b"role", b"null", b"1e999", b"\\ud800", b"PAR1"]
-PIECES += [bytes([byte]) for byte in b'{}[]":,;\t\r\n \\a0\0\xff\xfe'] + [b'"prompt":', b"[" * 2000]
+PIECES += [b"conversations", b"history", b'[{"role":"user"', b"!!int "]
+PIECES += [bytes([byte]) for byte in b'{}[]":,;&*-\t\r\n \\a0\0\xff\xfe'] + [
+    b'"prompt":',
+    b"[" * 2000,
+]
 
 
 @examples(600)
 @given(
     st.binary(max_size=40) | st.lists(st.sampled_from(PIECES), max_size=20).map(b"".join),
-    st.sampled_from(["txt", "csv", "tsv", "json", "jsonl", "parquet"]),
+    st.sampled_from(["txt", "csv", "tsv", "json", "jsonl", "parquet", "yaml", "xlsx", "csv.gz"]),
 )
 def test_any_bytes_give_prompts_or_our_own_error(content, suffix):
     with tempfile.TemporaryDirectory() as folder, warnings.catch_warnings(action="ignore"):

@@ -53,7 +53,7 @@ def written(folder, name, content):
     return path
 
 
-@pytest.mark.filterwarnings("ignore:.*read as Windows-1252")
+@pytest.mark.filterwarnings("ignore:.*read as Windows-125")
 @pytest.mark.parametrize("newline", ["\n", "\r\n"])
 @pytest.mark.parametrize("encoding", ENCODINGS)
 def test_ordinary_variants_give_equal_prompts(encoding, newline, tmp_path):
@@ -63,8 +63,8 @@ def test_ordinary_variants_give_equal_prompts(encoding, newline, tmp_path):
     assert {name: load(saved(name, text)) for name, text in FORMS.items()} == dict.fromkeys(
         FORMS, EXPECTED
     )
-    lines = load(saved("plain.txt", "Café 5 €\n\n  \n007\nNA"))
-    assert [prompt.content for prompt in lines] == ["Café 5 €", "007", "NA"]
+    lines = load(saved("plain.txt", "Is that café worth 5 €\n\n  \n007\nNA"))
+    assert [prompt.content for prompt in lines] == ["Is that café worth 5 €", "007", "NA"]
 
 
 def test_other_sources_give_the_same(tmp_path):
@@ -92,7 +92,7 @@ def test_a_hub_name_goes_to_datasets(monkeypatch):
 def test_what_is_guessed_or_skipped_is_said(tmp_path):
     with pytest.warns(PPOWarning, match="Skipped the title 'My prompts'"):
         assert load(written(tmp_path, "a.csv", "My prompts,\n\n" + CSV)) == EXPECTED
-    with pytest.warns(PPOWarning, match="Windows-1252: 'Café'"):
+    with pytest.warns(PPOWarning, match=r"Windows-125\d: 'Café"):
         load(written(tmp_path, "b.csv", CSV.encode("cp1252")))
     with pytest.warns(PPOWarning, match="end its name in .csv"):
         load(written(tmp_path, "c.txt", CSV))
@@ -121,7 +121,7 @@ def test_a_single_column_may_hold_bare_commas(tmp_path):
         ("a.json", '["\\ud83d"]', "line 1: .*surrogate"),
         ("a.json", '[{"messages": [{"from": "human"}]}]', "line 1: .*a role and a content"),
         ("a.txt", "é\n".encode() + "é\n".encode("cp1252"), "line 2: this is not utf-8"),
-        ("a.txt", b"one two three four\nPK\3\4\0", "line 2: this is binary"),
+        ("a.txt", b"one two three four " * 4 + b"\nPK\3\4\0", "line 2: this is binary"),
         ("a.txt", "x\n" + "y" * 1_000_001, "line 2: .*over the limit of 1,000,000"),
         ("a.parquet", "prompt\nx\n", "as Parquet"),
     ],
@@ -179,9 +179,8 @@ def test_chats_are_rendered_without_their_last_answer():
     chat = [{"role": "user", "content": "w7"}, {"role": "assistant", "content": "w8"}]
     (prompt,) = load([{"messages": chat}])
     assert (prompt.columns, len(chat)) == ({"original_output": "w8"}, 2)
-    assert PromptEncoder(tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE), None, "left")(
-        prompt
-    ) == [2, 7, 0, 3]
+    encoder = PromptEncoder(tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE), None, "left")
+    assert encoder(prompt).ids == [2, 7, 0, 3]
     with pytest.raises(InputError, match="no chat template"):
         PromptEncoder(tiny.tokenizer(), None, "left")(prompt)
 
@@ -193,7 +192,9 @@ def test_long_prompts_are_cut_around_their_bos_and_counted(side, kept):
         "<eos> $A", special_tokens=[("<eos>", 0)]
     )
     encoder = PromptEncoder(words, 3, side)
-    found = [encoder(Prompt(text, {})) for text in ("w5 w6 w7 w8", "w5", "w5 w6 w7 w8", "w1 w2 w3")]
+    found = [
+        encoder(Prompt(text, {})).ids for text in ("w5 w6 w7 w8", "w5", "w5 w6 w7 w8", "w1 w2 w3")
+    ]
     assert found[:2] == [kept, [0, 5]]
     with pytest.warns(PPOWarning, match=f"2 of the prompts.*on the {side}"):
         encoder.report_cuts()

@@ -1,67 +1,69 @@
-"""From a file's bytes to text, in the encodings that editors and spreadsheets write."""
+"""From a file to its bytes, and to its text."""
 
-import codecs
+import bz2
+import gzip
+import lzma
 import re
+import zlib
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
+
+import chardet
 
 from ppotune.errors import InputError, warn
 
 MAX_FILE_BYTES = 2**31
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
-_REMEDY = "Save the file as UTF-8 text."
+_PIECE = 2**20
+DECOMPRESSORS: dict[str, Callable[..., Any]] = {
+    ".gz": gzip.open,
+    ".bz2": bz2.open,
+    ".xz": lzma.open,
+}
 
 
-def read_text(path: Path) -> str:
-    """The file's text, with every line ending as "\\n"."""
+def read_bytes(path: Path) -> bytes:
+    """The file's content, decompressed if its name says so."""
     try:
-        if path.stat().st_size > MAX_FILE_BYTES:
-            raise InputError(
-                f"{path} is larger than {MAX_FILE_BYTES // 2**30} GiB. Load it with `datasets`, "
-                "which does not hold it in memory, and pass the data set to ppotune.train."
-            )
-        data = path.read_bytes()
-    except OSError as failure:
-        raise InputError(f"Cannot read {path}: {failure.strerror}. Check the path.") from failure
-    text = _decode(data, path).replace("\r\n", "\n").replace("\r", "\n")
+        with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as file:
+            # `read` sets aside as much memory as it is asked for, so it is asked in pieces.
+            data = bytearray()
+            while len(data) <= MAX_FILE_BYTES and (piece := file.read(_PIECE)):
+                data += piece
+    except (OSError, EOFError, lzma.LZMAError, zlib.error) as failure:
+        cause = getattr(failure, "strerror", None) or failure
+        raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from failure
+    if len(data) > MAX_FILE_BYTES:
+        raise InputError(
+            f"{path} is larger than {MAX_FILE_BYTES // 2**30} GiB. Load it with `datasets`, "
+            "which does not hold it in memory, and pass the data set to ppotune.train."
+        )
+    return bytes(data)
+
+
+def read_text(path: Path, encoding: str | None, remedy: str) -> tuple[str, bool]:
+    """The text, with every line ending as "\\n", and whether its encoding is a legacy one."""
+    data, era = read_bytes(path), chardet.EncodingEra.MODERN_WEB
+    name = (
+        encoding
+        or chardet.detect(data, max_bytes=len(data) or 1, encoding_era=era)["encoding"]
+        or "utf-8"
+    )
+    try:
+        text = data.decode(name).replace("\r\n", "\n").replace("\r", "\n")
+    except LookupError:
+        raise InputError(f"There is no encoding {name}. Name one such as cp1252.") from None
+    except UnicodeError as failure:
+        line = data.count(b"\n", 0, getattr(failure, "start", 0)) + 1
+        cause = "binary data, not text" if b"\0" in data and not encoding else f"not {name}"
+        raise InputError(f"{path}, line {line}: this is {cause}. {remedy}") from None
     # Joining files leaves marks at the starts of lines, and DOS ends a file with Ctrl-Z.
     text = text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
     if (zero := text.find("\0")) >= 0:
         line = text.count("\n", 0, zero) + 1
-        raise InputError(f"{path}, line {line}: this is binary data, not text. {_REMEDY}")
-    return text
-
-
-def _decode(data: bytes, path: Path) -> str:
-    marked = next((name for mark, name in _MARKS if data.startswith(mark)), None)
-    encoding = marked or _unmarked_utf16(data) or "utf-8"
-    try:
-        return data.decode(encoding)
-    except UnicodeDecodeError as failure:
-        line = data[: failure.start].decode(encoding, "replace").count("\n") + 1
-        where = f"{path}, line {line}"
-        # Real UTF-8 elsewhere in the file would turn to nonsense under Windows-1252.
-        if encoding != "utf-8" or not data.decode("utf-8", "ignore").isascii():
-            raise InputError(
-                f"{where}: this is not {encoding}, as the rest is. {_REMEDY}"
-            ) from None
-    try:
-        text = data.decode("cp1252")
-    except UnicodeDecodeError:
-        raise InputError(f"{where}: this is neither UTF-8 nor Windows-1252. {_REMEDY}") from None
-    example = re.search(r"\w*[^\x00-\x7f]+\w*", text)
-    warn(f"{path} is not UTF-8, so it is read as Windows-1252: {example and example[0][:30]!r}.")
-    return text
-
-
-def _unmarked_utf16(data: bytes) -> str | None:
-    start = data[:4096]
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if len(data) % 2 or max(even, odd) <= len(start) // 8:
-        return None
-    return "utf-16-le" if odd > even else "utf-16-be"
+        raise InputError(f"{path}, line {line}: this is binary data, not text. {remedy}")
+    is_legacy = not name.lower().startswith(("utf", "ascii"))
+    if is_legacy and not encoding:
+        example = re.search(r"\w{0,20}[^\x00-\x7f]\S{0,20}|$", text)
+        warn(f"{path} is read as {name}: {example and example[0]!r}. Is that wrong? {remedy}")
+    return text, is_legacy

@@ -1,44 +1,54 @@
-"""From prompts to token ids."""
+"""From a prompt to token ids: the one place that renders it, cuts it and adds special tokens."""
 
-from dataclasses import dataclass, field
-from typing import Any
+import re
+from bisect import bisect_left
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from typing import Any, NamedTuple
 
+from ppotune.data.chats import ChatRenderer, Messages, texts_of, with_texts
 from ppotune.data.rows import Prompt
 from ppotune.errors import InputError, warn
 
 
-@dataclass
+class EncodedPrompt(NamedTuple):
+    ids: list[int]
+    text: str
+    """What rewards and logs see: the user's own text, or what a cut has left of it."""
+
+
+class _Tokens(NamedTuple):
+    """A text's ids, between the special tokens that mark its two ends."""
+
+    lead: list[int]
+    body: list[int]
+    trail: list[int]
+
+    @property
+    def ids(self) -> list[int]:
+        return self.lead + self.body + self.trail
+
+
 class PromptEncoder:
-    tokenizer: Any
-    max_tokens: int | None
-    truncation_side: str
-    _cut: set[int] = field(default_factory=set)
+    """Without `add_special_tokens` a text gets no BOS or EOS. A chat has its template's alone."""
 
-    def __call__(self, prompt: Prompt) -> list[int]:
-        is_text = isinstance(prompt.content, str)
-        text = prompt.content if is_text else self._rendered(prompt)
-        # A chat template writes its own special tokens.
-        encoded = self.tokenizer(
-            text, add_special_tokens=is_text, return_special_tokens_mask=True, verbose=False
-        )
-        ids: list[int] = encoded["input_ids"]
-        excess = len(ids) - (self.max_tokens or len(ids))
-        if excess <= 0:
-            return ids
-        self._cut.add(hash(text))
-        # The tokens that the tokenizer added, such as BOS, stay.
-        own = [i for i, added in enumerate(encoded["special_tokens_mask"]) if not added]
-        dropped = set(own[:excess] if self.truncation_side == "left" else own[-excess:])
-        return [token for i, token in enumerate(ids) if i not in dropped]
+    def __init__(
+        self,
+        tokenizer: Any,
+        max_tokens: int | None,
+        truncation_side: str,
+        add_special_tokens: bool = True,
+        render: ChatRenderer | None = None,
+    ) -> None:
+        self.tokenizer, self.render = tokenizer, render or ChatRenderer(tokenizer)
+        self.max_tokens, self.truncation_side = max_tokens, truncation_side
+        self.add_special_tokens = add_special_tokens
+        self._cut: set[int] = set()
 
-    def _rendered(self, prompt: Prompt) -> str:
-        if not self.tokenizer.chat_template:
-            raise InputError(
-                "The prompts are chat messages, but the tokenizer has no chat template. Use a "
-                "chat model, or give the prompts as text."
-            )
-        options = {"tokenize": False, "add_generation_prompt": True}
-        return str(self.tokenizer.apply_chat_template(prompt.content, **options))
+    def __call__(self, prompt: Prompt) -> EncodedPrompt:
+        if isinstance(prompt.content, str):
+            return self._encode_text(prompt.content, list(prompt.parts))
+        return self._encode_chat(prompt.content)
 
     def report_cuts(self) -> None:
         if self._cut:
@@ -47,3 +57,145 @@ class PromptEncoder:
                 f"tokens and were cut on the {self.truncation_side}. See max_prompt_tokens and "
                 "truncation_side."
             )
+
+    def _encode_text(self, text: str, parts: list[str]) -> EncodedPrompt:
+        tokens = self._tokens(text)
+        if (excess := self._excess(tokens.ids)) <= 0:
+            return EncodedPrompt(tokens.ids, text)
+        self._cut.add(hash(text))
+        parts = parts or self._parts_of_a_rendered_chat(text)
+
+        def joined(contents: list[str]) -> str:
+            parts[1::2] = contents
+            return "".join(parts)
+
+        if cut := self._shorten(parts[1::2], lambda contents: self._tokens(joined(contents)).ids):
+            return EncodedPrompt(cut[0], joined(cut[1]))
+        body = self._kept(tokens.body, len(tokens.body) - excess)
+        return EncodedPrompt(tokens._replace(body=body).ids, self._decode(body, skip_special=True))
+
+    def _tokens(self, text: str) -> _Tokens:
+        """The special tokens that a text already has are not added again."""
+        encoded = self.tokenizer(
+            text,
+            add_special_tokens=self.add_special_tokens,
+            return_special_tokens_mask=True,
+            verbose=False,
+        )
+        ids: list[int] = encoded["input_ids"]
+        own = [i for i, added in enumerate(encoded["special_tokens_mask"]) if not added] or [0, -1]
+        lead, body, trail = ids[: own[0]], ids[own[0] : own[-1] + 1], ids[own[-1] + 1 :]
+        start = lead or [self.tokenizer.bos_token_id]
+        if body[: len(start)] == start:
+            # A rendered chat is complete as it is, and an EOS after it would end the response.
+            lead, body = start, body[len(start) :]
+            trail = [] if self.tokenizer.chat_template else trail
+        if trail and body[-len(trail) :] == trail:
+            body = body[: -len(trail)]
+        return _Tokens(lead, body, trail)
+
+    def _parts_of_a_rendered_chat(self, text: str) -> list[str]:
+        """Frame and content in turn, as in `Prompt.parts`; nothing for any other text."""
+        frame = self.render.frame
+        if not frame or not text.endswith(frame[-1]):
+            return []
+        return ["", *_any_of([*frame, *self._special_tokens]).split(text), ""]
+
+    def _encode_chat(self, messages: Messages) -> EncodedPrompt:
+        ids = self._chat_ids(messages)
+        if self._excess(ids) > 0:
+            self._cut.add(hash(tuple(ids)))
+            ids, messages = self._cut_chat(messages)
+        text, said = self._decode(ids, skip_special=True), texts_of(messages)
+        if not all(each.strip() in text for each in said):
+            # The tokenizer has dropped or changed characters, so the template's text must serve.
+            pieces = _any_of([*said, *self._special_tokens]).split(self.render(messages))
+            text = "".join(p for p in pieces if p in said or p not in self._special_tokens)
+        return EncodedPrompt(ids, text)
+
+    def _chat_ids(self, messages: Messages) -> list[int]:
+        return self._bare_ids(self.render(messages))
+
+    def _cut_chat(self, messages: Messages) -> tuple[list[int], Messages]:
+        """Exchanges go from the cut side on, each whole if shortening it is not enough.
+
+        An exchange runs from a user's turn to the next, so roles keep the order that templates
+        demand, and a tool's result stays with its call. The system turn never goes.
+        """
+        starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
+        bounds, is_left = [*starts, len(messages)], self.truncation_side == "left"
+
+        def without(count: int) -> Messages:
+            if is_left:
+                return messages[: bounds[0]] + messages[bounds[count] :]
+            # A chat still ends with the turn that the model is to respond to.
+            return messages[: starts[-1 - count] + 1] if count else messages
+
+        def shortened(chat: Messages, start: int, end: int) -> tuple[list[int], Messages] | None:
+            def rebuilt(texts: list[str]) -> Messages:
+                return chat[:start] + with_texts(chat[start:end], texts) + chat[end:]
+
+            cut = self._shorten(texts_of(chat[start:end]), lambda t: self._chat_ids(rebuilt(t)))
+            return cut and (cut[0], rebuilt(cut[1]))
+
+        def fits(count: int) -> bool:
+            return self._excess(self._chat_ids(without(count))) <= 0
+
+        count = bisect_left(range(len(starts)), True, lo=1, key=fits)
+        longer = without(count - 1)
+        if count < len(starts):
+            shorter = without(count)
+            start = bounds[0] if is_left else len(shorter)
+            cut = shortened(longer, start, start + len(longer) - len(shorter))
+            return cut or (self._chat_ids(shorter), shorter)
+        if cut := shortened(longer, 0, len(longer)):
+            return cut
+        frame = self._chat_ids(with_texts(longer, [""] * len(texts_of(longer))))
+        raise InputError(
+            f"A prompt may have {self.max_tokens} tokens, and the chat template takes {len(frame)} "
+            "before any content. Raise max_prompt_tokens, or lower max_new_tokens."
+        )
+
+    def _shorten(
+        self, texts: list[str], encode: Callable[[list[str]], list[int]]
+    ) -> tuple[list[int], list[str]] | None:
+        """Cut the longest texts until `encode` gives ids that fit. None if one would vanish."""
+        rows = [self._bare_ids(text) for text in texts]
+        cap = max(map(len, rows), default=0)
+        while rows and (excess := self._excess(ids := encode(texts))) > 0:
+            # Tokens merge differently inside the frame, so it can take a second round.
+            room = sum(min(len(row), cap) for row in rows) - excess
+            cap = bisect_left(range(cap), room + 1, key=lambda c: sum(min(len(r), c) for r in rows))
+            if (cap := cap - 1) < 1:
+                return None
+            texts = [
+                self._decode(self._kept(row, cap), skip_special=False) if len(row) > cap else text
+                for text, row in zip(texts, rows, strict=True)
+            ]
+        return (ids, texts) if rows else None
+
+    def _excess(self, ids: list[int]) -> int:
+        return len(ids) - (self.max_tokens or len(ids))
+
+    def _kept(self, ids: list[int], count: int) -> list[int]:
+        count = max(count, 0)
+        return ids[len(ids) - count :] if self.truncation_side == "left" else ids[:count]
+
+    def _bare_ids(self, text: str) -> list[int]:
+        return list(self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"])
+
+    def _decode(self, ids: list[int], *, skip_special: bool) -> str:
+        options = {"skip_special_tokens": skip_special, "clean_up_tokenization_spaces": False}
+        # A cut can fall between the bytes of one character.
+        return str(self.tokenizer.decode(ids, **options)).strip("\ufffd")
+
+    @cached_property
+    def _special_tokens(self) -> set[str]:
+        added = self.tokenizer.added_tokens_decoder.values()
+        return {*self.tokenizer.all_special_tokens, *(t.content for t in added if t.special)}
+
+
+def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
+    """A pattern for `split` that keeps what it splits at, and prefers the longest."""
+    longest_first = sorted(filter(None, texts), key=len, reverse=True)
+    return re.compile(f"({'|'.join(map(re.escape, longest_first))})")

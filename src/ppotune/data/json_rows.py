@@ -1,12 +1,13 @@
-"""JSON and JSON Lines, told apart by what the file holds and not by its name."""
+"""JSON and JSON Lines, told apart by what the file holds, and the layouts of rows in them."""
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from ppotune.data.chats import is_turn
 from ppotune.data.table import Table, plain_name
 from ppotune.errors import InputError
 
@@ -45,11 +46,56 @@ def read_json(text: str, path: Path, prompt_columns: tuple[str, ...]) -> Table:
     whole = values[0] if len(values) == 1 else None
     if isinstance(whole, list):
         return Table(whole, lambda row: where(next(islice(_items(text, offsets[0]), row, None))))
-    if isinstance(whole, dict) and not any(plain_name(key) in prompt_columns for key in whole):
-        lists = [key for key, value in whole.items() if isinstance(value, list)]
-        if len(lists) == 1:
-            return Table(whole[lists[0]], lambda row: f"{path}, {lists[0]}[{row}]")
-    return Table(values, lambda row: where(offsets[row]))
+    table = unpack(whole, str(path), prompt_columns) if isinstance(whole, dict) else None
+    return table or Table(values, lambda row: where(offsets[row]))
+
+
+def unpack(whole: Mapping[Any, Any], name: str, prompt_columns: tuple[str, ...]) -> Table | None:
+    """The rows in an object that holds many, or None if it is a row itself."""
+    named = [value for key, value in whole.items() if plain_name(str(key)) in prompt_columns]
+    lists = [key for key, value in whole.items() if isinstance(value, list)]
+    if not all(map(_is_column, named)):
+        return None
+    if len(lists) == 1 and (not named or all(map(_is_record, whole[lists[0]]))):
+        return Table(whole[lists[0]], lambda row: f"{name}, {lists[0]}[{row}]")
+    if named:
+        rows = _transposed(whole, name)
+    elif {"columns", "data"} <= set(lists):  # pandas' orient="split"
+        names, data = list(map(str, whole["columns"])), whole["data"]
+        if not all(isinstance(row, list) and len(row) == len(names) for row in data):
+            raise InputError(f"{name}: a row of its data does not fit its columns. Save it anew.")
+        rows = [dict(zip(names, row, strict=True)) for row in data]
+    elif all(isinstance(value, dict) for value in whole.values()):  # orient="index"
+        rows = list(whole.values())
+    else:
+        return None
+    return Table(rows, lambda row: f"{name}, row {row + 1}", differs_from_v1=True)
+
+
+def _is_record(value: Any) -> bool:
+    return isinstance(value, dict) and not is_turn(value)
+
+
+def _is_column(value: Any) -> bool:
+    """A list, or pandas' object of values by index; but neither a chat nor one of its turns."""
+    return isinstance(value, list | tuple | dict) and not any(map(is_turn, [value, *value]))
+
+
+def _transposed(whole: Mapping[Any, Any], name: str) -> list[dict[Any, Any]]:
+    """A value that is no column belongs to every row."""
+    columns = {
+        key: value if isinstance(value, dict) else dict(enumerate(value))
+        for key, value in whole.items()
+        if isinstance(value, list | tuple | dict)
+    }
+    first, *others = columns
+    for other in others:
+        if columns[other].keys() != columns[first].keys():
+            raise InputError(
+                f"{name}: the columns {first} and {other} do not have the same rows. Give each "
+                "a value for every row."
+            )
+    return [{**whole, **{key: columns[key][row] for key in columns}} for row in columns[first]]
 
 
 def _skip(pattern: re.Pattern[str], text: str, offset: int) -> int:

@@ -2,20 +2,31 @@
 
 import os
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
+from ppotune.data.files import is_text
 from ppotune.data.rows import Prompt, RowReader
-from ppotune.data.sources import open_table
+from ppotune.data.sources import is_stream, locate, open_table
+from ppotune.data.stream import Stream
 from ppotune.data.table import Table
-from ppotune.errors import InputError
-from ppotune.training.loader import shuffled
+from ppotune.errors import InputError, warn
+
+PROMPTS_VERSION = 2
+"""How sources become prompts. A checkpoint stores it beside their checksum."""
 
 _ROWS_CHECKED_OF_A_LAZY_SOURCE = 1000
 _ROWS_IN_A_CHECKSUM = 1000
+_MOST_HELD_OUT = 64
+_FEWEST_TO_SPLIT = 20
+# A stream that ends within its head is a list like any other. A generator is most often a list in
+# disguise, which needs shuffling, and an IterableDataset is most often slow to read.
+_HEAD_OF_A_DATASET = 4096
+_HEAD_OF_AN_ITERATOR = 50_000
+_MOST_STREAMED_FOR_EVALUATION = 100_000
 
 
 @dataclass(frozen=True)
@@ -26,14 +37,29 @@ class PromptSet:
     """The table's rows that belong to this set."""
     columns: frozenset[str]
     """Every other column that any row has."""
+    stream: Stream | None = None
+    """Where training draws from, if the table is only the head of a stream."""
 
     @classmethod
-    def load(cls, source: Any, label: str, reader: RowReader) -> "PromptSet":
-        table = open_table(source, label, reader.prompt_columns)
+    def load(
+        cls,
+        source: Any,
+        label: str,
+        reader: RowReader,
+        encoding: str | None = None,
+        least_head: int = 0,
+    ) -> "PromptSet":
+        """`label` names the source in errors. Of a stream, `least_head` rows or more are read."""
+        stream = None
+        if is_stream(source):
+            size = _HEAD_OF_AN_ITERATOR if isinstance(source, Iterator) else _HEAD_OF_A_DATASET
+            stream = Stream(source, size := max(size, least_head))
+            source, stream = stream.head, stream if len(stream.head) == size else None
+        table = open_table(source, label, reader.prompt_columns, encoding)
         if not len(table.rows):
             name = source if isinstance(source, str | os.PathLike) else label
             raise InputError(f"{name} holds no prompts. Give at least one.")
-        unchecked = cls(table, reader, range(len(table.rows)), frozenset())
+        unchecked = cls(table, reader, range(len(table.rows)), frozenset(), stream)
         in_memory = isinstance(table.rows, list | tuple)
         checked = unchecked.members[: None if in_memory else _ROWS_CHECKED_OF_A_LAZY_SOURCE]
         columns: set[str] = set()
@@ -41,15 +67,30 @@ class PromptSet:
             columns.update(unchecked[index].columns)
         return replace(unchecked, columns=frozenset(columns))
 
+    @classmethod
+    def load_for_evaluation(
+        cls, source: Any, reader: RowReader, encoding: str | None = None
+    ) -> "PromptSet":
+        prompts = cls.load(source, "eval_prompts", reader, encoding, _MOST_STREAMED_FOR_EVALUATION)
+        if prompts.stream:
+            raise InputError(
+                f"eval_prompts is a stream that has not ended after {len(prompts):,} rows, and "
+                "each evaluation takes all. Give a part of it, such as dataset.take(64)."
+            )
+        return prompts
+
     def __len__(self) -> int:
         return len(self.members)
 
     def __getitem__(self, index: int) -> Prompt:
-        row = int(self.members[index])
+        number = int(self.members[index])
+        return self._read(number, self.table.rows[number])
+
+    def _read(self, number: int, row: Any) -> Prompt:
         try:
-            return self.reader(self.table.rows[row])
+            return self.reader(row)
         except InputError as fault:
-            raise InputError(f"{self.table.where(row)}: {fault}") from None
+            raise InputError(f"{self.table.where(number)}: {fault}") from None
 
     def split(self, held_out: int, seed: int) -> tuple["PromptSet", "PromptSet"]:
         """A set to train on, and `held_out` other rows."""
@@ -60,18 +101,76 @@ class PromptSet:
             )
         order = np.asarray(self.members)[np.random.default_rng(seed).permutation(len(self))]
         rest, chosen = (np.sort(part).tolist() for part in (order[held_out:], order[:held_out]))
-        return replace(self, members=rest), replace(self, members=chosen)
+        return replace(self, members=rest), replace(self, members=chosen, stream=None)
 
     def first(self, count: int) -> "PromptSet":
-        return replace(self, members=self.members[:count])
+        return replace(self, members=self.members[:count], stream=None)
 
     def draw(self, start: int, count: int, seed: int) -> list[Prompt]:
-        """Part of an endless stream that runs through the set in a new order each time."""
+        """Part of an endless run through the set: in a new order each time, or in a stream's own.
+
+        The order follows from the seed alone, so a run can resume anywhere.
+        """
+        if self.stream:
+            held_out = set(range(len(self.table.rows))).difference(self.members)
+            return [self._read(*row) for row in self.stream.take(start, count, held_out)]
         places = [divmod(position, len(self)) for position in range(start, start + count)]
-        orders = {epoch: shuffled(len(self), seed, epoch) for epoch in {e for e, _ in places}}
+        epochs = {epoch for epoch, _ in places}
+        orders = {e: np.random.default_rng([seed, e]).permutation(len(self)) for e in epochs}
         return [self[orders[epoch][offset]] for epoch, offset in places]
 
     def checksum(self) -> int:
         """Tells sets apart by their size and an even sample of their prompts."""
-        sample = range(0, len(self), max(1, len(self) // _ROWS_IN_A_CHECKSUM))
-        return zlib.crc32(repr([len(self), *(self[i].content for i in sample)]).encode())
+        return zlib.crc32(repr([len(self), *(each.content for each in self._sample())]).encode())
+
+    def check_same(self, checksum: int, version: int, checkpoint: os.PathLike[str]) -> None:
+        """Raise unless these may be the prompts that a checkpoint's run had."""
+        if checksum == self.checksum():
+            return
+        differs = self.table.differs_from_v1 or any(p.differs_from_v1 for p in self._sample())
+        if version > 1 or not (differs or self.stream):
+            raise InputError(
+                f"The prompts are not those of the run in {checkpoint}. Resume with the same ones, "
+                "or start anew in another folder."
+            )
+        warn(
+            f"The ppotune that wrote {checkpoint} read prompts like these differently, so they "
+            "cannot be compared with that run's. It goes on with them as they are read now."
+        )
+
+    def _sample(self) -> Iterator[Prompt]:
+        return (self[i] for i in range(0, len(self), max(1, len(self) // _ROWS_IN_A_CHECKSUM)))
+
+
+def load_prompt_sets(
+    source: Any,
+    eval_source: Any,
+    reader: RowReader,
+    *,
+    eval_size: int | None,
+    seed: int,
+    encoding: str | None = None,
+) -> tuple[PromptSet, PromptSet | None]:
+    """The prompts to train on, and any to evaluate on."""
+    if eval_source is not None and eval_size is not None:
+        raise InputError("eval_prompts and eval_size exclude each other. Give one of them.")
+    if encoding and not any(map(_names_text_files, (source, eval_source))):
+        raise InputError("encoding is for text files, and the prompts are in none. Leave it out.")
+    least_head = min(eval_size or 0, _MOST_STREAMED_FOR_EVALUATION) + 1
+    prompts = PromptSet.load(source, "prompts", reader, encoding, least_head)
+    if eval_source is not None:
+        return prompts, PromptSet.load_for_evaluation(eval_source, reader, encoding)
+    if eval_size == 0:
+        return prompts, None
+    if eval_size is None and len(prompts) < _FEWEST_TO_SPLIT:
+        warn(
+            f"With only {len(prompts)} prompts none is held out, so evaluation uses the training "
+            "prompts. Give eval_prompts or eval_size to judge on unseen ones."
+        )
+        return prompts, prompts
+    return prompts.split(eval_size or min(len(prompts) // 10, _MOST_HELD_OUT), seed)
+
+
+def _names_text_files(source: Any) -> bool:
+    place = locate(source, "prompts") if isinstance(source, str | os.PathLike) else None
+    return isinstance(place, list) and any(not p.is_dir() and is_text(p) for p in place)

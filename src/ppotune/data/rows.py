@@ -1,22 +1,19 @@
-"""What a row means: plain text, a chat, or an Alpaca instruction, and its other columns."""
+"""What a row means: plain text, a chat, or an instruction, and its other columns."""
 
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import cache
 from string import Formatter
 from typing import Any
 
+from ppotune.data.chats import Messages, as_messages, chat_in_cell, is_turn, parse_cell
 from ppotune.data.table import MAX_ROW_CHARACTERS, plain_name
 from ppotune.errors import InputError
 
-Messages = list[dict[str, Any]]
-
-ALPACA_TEMPLATE = "### Instruction:\n{instruction}\n\n### Input:\n{input}\n\n### Response:\n"
-ALPACA_TEMPLATE_WITHOUT_INPUT = "### Instruction:\n{instruction}\n\n### Response:\n"
-_PROMPT_COLUMNS = ("prompt", "messages", "instruction")
+_PROMPT_COLUMNS = ("prompt", "messages", "instruction", "conversations", "conversation")
 
 
 @dataclass(frozen=True)
@@ -24,6 +21,10 @@ class Prompt:
     content: str | Messages
     columns: dict[str, Any]
     """What the reward gets beside the texts."""
+    parts: tuple[str, ...] = field(default=(), compare=False)
+    """A text that a template made: the template's own words and the row's, in turn."""
+    differs_from_v1: bool = field(default=False, compare=False)
+    """Whether a run with a version 1 checkpoint made another prompt of this row."""
 
 
 @dataclass(frozen=True)
@@ -53,8 +54,9 @@ class RowReader:
 
     def _from_columns(self, row: dict[str, Any]) -> Prompt:
         keys = {plain_name(str(key)): key for key in row}
+        values = {name: row[key] for name, key in keys.items()}
         if self.template is not None:
-            return _templated(self.template, row, keys)
+            return _joined(_filled_in(self.template, values), row, values)
         name = next((name for name in self.prompt_columns if name in keys), None)
         if name is None:
             raise InputError(
@@ -62,17 +64,12 @@ class RowReader:
                 "the right one with prompt_column."
             )
         if name == "instruction" and self.column is None:
-            _text(row[keys[name]])
-            has_input = str(row.get(keys.get("input", "")) or "").strip()
-            return _templated(
-                ALPACA_TEMPLATE if has_input else ALPACA_TEMPLATE_WITHOUT_INPUT, row, keys
-            )
+            return _instruction(row, values)
         content = row.pop(keys[name])
         if name == "messages" and isinstance(content, str):
-            # A CSV cell holds a chat as JSON.
-            with suppress(ValueError):
+            with suppress(ValueError, RecursionError):
                 content = json.loads(content)
-        return _prompt(content, row)
+        return _prompt(content, row, _optional(values.get("system")))
 
 
 @cache
@@ -86,34 +83,92 @@ def _placeholders(template: str) -> list[str]:
     return names
 
 
-def _templated(template: str, row: dict[str, Any], keys: dict[str, str]) -> Prompt:
-    values = {}
-    for name in _placeholders(template):
-        if plain_name(name) not in keys and name != "input":
-            raise InputError(f"prompt_template needs a column {name}, and there are {list(row)}.")
-        value = row.get(keys.get(plain_name(name), ""))
-        values[name] = "" if value is None else value
-    text = _text(template.format(**values))
-    if "instruction" in keys and "output" in keys:
-        row.setdefault("original_output", text + str(row[keys["output"]] or ""))
-    return Prompt(text, row)
+def _filled_in(template: str, values: dict[str, Any]) -> list[str]:
+    parts, formatter = [""], Formatter()
+    for literal, name, spec, conversion in formatter.parse(template):
+        parts[-1] += literal
+        if name is None:
+            continue
+        if plain_name(name) not in values and name != "input":
+            raise InputError(f"prompt_template needs a column {name}, and there are {[*values]}.")
+        value = values.get(plain_name(name))
+        try:
+            value = formatter.convert_field("" if value is None else value, conversion)
+            parts += [format(value, spec or ""), ""]
+        except (ValueError, TypeError) as failure:
+            raise InputError(f"prompt_template cannot format {name}: {failure}.") from None
+    return parts
 
 
-def _prompt(content: Any, columns: dict[str, Any]) -> Prompt:
-    if isinstance(content, str) or not isinstance(content, Sequence):
-        return Prompt(_text(content), columns)
-    if not all(
-        isinstance(turn, Mapping) and {"role", "content"} <= turn.keys() for turn in content
-    ):
+def _instruction(row: dict[str, Any], values: dict[str, Any]) -> Prompt:
+    """Alpaca's and Dolly's rows. A system text and earlier exchanges stand before the last."""
+    system, history = _optional(values.get("system")), _history(values.get("history"))
+    given, context = _optional(values.get("input")), _optional(values.get("context"))
+    parts = ["", system, "\n\n"] if system else [""]
+    if isinstance(history, str):
+        parts += [history, "\n\n"]
+    else:
+        for instruction, response in history:
+            parts[-1] += "### Instruction:\n"
+            parts += [instruction, "\n\n### Response:\n", response, "\n\n"]
+    parts[-1] += "### Instruction:\n"
+    parts.append(_text(values["instruction"]))
+    if given or context:
+        parts += ["\n\n### Input:\n", "\n\n".join(filter(None, [context, given]))]
+    prompt = _joined([*parts, "\n\n### Response:\n"], row, values)
+    is_nan = isinstance(values.get("input"), float) and not given
+    return replace(prompt, differs_from_v1=bool(system or history or context or is_nan))
+
+
+def _history(value: Any) -> list[tuple[str, str]] | str:
+    """Pairs of an instruction and its response, or a transcript."""
+    value = _plain(parse_cell(value) if isinstance(value, str) else value)
+    if not _optional(value):
+        return []
+    if isinstance(value, str) and not value.startswith(("[[", "[(", "[{")):
+        return value
+    if isinstance(value, list) and all(map(is_turn, value)):
+        said = [message.get("content") for message in as_messages(value)]
+        value = [said[start : start + 2] for start in range(0, len(said), 2)]
+    if not isinstance(value, list) or any(not isinstance(p, list) or len(p) != 2 for p in value):
         raise InputError(
-            f"the prompt is {reprlib.repr(content)}. Give text, or a list of messages that each "
-            "have a role and a content."
+            f"the history is {reprlib.repr(value)}. Give a list of [instruction, response] pairs, "
+            "or rename the column."
         )
-    messages = [dict(turn) for turn in content]
+    return [(str(instruction), str(response)) for instruction, response in value]
+
+
+def _optional(value: Any) -> str:
+    """A column's text, or "" for an empty cell, which pandas gives as NaN."""
+    value = _plain(value)
+    return str(value) if value and value == value and str(value).strip() else ""
+
+
+def _plain(value: Any) -> Any:
+    """pandas holds nested lists as NumPy arrays."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [*map(_plain, value)] if isinstance(value, list | tuple) else value
+
+
+def _joined(parts: list[str], row: dict[str, Any], values: dict[str, Any]) -> Prompt:
+    text = _text("".join(parts))
+    if "instruction" in values and "output" in values:
+        row.setdefault("original_output", text + str(values["output"] or ""))
+    return Prompt(text, row, tuple(parts))
+
+
+def _prompt(content: Any, columns: dict[str, Any], system: str = "") -> Prompt:
+    in_cell = chat_in_cell(content) if isinstance(content, str) else None
+    turns = in_cell or _plain(content)
+    if isinstance(turns, str) or not isinstance(turns, Sequence):
+        return Prompt(_text(content), columns)
+    messages = as_messages(turns)
     if messages and messages[-1]["role"] == "assistant":
-        columns.setdefault("original_output", messages.pop()["content"])
-    _text("".join(str(turn["content"]) for turn in messages))
-    return Prompt(messages, columns)
+        columns.setdefault("original_output", messages.pop().get("content"))
+    _text("".join(str(message.get("content", "")) for message in messages))
+    lead = [{"role": "system", "content": system}] if system else []
+    lead = [] if messages[0]["role"] == "system" else lead
+    return Prompt(lead + messages, columns, differs_from_v1=bool(in_cell or lead))
 
 
 def _text(value: Any) -> str:

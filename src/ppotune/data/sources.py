@@ -1,99 +1,127 @@
-"""Opens whatever holds the prompts."""
+"""Finds whatever holds the prompts: files, a Hub data set, or an object in memory."""
 
+import glob
 import os
 import re
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sized
+from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from ppotune.data.decoding import read_text
-from ppotune.data.delimited import read_delimited
-from ppotune.data.json_rows import read_json
-from ppotune.data.table import Table, plain_name
+from ppotune.data.files import SUFFIXES, format_of, read_file
+from ppotune.data.json_rows import unpack
+from ppotune.data.table import Table
 from ppotune.errors import InputError, optional_import, warn
 
-_READERS = {
-    ".csv": read_delimited,
-    ".tsv": read_delimited,
-    ".json": read_json,
-    ".jsonl": read_json,
-    ".ndjson": read_json,
-}
-_FILE_SUFFIXES = (*_READERS, ".parquet", ".txt", ".text", ".md")
 _HUB_NAME = re.compile(
     r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<subset>[\w.-]+))??(:(?P<split>\w+(\[.*\])?))?"
 )
+_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+_NO_DATA = re.compile(r"[.~]|(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
+_SAVED_DATASET = ("state.json", "dataset_dict.json")
 
 
-def open_table(source: Any, label: str, prompt_columns: tuple[str, ...]) -> Table:
-    """`source` is a file, a Hub name, a data set or a list, and `label` its name in errors."""
+def is_stream(source: Any) -> bool:
+    """Whether it gives rows one by one, and does not say how many."""
+    return isinstance(source, Iterable) and not isinstance(source, Sized)
+
+
+def open_table(
+    source: Any, label: str, prompt_columns: tuple[str, ...], encoding: str | None
+) -> Table:
+    """`source` is anything but a stream, and `label` its name in errors."""
     if isinstance(source, str | os.PathLike):
         place = locate(source, label)
-        if isinstance(place, Path):
-            return _open_file(place, prompt_columns)
-        source, label = _from_hub(place), place[0]
+        if not isinstance(place, list):
+            source, label = _from_hub(place), place[0]
+        elif place[0].is_dir():
+            source, label = _from_disk(place[0]), str(place[0])
+        else:
+            return _joined([read_file(path, prompt_columns, encoding) for path in place])
     if hasattr(source, "iloc"):
-        source = _from_pandas(source)
-    if isinstance(source, Mapping) or not isinstance(source, Iterable | Sized):
+        source = source.to_dict("records") if source.ndim == 2 else source.tolist()
+    if isinstance(source, Mapping) and (table := unpack(source, label, prompt_columns)):
+        return table
+    if isinstance(source, Mapping) or not isinstance(source, Sized):
         raise InputError(
             f"{label} is a {type(source).__name__}. Give a list, a file, or one split of a data "
             'set, such as dataset["train"].'
         )
     rows: Any = source
-    if not (isinstance(source, Sized) and hasattr(source, "__getitem__")):
+    # An IterableDataset that has a length still has no rows by number.
+    is_iterable_dataset = any(kind.__name__ == "IterableDataset" for kind in type(rows).__mro__)
+    if is_iterable_dataset or not hasattr(rows, "__getitem__"):
         rows = list(rows)
     return Table(rows, lambda row: f"{label}[{row}]")
 
 
-def locate(source: str | os.PathLike[str], label: str) -> Path | re.Match[str]:
-    """A file that exists, or the parts of a Hub name."""
+def locate(source: str | os.PathLike[str], label: str) -> list[Path] | re.Match[str]:
+    """The files that `source` names, a folder that `datasets` saved, or the parts of a Hub name."""
     path = Path(source)
-    if path.is_dir():
-        raise InputError(f"{label} is the folder {path}. Name a file in it.")
+    if path.is_dir() and not any((path / name).is_file() for name in _SAVED_DATASET):
+        return _files_in(path, label)
     if path.exists():
-        return path
+        return [path]
+    matches = map(Path, glob.glob(os.fspath(source), recursive=True))  # noqa: PTH207
+    if files := sorted(match for match in matches if match.is_file()):
+        return files
     name = _HUB_NAME.fullmatch(source) if isinstance(source, str) else None
-    if name is None or path.suffix.lower() in _FILE_SUFFIXES:
+    if name is None or format_of(path) in (*SUFFIXES, ".md"):
         raise InputError(f"Cannot read {path}: there is no such file. Check the path.")
     return name
 
 
-def _from_pandas(frame: Any) -> Any:
-    return frame.to_dict("records") if frame.ndim == 2 else frame.tolist()
-
-
-def _open_file(path: Path, prompt_columns: tuple[str, ...]) -> Table:
-    suffix = path.suffix.lower()
-    if suffix == ".parquet":
-        return _read_parquet(path)
-    text = read_text(path)
-    if suffix in _READERS:
-        return _READERS[suffix](text, path, prompt_columns)
-    numbered = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
-    first = numbered[0][1] if numbered else ""
-    if first.startswith('{"') or plain_name(re.split(r"[,;\t]", first)[0]) in prompt_columns:
-        warn(
-            f"{path} is read as one prompt a line, though it begins with {first[:40]!r}. If it "
-            "is a table or JSON, end its name in .csv or .jsonl."
+def _files_in(folder: Path, label: str) -> list[Path]:
+    inside = (path.relative_to(folder) for path in folder.rglob("*") if path.is_file())
+    found = sorted(path for path in inside if not any(map(_NO_DATA.match, path.parts)))
+    files = [path for path in found if format_of(path) in SUFFIXES]
+    if not files:
+        raise InputError(f"{label} is the folder {folder}, which has no file of prompts. Name one.")
+    splits = {match[0] for path in files if (match := _SPLIT.search(str(path).lower()))}
+    if len(splits) > 1:
+        raise InputError(
+            f"{folder} holds the splits {' and '.join(sorted(splits))}. Name the files of one, as "
+            f"in '{folder}/**/train*'."
         )
-    return Table([line for _, line in numbered], lambda row: f"{path}, line {numbered[row][0]}")
+    if skipped := sorted({*found} - {*files}):
+        warn(f"{folder}: skipped {len(skipped)} files of unknown formats, such as {skipped[0]}.")
+    return [folder / path for path in files]
 
 
-def _read_parquet(path: Path) -> Table:
-    parquet = optional_import("pyarrow.parquet", "datasets", "Reading Parquet")
+def _joined(tables: list[Table]) -> Table:
+    starts = [0, *accumulate(len(table.rows) for table in tables)]
+
+    def where(row: int) -> str:
+        index = bisect_right(starts, row) - 1
+        return tables[index].where(row - starts[index])
+
+    rows = [row for table in tables for row in table.rows]
+    return Table(rows, where, any(table.differs_from_v1 for table in tables))
+
+
+def _from_disk(folder: Path) -> Any:
+    datasets = optional_import("datasets", "datasets", f"Reading the data set in {folder}")
     try:
-        rows = parquet.read_table(path).to_pylist()
-    except (OSError, ValueError) as failure:
-        raise InputError(f"Cannot read {path} as Parquet: {failure}") from failure
-    return Table(rows, lambda row: f"{path}, row {row + 1}")
+        saved = datasets.load_from_disk(str(folder))
+    except (OSError, ValueError, KeyError) as failure:
+        raise InputError(f"{folder} did not load as a saved data set: {failure}") from failure
+    return saved.get("train", saved) if isinstance(saved, dict) else saved
 
 
 def _from_hub(name: re.Match[str]) -> Any:
     purpose = f"There is no file {name[0]}, and loading a Hub data set of that name"
     datasets = optional_import("datasets", "datasets", purpose)
-    try:
-        return datasets.load_dataset(name["name"], name["subset"], split=name["split"] or "train")
-    except (OSError, ValueError) as failure:
-        raise InputError(
-            f"{name[0]} is no file, and did not load as a Hub data set: {failure}"
-        ) from failure
+    subset, split = name["subset"], name["split"]
+    readings = [(subset, split or "train")]
+    if split and not subset and "[" not in split:
+        # A lone word is a subset or a split. The likelier is tried first, to spare a download.
+        readings.insert(bool(_SPLIT.match(split)) or split == "all", (split, "train"))
+    failures = []
+    for subset, split in readings:
+        try:
+            return datasets.load_dataset(name["name"], subset, split=split)
+        except (OSError, ValueError) as failure:
+            failures.append(str(failure))
+    causes = "\n".join(dict.fromkeys(failures))
+    raise InputError(f"{name[0]} is no file, and did not load as a Hub data set: {causes}")

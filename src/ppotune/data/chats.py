@@ -1,0 +1,142 @@
+"""Chats: the forms in which people store them, and the text that a template makes of them."""
+
+import ast
+import json
+import re
+import reprlib
+import warnings
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from ppotune.errors import InputError, Notices
+
+Messages = list[dict[str, Any]]
+
+_SHAREGPT_ROLES = {
+    "human": "user",
+    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
+    "observation": "tool",
+}
+_START_OF_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["']\w+["']\s*:""")
+_SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|system)["']""")
+_TEXT_AFTER_A_LIST = re.compile(r"\}\s*\]\s*[^\s,}\]]")
+_MARK = "\ue000"
+
+
+def is_turn(value: Any) -> bool:
+    return isinstance(value, Mapping) and ("role" in value or {"from", "value"} <= value.keys())
+
+
+def parse_cell(text: str) -> Any:
+    """The value that a cell spells as JSON or as Python prints it, or else the text itself."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
+    with suppress(*failures), warnings.catch_warnings(action="ignore"):
+        # NumPy prints an array's items with line breaks in place of commas.
+        return ast.literal_eval(re.sub(r"\}\n\s*\{", "}, {", text.strip()))
+    return text
+
+
+def chat_in_cell(text: str) -> list[Any] | None:
+    """The chat that a table's cell spells out, if it does."""
+    if not _START_OF_A_CHAT.match(text) or not _SPEAKER.search(text):
+        return None
+    value = parse_cell(text)
+    if isinstance(value, str) and not _TEXT_AFTER_A_LIST.search(text):
+        raise InputError(
+            f"the prompt {reprlib.repr(text)} looks like a chat, but is neither JSON nor a Python "
+            "list. Mend it, or save the chats as JSON Lines."
+        )
+    return value if isinstance(value, list) and any(map(is_turn, value)) else None
+
+
+def as_messages(turns: Iterable[Any]) -> Messages:
+    """Copies of the turns, with ShareGPT's in the usual form."""
+    messages = []
+    for turn in turns:
+        message = dict(turn) if is_turn(turn) else {}
+        if message and "role" not in message:
+            speaker = str(message["from"]).lower()
+            message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message["value"]}
+        if "content" not in message and "tool_calls" not in message:
+            raise InputError(
+                f"the prompt holds {reprlib.repr(turn)}. Give text, or a list of messages that "
+                "each have a role and a content."
+            )
+        messages.append(message)
+    return messages
+
+
+def texts_of(messages: Messages) -> list[str]:
+    """What the turns say. A content is text, or a list of parts that may hold some."""
+    return [holder[key] for holder, key in _text_slots(messages)]
+
+
+def with_texts(messages: Messages, texts: list[str]) -> Messages:
+    """A copy in which the turns say `texts` instead."""
+    copies = [dict(message) for message in messages]
+    for message in copies:
+        if isinstance(parts := message.get("content"), list):
+            message["content"] = [dict(p) if isinstance(p, dict) else p for p in parts]
+    for (holder, key), text in zip(_text_slots(copies), texts, strict=True):
+        holder[key] = text
+    return copies
+
+
+def _text_slots(messages: Messages) -> list[tuple[dict[str, Any], str]]:
+    slots = []
+    for message in messages:
+        parts = message.get("content")
+        slots.append((message, "content"))
+        if isinstance(parts, list):
+            slots += [(part, "text") for part in parts if isinstance(part, dict)]
+    return [(holder, key) for holder, key in slots if isinstance(holder.get(key), str)]
+
+
+@dataclass
+class ChatRenderer:
+    """The one caller of a tokenizer's chat template."""
+
+    tokenizer: Any
+    options: Mapping[str, Any] = field(default_factory=lambda: {"add_generation_prompt": True})
+    """Arguments of `apply_chat_template`."""
+    _notices: Notices = field(default_factory=Notices, init=False, repr=False)
+
+    def __call__(self, messages: Messages) -> str:
+        template = str(self.tokenizer.chat_template or "")
+        if not template:
+            raise InputError(
+                "The prompts are chat messages, but the tokenizer has no chat template. Use a "
+                "chat model, or give the prompts as text."
+            )
+        # Arrow gives every turn the keys of all, and a template takes a key's presence for its use.
+        turns = [{k: v for k, v in message.items() if v is not None} for message in messages]
+        if "tool_calls" not in template and any("tool_calls" in turn for turn in turns):
+            self._notices.warn(
+                "tool_calls",
+                "The chat template has no place for tool_calls, so the model does not see them. "
+                "Use a model that was trained with tools, or write the calls into the content.",
+            )
+        # Most templates fail on a content of None or print it, but some mark a tool call by it.
+        blank = None if re.search(r"content\W* is none", template) else ""
+        turns = [{"content": blank} | turn for turn in turns]
+        try:
+            return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **self.options))
+        except Exception as failure:  # A template is a program, and may raise anything.
+            raise InputError(
+                f"The chat template fails on {reprlib.repr(messages)}: {failure}. Give the chat "
+                "the roles and the order that this model expects."
+            ) from failure
+
+    @cached_property
+    def frame(self) -> list[str]:
+        """What the template writes between contents. The last piece ends a rendered chat."""
+        pieces = []
+        for roles in (("system", "user"), ("user", "assistant", "user"), ("user",)):
+            with suppress(InputError):
+                pieces += self([{"role": role, "content": _MARK} for role in roles]).split(_MARK)
+        return [piece for piece in pieces if piece.strip()]

@@ -1,0 +1,124 @@
+"""Reads one file of prompts, in the format that its name or its content shows."""
+
+import re
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from ppotune.data.decoding import DECOMPRESSORS, read_bytes, read_text
+from ppotune.data.delimited import read_delimited, read_workbook
+from ppotune.data.json_rows import read_json, unpack
+from ppotune.data.table import Table, plain_name
+from ppotune.data.yaml_text import parse_yaml
+from ppotune.errors import InputError, optional_import, warn
+
+_CONVERT = "Save the prompts as plain text, CSV or JSON"
+_REFUSED_SUFFIXES = {
+    **dict.fromkeys((".zip", ".tar", ".tgz", ".7z", ".rar", ".zst", ".lz4"), "Unpack it"),
+    **dict.fromkeys((".doc", ".docx", ".odt", ".pdf", ".pages", ".numbers", ".rtf"), _CONVERT),
+    **dict.fromkeys((".htm", ".html", ".xml", ".toml", ".ipynb", ".pkl", ".npy"), _CONVERT),
+}
+_REFUSED_CONTENTS = {
+    rb"version https://git-lfs\.": "a Git LFS pointer, not the data. Run `git lfs pull`",
+    rb"[./]*(git/)?annex/objects/": "a git-annex pointer, not the data. Run `git annex get`",
+    rb"\{\\rtf": f"an RTF document. {_CONVERT}",
+    rb"%PDF-\d": f"a PDF document. {_CONVERT}",
+    rb"(?i)<!doctype html[^>]*>\s*(<html|$)": f"an HTML page. {_CONVERT}",
+    rb"<\?xml ": f"an XML document. {_CONVERT}",
+}
+_CODE_FENCE = re.compile(r"\s*```\w*\n.*\n```\s*", re.DOTALL)
+_WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
+_COLUMNAR = {".parquet": "Parquet", ".pq": "Parquet", ".arrow": "Arrow", ".feather": "Arrow"}
+
+
+def format_of(path: Path) -> str:
+    """The suffix, behind that of any compression."""
+    name = Path(path.name.lower())
+    return (name.with_suffix("") if name.suffix in DECOMPRESSORS else name).suffix
+
+
+def is_text(path: Path) -> bool:
+    return format_of(path) not in (*_WORKBOOKS, *_COLUMNAR)
+
+
+def read_file(path: Path, prompt_columns: tuple[str, ...], encoding: str | None) -> Table:
+    suffix = format_of(path)
+    if suffix in _REFUSED_SUFFIXES:
+        kind = suffix[1:].upper()
+        raise InputError(f"{path}: {kind} files are not read. {_REFUSED_SUFFIXES[suffix]}.")
+    start = b""
+    if path.is_file():  # A pipe can be read only once.
+        with suppress(OSError), path.open("rb") as file:
+            start = file.read(200).lstrip()
+    for pattern, kind in _REFUSED_CONTENTS.items():
+        if re.match(pattern, start):
+            raise InputError(f"{path} is {kind}.")
+    if suffix in _WORKBOOKS:
+        return read_workbook(path, prompt_columns)
+    if suffix in _COLUMNAR:
+        return _read_columnar(path, _COLUMNAR[suffix])
+    remedy = "Save the file as UTF-8 text, or name its encoding with --encoding."
+    text, is_legacy = read_text(path, encoding, remedy)
+    if _CODE_FENCE.fullmatch(text):
+        raise InputError(f"{path} is inside a Markdown code fence. Remove the two ``` lines.")
+    table = _TEXT_READERS.get(suffix, _read_lines)(text, path, prompt_columns)
+    return replace(table, differs_from_v1=True) if is_legacy else table
+
+
+def _read_columnar(path: Path, kind: str) -> Table:
+    arrow = optional_import("pyarrow", "datasets", f"Reading {kind}")
+    try:
+        if kind == "Parquet":
+            table = optional_import("pyarrow.parquet", "datasets", kind).read_table(path)
+        else:
+            data = read_bytes(path)
+            read = arrow.ipc.open_file if data.startswith(b"ARROW1") else arrow.ipc.open_stream
+            table = read(data).read_all()
+    except (OSError, arrow.ArrowException) as failure:
+        raise InputError(f"Cannot read {path} as {kind}: {failure}") from failure
+    return Table(table.to_pylist(), lambda row: f"{path}, row {row + 1}")
+
+
+def _read_yaml(text: str, path: Path, prompt_columns: tuple[str, ...]) -> Table:
+    whole = parse_yaml(text, path)
+    if not isinstance(whole, list | dict):
+        return _read_lines(text, path, prompt_columns)
+    table = unpack(whole, str(path), prompt_columns) if isinstance(whole, dict) else None
+    rows = whole if isinstance(whole, list) else [whole]
+    table = table or Table(rows, lambda row: f"{path}, item {row + 1}")
+    return replace(table, differs_from_v1=True)
+
+
+def _read_lines(text: str, path: Path, prompt_columns: tuple[str, ...]) -> Table:
+    """One prompt a line, unless the file is JSON under another name."""
+    numbered = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
+    lines = [line for _, line in numbered]
+    first = lines[0].strip() if lines else ""
+    # Prompts may be JSON themselves, such as a list to sort on each line.
+    if first in ("[", "{") or (len(lines) == 1 and re.fullmatch(r"""\[\s*["'{].*\]""", first)):
+        return replace(read_json(text, path, prompt_columns), differs_from_v1=True)
+    looks_like_json = re.match(r"""(\[\s*\{?|\{)\s*["']""", first)
+    if looks_like_json:
+        with suppress(InputError):
+            table = read_json(text, path, prompt_columns)
+            names = [name for row in table.rows[:1] if isinstance(row, dict) for name in row]
+            if len(table.rows) != len(lines) or {*map(plain_name, names)} & {*prompt_columns}:
+                return replace(table, differs_from_v1=True)
+    is_list = len(lines) > 1 and all(line.startswith(("- ", "  ", "---")) for line in lines)
+    is_table = {*map(plain_name, re.split(r"[,;\t]", first)[:1] + first.split("|")[1:])}
+    if looks_like_json or (is_list and first.startswith("-")) or is_table & {*prompt_columns}:
+        warn(
+            f"{path} is read as one prompt a line, though it begins with {first[:40]!r}. If it "
+            "is a table, JSON or YAML, end its name in .csv, .jsonl or .yaml."
+        )
+    return Table(lines, lambda row: f"{path}, line {numbered[row][0]}")
+
+
+_TEXT_READERS = {
+    **dict.fromkeys((".csv", ".tsv"), read_delimited),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), read_json),
+    **dict.fromkeys((".yaml", ".yml"), _read_yaml),
+    **dict.fromkeys((".txt", ".text"), _read_lines),
+}
+SUFFIXES = (*_TEXT_READERS, *_WORKBOOKS, *_COLUMNAR)
+"""Those that mark a file as one of prompts."""

@@ -1,0 +1,76 @@
+"""Rows that come one by one, perhaps without end."""
+
+import random
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from copy import copy
+from itertools import chain, islice, tee
+from typing import Any
+
+import numpy as np
+
+from ppotune.errors import InputError
+
+
+class Stream:
+    """A source in its own order, over and over. Its first rows, `head`, are read at once.
+
+    It keeps no state for a checkpoint: a resumed run reads up to its place again.
+    """
+
+    def __init__(self, source: Iterable[Any], head_size: int) -> None:
+        self._source, rest = source, iter(source)
+        self.head = list(islice(rest, head_size))
+        # An iterator cannot start again, so `tee` remembers what it has given.
+        self._rest = tee(rest, 1)[0] if isinstance(source, Iterator) else rest
+        self._rows: Iterator[tuple[int, Any]] | None = None
+        self._position = 0
+        self._random_states = _random_states()
+
+    def take(self, start: int, count: int, held_out: Collection[int]) -> list[tuple[int, Any]]:
+        """Rows with their numbers in the source. `start` counts only rows that are not held out."""
+        if self._rows is None or start < self._position:
+            self._rows, self._position = self._passes(held_out, self._rows is None), 0
+        skipped, self._position = start - self._position, start + count
+        with self._own_randomness():
+            return list(islice(self._rows, skipped, skipped + count))
+
+    def _passes(self, held_out: Collection[int], is_first: bool) -> Iterator[tuple[int, Any]]:
+        while True:
+            if isinstance(self._source, Iterator):
+                rows: Iterable[Any] = chain(self.head, copy(self._rest))
+            else:
+                rows = chain(self.head, self._rest) if is_first else self._source
+            is_first, is_empty = False, True
+            for number, row in enumerate(rows):
+                if number not in held_out:
+                    is_empty = False
+                    yield number, row
+            if is_empty:
+                raise InputError(
+                    "The stream of prompts ended, and does not start again. Extend it."
+                )
+
+    @contextmanager
+    def _own_randomness(self) -> Iterator[None]:
+        """The run reseeds the global generators by rank, and every rank must get the same rows."""
+        outer = _random_states()
+        for restore, state in self._random_states:
+            restore(state)
+        try:
+            yield
+        finally:
+            self._random_states = _random_states()
+            for restore, state in outer:
+                restore(state)
+
+
+def _random_states() -> list[tuple[Callable[[Any], Any], Any]]:
+    states: list[Any] = [
+        (random.setstate, random.getstate()),
+        (np.random.set_state, np.random.get_state()),
+    ]
+    if torch := sys.modules.get("torch"):
+        states.append((torch.set_rng_state, torch.get_rng_state()))
+    return states
