@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ppotune.data.encoding import EncodedPrompt
 from ppotune.data.rows import Prompt
 from ppotune.errors import InputError
 
@@ -76,7 +77,7 @@ def check_signature(function: Callable[..., Any], name: str, columns: Collection
 
 def decoded_sample(
     source: Prompt,
-    prompt_ids: list[int],
+    query: EncodedPrompt,
     output_ids: list[int],
     tokenizer: Any,
     stop_sequences: Sequence[str],
@@ -89,9 +90,9 @@ def decoded_sample(
             tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
         )
 
-    prompt, whole = decode(prompt_ids), decode(prompt_ids + output_ids)
+    prompt, whole = decode(query.ids), decode(query.ids + output_ids)
     # Decoded alone, an output would lose the space that it begins with under some tokenizers.
     continues = is_causal and whole.startswith(prompt)
     output = whole[len(prompt) :] if continues else decode(output_ids)
     end = min((output.index(stop) for stop in stop_sequences if stop in output), default=None)
-    return Sample(source, prompt_ids, output_ids, prompt, output[:end], ended or end is not None)
+    return Sample(source, query.ids, output_ids, query.text, output[:end], ended or end is not None)

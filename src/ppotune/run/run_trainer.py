@@ -46,7 +46,7 @@ class RunTrainer(PPOTrainer):
         options, own = self._options(is_training), prompts[self._comm.share(len(prompts))]
         # A process without a share samples too, since under ZeRO stage 3 the others need it to.
         queries = [self.encoder(prompt) for prompt in own or prompts[:1]]
-        drawn = self.generate(queries, return_prompt=False, **options)
+        drawn = self.generate([query.ids for query in queries], return_prompt=False, **options)
         if not is_training:
             self._memory.note_training()
         outputs = [response.tolist()[0 if is_causal else 1 :] for response in drawn]
@@ -74,7 +74,7 @@ class RunTrainer(PPOTrainer):
 
     def dry_run(self) -> None:
         """Raise now if the first prompt or the sampling options cannot work."""
-        query = self.encoder(self._plan.prompts[0])
+        query = self.encoder(self._plan.prompts[0]).ids
         for is_training in (True, False):
             options: dict[str, Any] = self._options(is_training) | {"max_new_tokens": 1}
             self.generate([query], **options)
