@@ -6,11 +6,13 @@ from typing import Annotated, Any, Literal
 from ppotune.config import PPOConfig
 from ppotune.errors import InputError
 from ppotune.rules import (
+    COUNT,
     POSITIVE,
     Count,
     Finite,
     Options,
     Positive,
+    Rule,
     Switch,
     Text,
     Weight,
@@ -46,6 +48,11 @@ _EXCLUSIVE = (
 )
 
 
+def _count_up_to(most: int) -> Rule:
+    """For a size that would fill the memory before anything else could refuse it."""
+    return Rule(f"{COUNT.wording} and at most {most}", lambda v: COUNT.holds(v) and v <= most)
+
+
 @dataclass(kw_only=True)
 class _Run:
     """Apart from PPOConfig only so that these fields come first in --help."""
@@ -53,7 +60,7 @@ class _Run:
     model: Text | None = None
     """Required: the model to tune, as a Hub name or a folder."""
     prompts: Text | None = None
-    """Required: a text, CSV, TSV, JSON, JSON Lines or Parquet file, or a Hub data set's name."""
+    """Required: a file (text, CSV, JSON, Excel, Parquet), a folder, a glob or a Hub data set."""
     output_dir: Text | None = None
     """Required: where the tuned model, the logs and the report go."""
     reward: list[Text] = field(default_factory=list)
@@ -89,7 +96,7 @@ class _Run:
     """Train only this many top blocks. Unset: all weights."""
     lora: Switch = False
     """Train a LoRA adapter instead of the model's own weights."""
-    lora_rank: Count = 16
+    lora_rank: Annotated[int, _count_up_to(2**14)] = 16
     """The adapter's rank."""
     value_model: Text | None = None
     """A separate critic: a language model or a causal reward model, with the policy's tokenizer."""
@@ -97,9 +104,11 @@ class _Run:
     """Let the model and the classifier run code from their repositories."""
 
     prompt_column: Text | None = None
-    """The column that holds the prompts. Unset: prompt, messages or instruction."""
+    """The column that holds the prompts. Unset: prompt, messages, instruction or conversations."""
     prompt_template: Text | None = None
     """Makes each prompt from its row's columns, as in 'Q: {question} A:'."""
+    encoding: Text | None = None
+    """The encoding of the prompts' text files, such as cp1252. Unset: it is detected."""
     max_prompt_tokens: Count | None = None
     """Longer prompts are cut, as are those that leave the reply no room in the model's context."""
     truncation_side: Side = "left"
@@ -145,7 +154,7 @@ class RunSettings(PPOConfig, _Run):
     """A sequence classifier to use as a reward: a Hub name or a folder."""
 
     # A run without tuning flags should learn, so these differ from PPOConfig's old defaults.
-    batch_size: Count = 32
+    batch_size: Annotated[int, _count_up_to(2**20)] = 32
     """Replies in one iteration, on each process."""
     mini_batch_size: Count | None = None
     """Rows in one optimizer update, before accumulation. Unset: about half the batch."""
