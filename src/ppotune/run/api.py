@@ -9,13 +9,13 @@ from typing import Any
 from peft import PeftConfig
 
 from ppotune.core import set_seed
-from ppotune.data.prompt_set import PromptSet
+from ppotune.data.prompt_set import load_prompt_sets
 from ppotune.data.rows import RowReader
 from ppotune.distributed.runtime import Runtime
 from ppotune.envs.rewards import Reward
 from ppotune.envs.samples import check_signature
 from ppotune.envs.user_code import load_function, names_function
-from ppotune.errors import InputError, warn
+from ppotune.errors import InputError
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.run.folder import Record, RunFolder
 from ppotune.run.loop import Run
@@ -24,9 +24,6 @@ from ppotune.run.plan import Plan
 from ppotune.run.policy import load_policy, load_tokenizer, load_value_model
 from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.run.settings_file import build_settings, starting_values
-
-_MOST_HELD_OUT = 64
-_FEWEST_TO_SPLIT = 20
 
 
 @dataclass(frozen=True)
@@ -58,7 +55,7 @@ def train(
 
     Args:
         model: A Hub name, a folder or a loaded model.
-        prompts: A list, a data set, a Hub name or a file.
+        prompts: A list, a data set, a stream, a Hub name, or a file, folder or glob.
         reward: A function, a classifier's name or a `RewardModel`. For a sum, a list or a dict of
             those, each alone or in a pair with its weight.
         eval_prompts: Like `prompts`. By default some of those are held out.
@@ -103,7 +100,14 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
     folder = RunFolder(Path(given["output_dir"]), best="best")
     comm = Runtime(settings, trackers=[]).comm
     comm.on_main("the start of a run", lambda: folder.check(settings))
-    prompts, eval_prompts = _prompt_sets(given["prompts"], given["eval_prompts"], settings)
+    prompts, eval_prompts = load_prompt_sets(
+        given["prompts"],
+        given["eval_prompts"],
+        RowReader(settings.prompt_column, settings.prompt_template),
+        eval_size=settings.eval_size,
+        seed=settings.seed,
+        encoding=settings.encoding,
+    )
     columns = prompts.columns
     metric_fn = given["metric_fn"]
     if metric_fn is not None:
@@ -134,25 +138,3 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
     run = Run(plan, folder)
     history = run.run()
     return TrainResult(policy, plan.tokenizer, folder.path, history.metrics, history.evaluations)
-
-
-def _prompt_sets(
-    source: Any, eval_source: Any, settings: RunSettings
-) -> tuple[PromptSet, PromptSet | None]:
-    reader = RowReader(settings.prompt_column, settings.prompt_template)
-    prompts = PromptSet.load(source, "prompts", reader)
-    if eval_source is not None:
-        if settings.eval_size is not None:
-            raise InputError("eval_prompts and eval_size exclude each other. Give one of them.")
-        return prompts, PromptSet.load(eval_source, "eval_prompts", reader)
-    if settings.eval_size == 0:
-        return prompts, None
-    if settings.eval_size is None and len(prompts) < _FEWEST_TO_SPLIT:
-        warn(
-            f"With only {len(prompts)} prompts none is held out, so evaluation uses the training "
-            "prompts. Give eval_prompts or eval_size to judge on unseen ones."
-        )
-        return prompts, prompts
-    return prompts.split(
-        settings.eval_size or min(len(prompts) // 10, _MOST_HELD_OUT), settings.seed
-    )

@@ -96,7 +96,7 @@ def train(
     training = PromptSet.load(prompts, "prompts", RowReader())
     evaluation = training.first(config.train.batch_size)
     if eval_prompts is not None:
-        evaluation = PromptSet.load(eval_prompts, "eval_prompts", RowReader())
+        evaluation = PromptSet.load_for_evaluation(eval_prompts, RowReader())
     if metric_fn is not None and comm.is_main:
         check_signature(metric_fn, "metric_fn", training.columns | evaluation.columns)
     # On the other processes, scripts pass any true value in the function's place.
