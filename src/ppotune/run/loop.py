@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from ppotune.core import set_seed
+from ppotune.data.prompt_set import PROMPTS_VERSION
 from ppotune.distributed.comm import is_known_to_all
 from ppotune.errors import InputError, warn
 from ppotune.run.display import without_other_bars
@@ -27,6 +28,7 @@ class Progress:
     """What a checkpoint holds of the run, beside the trainer's own state."""
 
     prompts_checksum: int
+    prompts_version: int = 1
     iterations: int = 0
     updates: int = 0
     evaluated_at: int | None = None
@@ -41,7 +43,7 @@ class Run:
         self.trainer = RunTrainer(plan, self._after_update)
         self._comm = self.trainer.comm
         self.journal = Journal(folder, plan.settings, writes=self._comm.is_main)
-        self._progress = Progress(plan.prompts.checksum())
+        self._progress = Progress(plan.prompts.checksum(), PROMPTS_VERSION)
         self._interrupts = Interrupts()
         self._is_whole = True
         self._checkpoint_due: int | None = None
@@ -233,11 +235,9 @@ class Run:
 
     def _load(self, checkpoint: Path) -> None:
         progress = Progress(**self.trainer.load_checkpoint(state_of(checkpoint)))
-        if progress.prompts_checksum != self._progress.prompts_checksum:
-            raise InputError(
-                f"The prompts are not those of the run in {checkpoint}. Resume with the same ones, "
-                "or start anew in another folder."
-            )
+        prompts = self._plan.prompts
+        prompts.check_same(progress.prompts_checksum, progress.prompts_version, checkpoint)
+        progress.prompts_checksum, progress.prompts_version = prompts.checksum(), PROMPTS_VERSION
         self._progress = progress
         if self._count > self._settings.length:
             raise InputError(
