@@ -1,6 +1,5 @@
 """A sequence classifier as a reward."""
 
-import copy
 import os
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +9,9 @@ from peft import AutoPeftModelForSequenceClassification
 from peft.utils import load_peft_weights
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
-from ppotune.data.rows import Messages
+from ppotune.data.chats import ChatRenderer, Messages
+from ppotune.data.encoding import PromptEncoder
+from ppotune.data.rows import Prompt
 from ppotune.envs.samples import Batch, Sample
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
@@ -64,13 +65,14 @@ class RewardModel:
             raise InputError(
                 "A loaded reward model needs its tokenizer, and takes no loading options."
             )
-        self._model, self._tokenizer = model, copy.deepcopy(tokenizer)
-        self._tokenizer.truncation_side = truncation_side
+        self._model, self._tokenizer = model, tokenizer
         marks_the_end = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"][-1]
         self._ending = "" if marks_the_end else tokenizer.eos_token or ""
         self._label, self._form = _label_index(model.config, label), form
         limits = (max_length, context_length(model), tokenizer.model_max_length)
         self._max_length = min(min(limit for limit in limits if limit), 2**31 - 1)
+        render = ChatRenderer(self._tokenizer, options={})
+        self._encoder = PromptEncoder(tokenizer, self._max_length, truncation_side, render=render)
         # The model finds a row's last token by its own pad id; without one it reads rows singly.
         self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
         self._batch_size = 1 if self._pad_id is None else batch_size
@@ -95,15 +97,9 @@ class RewardModel:
 
     def _encode(self, sample: str | Messages) -> Tokens:
         """As reward trainers show it: a chat by the template, plain text with an end marker."""
-        tokenizer, is_chat = self._tokenizer, not isinstance(sample, str)
         if isinstance(sample, str):
-            text = sample.removesuffix(self._ending) + self._ending
-        else:
-            text = tokenizer.apply_chat_template(sample, tokenize=False)
-        encoded = tokenizer(
-            text, add_special_tokens=not is_chat, truncation=True, max_length=self._max_length
-        )
-        return tuple(encoded["input_ids"])
+            sample = sample.removesuffix(self._ending) + self._ending
+        return tuple(self._encoder(Prompt(sample, {})).ids)
 
     @torch.no_grad()
     def _score(self, rows: list[Tokens]) -> list[float]:
