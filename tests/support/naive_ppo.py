@@ -27,7 +27,7 @@ def read(model, query, response, temperature):
 def read_critic(critic, query, response):
     if hasattr(critic, "v_head"):
         return read(critic, query, response, 1.0)[1]
-    tokens = torch.cat([query, response])[None].to(critic.device)
+    tokens = torch.cat([query.cpu(), response.cpu()])[None].to(critic.device)
     states = critic.base_model(input_ids=tokens).last_hidden_state
     return critic.score(states)[0, len(query) - 1 : -1, 0]
 

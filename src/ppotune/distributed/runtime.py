@@ -16,7 +16,7 @@ from ppotune.distributed.comm import Comm
 from ppotune.distributed.ddp import DataParallel
 from ppotune.distributed.zero3 import Zero3
 from ppotune.errors import InputError, optional_import
-from ppotune.models.wrappers import language_model
+from ppotune.models.loading import is_placed
 
 _SHARED = ("seed", "batch_size", "backward_batch_size", "ppo_epochs", "advantage_estimator")
 _UNSUPPORTED = {
@@ -75,9 +75,7 @@ class Runtime:
 
     def place(self, model: nn.Module) -> None:
         """Move a model to the device, unless its loading has placed it or it will be sharded."""
-        inner = language_model(model)
-        is_placed = getattr(inner, "hf_device_map", None) or getattr(inner, "is_quantized", False)
-        if not is_placed and self._kind is not Zero3:
+        if not is_placed(model) and self._kind is not Zero3:
             model.to(self.device)
 
     def backend(self, learner: Learner, optimizer: torch.optim.Optimizer) -> Backend:

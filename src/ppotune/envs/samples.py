@@ -5,20 +5,28 @@ from dataclasses import dataclass
 from typing import Any
 
 from ppotune.data.rows import Prompt
+from ppotune.types import Trajectory
 
 
 @dataclass(frozen=True)
 class Sample:
     source: Prompt
-    prompt_ids: list[int]
-    response_ids: list[int]
-    """As they were drawn. Training uses these, never the text encoded again."""
+    trajectory: Trajectory
+    """The ids as they were drawn. Training uses these, never the text encoded again."""
     prompt: str
     response: str
     """Without special tokens, and cut before any stop sequence."""
     finished: bool
     """Whether it ended by itself, and not at the length limit."""
     met_stop_sequence: bool
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        return list(self.trajectory.prompt)
+
+    @property
+    def response_ids(self) -> list[int]:
+        return list(self.trajectory.response)
 
 
 @dataclass(frozen=True)
@@ -42,19 +50,19 @@ class Batch:
 
 def decoded_sample(
     source: Prompt,
-    prompt_ids: list[int],
-    response_ids: list[int],
+    prompt: str,
+    trajectory: Trajectory,
     tokenizer: Any,
     stop_sequences: Sequence[str],
     *,
-    ended: bool,
     is_causal: bool,
 ) -> Sample:
-    prompt = decoded(tokenizer, prompt_ids)
-    text = _continuation(tokenizer, prompt_ids if is_causal else [], response_ids)
+    context = list(trajectory.prompt) if is_causal else []
+    text = _continuation(tokenizer, context, list(trajectory.response))
     response = _before(stop_sequences, text)
     is_cut = response != text
-    return Sample(source, prompt_ids, response_ids, prompt, response, ended or is_cut, is_cut)
+    finished = trajectory.finish_reason == "stop" or is_cut
+    return Sample(source, trajectory, prompt, response, finished, is_cut)
 
 
 def decoded(tokenizer: Any, ids: list[int], skip_special: bool = True) -> str:

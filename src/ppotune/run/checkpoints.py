@@ -1,4 +1,4 @@
-"""A run's checkpoints: what they hold beside the trainer's state, and how a run resumes."""
+"""A run's checkpoints: what they hold beside the engine's state, and how a run resumes."""
 
 import time
 from dataclasses import asdict, dataclass, field, fields
@@ -10,8 +10,8 @@ from ppotune.run import inputs
 from ppotune.run.folder import METRICS, RunFolder, remove_state, state_of
 from ppotune.run.inputs import Identity
 from ppotune.run.plan import Plan
-from ppotune.run.run_trainer import RunTrainer
 from ppotune.training.checkpoint import DamagedCheckpointError
+from ppotune.training.engine import Engine
 
 _DEFAULT_SECONDS_BETWEEN = 300
 _LARGEST_SHARE_OF_TIME = 0.1
@@ -23,6 +23,7 @@ class Progress:
 
     prompts_checksum: int
     inputs: Identity = field(default_factory=dict)
+    prompts_version: int = 1
     iterations: int = 0
     updates: int = 0
     evaluated_at: int | None = None
@@ -33,9 +34,9 @@ class Progress:
 
 
 class Checkpoints:
-    def __init__(self, plan: Plan, folder: RunFolder, trainer: RunTrainer) -> None:
+    def __init__(self, plan: Plan, folder: RunFolder, engine: Engine) -> None:
         self._plan, self._settings, self._folder = plan, plan.settings, folder
-        self._trainer, self._comm = trainer, trainer.comm
+        self._engine, self._comm = engine, engine.comm
         self._written_at, self._seconds_to_write = time.monotonic(), 0.0
 
     def write(self, progress: Progress, position: int, *, is_spare: bool = False) -> None:
@@ -49,7 +50,7 @@ class Checkpoints:
         }
         try:
             extra = asdict(progress) | own | self._plan.hooks.state_dict()
-            self._trainer.save_checkpoint(state_of(folder.checkpoint(position)), extra)
+            self._engine.save_checkpoint(state_of(folder.checkpoint(position)), extra)
         finally:
             self._written_at = time.monotonic()
             self._seconds_to_write = self._written_at - started
@@ -106,15 +107,17 @@ class Checkpoints:
         return fresh
 
     def _load(self, checkpoint: Path, fresh: Progress) -> Progress:
-        stored = self._trainer.load_checkpoint(state_of(checkpoint))
+        stored = self._engine.load_checkpoint(state_of(checkpoint))
         own = stored.keys() & {each.name for each in fields(Progress)}
         progress = Progress(**{name: stored[name] for name in own})
         self._plan.hooks.load_state_dict(stored)
-        if progress.prompts_checksum != fresh.prompts_checksum:
-            raise InputError(
-                f"The prompts are not those of the run in {checkpoint}. Resume with the same ones, "
-                "or start anew in another folder."
-            )
+        self._plan.prompts.check_same(
+            progress.prompts_checksum, progress.prompts_version, checkpoint
+        )
+        progress.prompts_checksum, progress.prompts_version = (
+            fresh.prompts_checksum,
+            fresh.prompts_version,
+        )
         compare = partial(self._has_new_reward, progress, fresh, checkpoint)
         if self._comm.on_main("resuming", compare):
             # Scores of the old reward say nothing about which model is best under the new one.

@@ -12,21 +12,21 @@ from ppotune.data.prompt_set import PromptSet
 from ppotune.envs.rewards import RewardOutput, guarded
 from ppotune.envs.samples import Batch
 from ppotune.errors import InputError
+from ppotune.run.collector import Collector
 from ppotune.run.folder import Record
 from ppotune.run.plan import Plan
-from ppotune.run.run_trainer import RunTrainer
 from ppotune.training.state import random_states, set_random_states
 
 
-def evaluate(plan: Plan, trainer: RunTrainer, prompts: PromptSet) -> tuple[Record, list[Record]]:
+def evaluate(plan: Plan, collector: Collector, prompts: PromptSet) -> tuple[Record, list[Record]]:
     """Metrics and texts. Each evaluation uses the same random numbers, and training's stay put."""
     states = random_states()
     try:
-        set_seed(trainer.comm.own_seed(plan.settings.seed))
+        set_seed(collector.comm.own_seed(plan.settings.seed))
         rows = [prompts[index] for index in range(len(prompts))]
-        batch = trainer.sample(rows, prompts.columns | plan.prompts.columns, is_training=False)
-        rewards = trainer.judge(batch)
-        metrics = trainer.comm.on_main("metric_fn", lambda: _metrics(plan, batch))
+        batch = collector.sample(rows, prompts.columns | plan.prompts.columns, is_training=False)
+        rewards = collector.judge(batch)
+        metrics = collector.comm.on_main("metric_fn", lambda: _metrics(plan, batch))
     finally:
         set_random_states(states)
     return reward_metrics(batch, rewards) | metrics, text_records(batch, rewards)
@@ -54,7 +54,7 @@ def _metrics(plan: Plan, batch: Batch) -> Record:
     if (function := plan.metric_fn) is None:
         return {}
     with interrupts.allowed():
-        result = guarded("metric_fn", lambda each: each.call(function), batch)
+        result = guarded("metric_fn", function, batch)
     if not isinstance(result, Mapping):
         raise InputError(f"metric_fn returned a {type(result).__name__}. Return {{name: values}}.")
     return {f"metrics/{name}": _mean(name, values) for name, values in result.items()}

@@ -9,17 +9,22 @@ import numpy as np
 
 from ppotune import interrupts
 from ppotune.core import set_seed
+from ppotune.data.prompt_set import PROMPTS_VERSION
 from ppotune.distributed.comm import is_known_to_all
+from ppotune.envs.rewards import Scores
+from ppotune.envs.samples import Batch
 from ppotune.errors import InputError, warn
 from ppotune.run import inputs
 from ppotune.run.checkpoints import Checkpoints, Progress
+from ppotune.run.collector import Collector, prompt_encoder
 from ppotune.run.evaluation import evaluate, reward_metrics, text_records
 from ppotune.run.folder import RunFolder
 from ppotune.run.plan import Plan
 from ppotune.run.report.history import History
 from ppotune.run.report.journal import Journal
 from ppotune.run.report.terminal import without_other_bars
-from ppotune.run.run_trainer import RunTrainer
+from ppotune.training.engine import Engine
+from ppotune.types import Metrics
 
 # torchrun and most job schedulers follow SIGTERM with SIGKILL after 30 seconds.
 _SECONDS_TO_FINISH_AN_ITERATION = 10
@@ -30,14 +35,23 @@ class Run:
 
     def __init__(self, plan: Plan, folder: RunFolder) -> None:
         self.plan, self.folder, self._settings = plan, folder, plan.settings
-        # Before the trainer, which may shard the weights.
-        self.progress = Progress(plan.prompts.checksum(), inputs.identity(plan))
+        # Before the engine, which may shard the weights.
+        self.progress = Progress(plan.prompts.checksum(), inputs.identity(plan), PROMPTS_VERSION)
         self._input_paths = inputs.input_paths(plan.settings, inputs.loaded_sources(plan))
         self._input_paths += inputs.adapter_origins(plan, folder.model_folders())
-        self.trainer = RunTrainer(plan, self._after_update)
-        self._comm = self.trainer.comm
+        self._encoder = prompt_encoder(plan)
+        self.engine = Engine(
+            plan.settings,
+            plan.policy,
+            tokenizer=plan.tokenizer,
+            optimizer=plan.optimizer,
+            scheduler=plan.scheduler,
+            value_model=plan.value_model,
+            planned_steps=plan.settings.length,
+        )
+        self._comm, self._collector = self.engine.comm, Collector(plan, self._encoder, self.engine)
         self._journal = Journal(folder, plan.settings, writes=self._comm.is_main)
-        self._checkpoints = Checkpoints(plan, folder, self.trainer)
+        self._checkpoints = Checkpoints(plan, folder, self.engine)
         self._requested_checkpoint: int | None = None
         self._is_whole = True
         """Whether the weights, the progress and the logs agree, so that they can be saved."""
@@ -51,7 +65,7 @@ class Run:
         return self.position >= self._settings.length
 
     def run(self) -> History:
-        with self.trainer.engine.tracking.ending(), ExitStack() as lock:
+        with self.engine.tracking.ending(), ExitStack() as lock:
             self._comm.on_main("the folder", lambda: self._claim_folder(lock))
             self.progress = self._checkpoints.restore(self.progress)
             if self.position > self._settings.length:
@@ -59,7 +73,7 @@ class Run:
                     f"The checkpoint is at {self.position}, past this run's length of "
                     f"{self._settings.length}. Give a greater length."
                 )
-            self._comm.together("a dry run", self.trainer.dry_run)
+            self._comm.together("a dry run", self._collector.dry_run)
             with interrupts.caught(), self._journal.open(self.position):
                 try:
                     with self._comm.sharing_failures(may_block_others=False):
@@ -68,7 +82,7 @@ class Run:
                     self._save_what_is_finished(stop)
                     raise
                 finally:
-                    self.trainer.encoder.report_cuts()
+                    self._encoder.report_cuts()
         return self._journal.history
 
     def _claim_folder(self, lock: ExitStack) -> None:
@@ -120,14 +134,14 @@ class Run:
             distinct = plan.prompts.draw(progress.iterations * size, size, settings.seed)
         self._comm.exchange("the next iteration", None)
         prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
-        batch = self.trainer.sample(prompts, plan.prompts.columns, is_training=True)
+        batch = self._collector.sample(prompts, plan.prompts.columns, is_training=True)
         sampled = time.perf_counter()
-        rewards = self.trainer.judge(batch)
+        rewards = self._collector.judge(batch)
         judged = time.perf_counter()
         self._begin_writing()
 
         with self._changing_state():
-            stats = self.trainer.learn(batch, plan.hooks.shape_scores(rewards.scores))
+            stats = self._learn(batch, plan.hooks.shape_scores(rewards.scores))
             ended = time.perf_counter()
             progress.iterations += 1
             plan.hooks.after_iteration(self)
@@ -141,8 +155,19 @@ class Run:
             texts = text_records(batch, rewards)
             scalars = {name: value for name, value in stats.items() if isinstance(value, float)}
             self._journal.log_iteration(self._stamp(), metrics | scalars, texts)
-        self.trainer.track(stats | metrics, texts)
+        table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
+        self.engine.tracking.log(stats | metrics, table, rewards.totals, list(table))
         self._journal.show_iteration(self.position)
+
+    def _learn(self, batch: Batch, scores: list[Scores]) -> Metrics:
+        own = range(len(scores))[self._comm.share(len(scores))]
+        return self.engine.train_on(
+            [batch.samples[row].trajectory for row in own],
+            [scores[row].tolist() for row in own],
+            # By place, since rows with equal prompts may differ in the columns that a reward reads.
+            groups=[row // self._settings.group_size for row in own],
+            after_update=self._after_update,
+        )
 
     @contextmanager
     def _changing_state(self) -> Iterator[None]:
@@ -182,7 +207,7 @@ class Run:
         if prompts is None or not is_due or progress.evaluated_at == self.position:
             return
         started = time.perf_counter()
-        metrics, texts = evaluate(self.plan, self.trainer, prompts)
+        metrics, texts = evaluate(self.plan, self._collector, prompts)
         self._begin_writing()
         if progress.best_reward is None or metrics["reward"] > progress.best_reward:
             if self._settings.keep_best:
@@ -192,7 +217,7 @@ class Run:
         with self._changing_state():
             self._journal.log_evaluation(self._stamp(), metrics, texts)
             progress.evaluated_at = self.position
-        self.trainer.track_evaluation(metrics)
+        self.engine.tracking.log_beside({f"eval/{name}": x for name, x in metrics.items()})
         self._journal.show_evaluation(self.position)
 
     def request_checkpoint_if_due(self) -> bool:
@@ -205,7 +230,7 @@ class Run:
 
     def save_model(self, folder: Path) -> None:
         with without_other_bars():
-            self._comm.together("saving", lambda: self.trainer.save_pretrained(folder))
+            self._comm.together("saving", lambda: self.plan.policy.save_pretrained(folder))
 
     def _save_what_is_finished(self, stop: BaseException) -> None:
         is_saved, trouble = False, None

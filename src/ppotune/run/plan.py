@@ -61,7 +61,7 @@ class Plan:
     metric_fn: Callable[..., Any] | None
     optimizer: torch.optim.Optimizer
     scheduler: Any
-    """The hooks step it. The trainer only keeps its state in checkpoints."""
+    """The hooks step it. The engine only keeps its state in checkpoints."""
     value_model: torch.nn.Module | None = None
     add_special_tokens: bool = True
     """Whether the tokenizer may add its own, such as BOS, to a prompt of plain text."""

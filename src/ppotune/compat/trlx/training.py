@@ -121,7 +121,7 @@ def train(
     training = PromptSet.load(prompts, "prompts", RowReader())
     evaluation = training.first(config.train.batch_size)
     if eval_prompts is not None:
-        evaluation = PromptSet.load(eval_prompts, "eval_prompts", RowReader())
+        evaluation = PromptSet.load_for_evaluation(eval_prompts, RowReader())
     if metric_fn is not None and comm.is_main:
         metric_fn = _TrlxFunction(metric_fn, "metric_fn", training.columns | evaluation.columns)
     # On the other processes, scripts pass any true value in the function's place.
@@ -157,7 +157,7 @@ def train(
             Path(rollouts).mkdir(parents=True, exist_ok=True)
             with suppress(shutil.SameFileError):
                 shutil.copy(folder.path / SAMPLES, rollouts)
-    return Trained(policy, tokenizer, run.trainer.accelerator, config)
+    return Trained(policy, tokenizer, run.engine.accelerator, config)
 
 
 def _policy(config: TRLConfig, settings: RunSettings) -> PreTrainedModelWrapper:
