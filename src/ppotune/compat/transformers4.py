@@ -54,7 +54,7 @@ def _accept_old_pipeline_options() -> None:
 
 
 def _restore_return_all_scores(pipeline: Any) -> None:
-    original = pipeline._sanitize_parameters
+    original = pipeline._sanitize_parameters  # noqa: SLF001
 
     @wraps(original)
     def sanitize(self: Any, return_all_scores: bool | None = None, **options: Any) -> Any:
@@ -64,4 +64,4 @@ def _restore_return_all_scores(pipeline: Any) -> None:
             after |= {"top_k": None if return_all_scores else 1, "_legacy": True}
         return before, during, after
 
-    pipeline._sanitize_parameters = sanitize
+    pipeline._sanitize_parameters = sanitize  # noqa: SLF001

@@ -110,7 +110,7 @@ def _start(config: PPOConfig, trackers: list[Any]) -> Any:
 
 def _is_in_use(plugin: Any) -> bool:
     """accelerate takes a plugin once in a process, and then keeps it."""
-    return plugin is not None and AcceleratorState._shared_state.get("deepspeed_plugins") is plugin
+    return plugin is not None and AcceleratorState._shared_state.get("deepspeed_plugins") is plugin  # noqa: SLF001
 
 
 def _agree(config: PPOConfig, comm: Comm) -> None:

@@ -66,7 +66,7 @@ class Zero3(Zero):
         """The module with its weights gathered, and without the hooks that would fetch them."""
         owner = self.module.optimizer.parameter_offload
         theirs = {handle.id for handle in (*owner.forward_hooks, *owner.backward_hooks)}
-        tables = [t for m in module.modules() for t in (m._forward_pre_hooks, m._forward_hooks)]
+        tables = [t for m in module.modules() for t in (m._forward_pre_hooks, m._forward_hooks)]  # noqa: SLF001
         originals = [table.copy() for table in tables]
         with _gathered(list(module.parameters())):
             for table in tables:
@@ -109,7 +109,7 @@ class Zero3(Zero):
         # DeepSpeed fetches ahead by a trace of the modules that ran, which holds within updates.
         coordinator = self.module.optimizer.parameter_offload.get_param_coordinator()
         if not coordinator.is_invalid_trace():
-            coordinator._invalidate_trace()
+            coordinator._invalidate_trace()  # noqa: SLF001
         self.module.optimizer.empty_partition_cache()
 
 

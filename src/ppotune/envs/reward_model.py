@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification
 from ppotune.data.chats import ChatRenderer, Messages
 from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import Prompt
+from ppotune.devices import without_cudnn_attention
 from ppotune.envs.samples import Batch, Sample
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
@@ -108,7 +109,7 @@ class RewardModel:
     def _score(self, rows: list[Tokens]) -> list[float]:
         ids, mask, _ = pad_rows(rows, self._model.device)
         ids = ids.masked_fill(mask == 0, self._pad_id or 0)
-        with evaluating(self._model):
+        with evaluating(self._model), without_cudnn_attention():
             logits = self._model(input_ids=ids, attention_mask=mask).logits.float()
         own, kind = logits[:, self._label], self._model.config.problem_type
         if logits.shape[1] > 1 and kind != "regression":

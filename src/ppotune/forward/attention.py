@@ -121,7 +121,7 @@ class FlashSegments:
     ) -> Tensor:
         keys = self.keys.to(query.device)
         # The public varlen_attn takes grouped keys only from torch 2.13 on.
-        output: Tensor = torch.ops.aten._flash_attention_forward(
+        output: Tensor = torch.ops.aten._flash_attention_forward(  # noqa: SLF001
             query,
             key.index_select(0, keys),
             value.index_select(0, keys),
@@ -198,7 +198,8 @@ def _buckets(queries: Indices, keys: Indices) -> list[list[int]]:
 
 def rows_at(tensor: Tensor, indices: Tensor) -> Tensor:
     """`tensor[indices]`, by the kernel that is the faster in both directions."""
-    return tensor.index_select(0, indices.flatten().to(tensor.device)).unflatten(0, indices.shape)
+    rows = tensor.index_select(0, indices.flatten().to(tensor.device))
+    return rows.view(*indices.shape, *tensor.shape[1:])
 
 
 def padded_attention(

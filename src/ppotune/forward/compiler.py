@@ -85,7 +85,7 @@ class Compiler:
 def fix_width(matrix: torch.Tensor) -> None:
     """Within a compiled function: only the number of rows will vary, so kernels can be tighter."""
     if torch.compiler.is_compiling():
-        torch._dynamo.mark_static(matrix, 1)
+        torch._dynamo.mark_static(matrix, 1)  # noqa: SLF001
 
 
 @cache

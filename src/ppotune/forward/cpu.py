@@ -57,7 +57,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def _onednn(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
-    result: Tensor = torch.ops.mkldnn._linear_pointwise(first, second, bias, "none", [], "")
+    result: Tensor = torch.ops.mkldnn._linear_pointwise(first, second, bias, "none", [], "")  # noqa: SLF001
     return result
 
 
@@ -92,7 +92,7 @@ class PackedWeights:
         if weight not in self._copies or self._copies[weight][0] != now:
             # GPT-2 stores its weights the other way round.
             matrix = weight.detach().T if isinstance(layer, Conv1D) else weight.detach()
-            packed = torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS)
+            packed = torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS)  # noqa: SLF001
             self._copies[weight] = now, packed
         return self._copies[weight][1]
 
@@ -149,5 +149,5 @@ def _holds_gradient(layer: nn.Module) -> bool:
     if not isinstance(layer, nn.Embedding | nn.Linear):
         return False
     weight = layer.weight
-    is_plain = weight.is_cpu and weight.dtype == torch.float32 and not weight._backward_hooks
+    is_plain = weight.is_cpu and weight.dtype == torch.float32 and not weight._backward_hooks  # noqa: SLF001
     return weight.requires_grad and is_plain

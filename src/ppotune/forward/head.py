@@ -96,7 +96,7 @@ class ChunkedHead:
     def blocks(self, outputs: Tensor) -> list[slice]:
         if self.compiler.is_on:
             return [slice(None)]
-        return chunks(*outputs.shape, _size(_LOGITS_IN_A_BLOCK, outputs))
+        return chunks(len(outputs), outputs.shape[1], _size(_LOGITS_IN_A_BLOCK, outputs))
 
 
 def _size(sizes: dict[str, int], tensor: Tensor) -> int:
@@ -189,7 +189,7 @@ class _LogProbs(torch.autograd.Function):
         _, wants_weight, wants_bias, *_ = ctx.needs_input_grad
         own = head.layer.weight
         is_held = head.adds_in_place and wants_weight and own.dtype == weight.dtype
-        held = own.grad if is_held and not own._backward_hooks else None
+        held = own.grad if is_held and not own._backward_hooks else None  # noqa: SLF001
         grad_features, grad_weight = torch.empty_like(features), held
         grad_bias = torch.zeros_like(bias) if wants_bias else None
         for chunk in reversed(ctx.chunks):

@@ -68,15 +68,14 @@ def compiled_blocks(model: LanguageModel, compiler: Compiler) -> Iterator[None]:
             if "forward" not in vars(block):
                 patches.enter_context(replaced_forward(block, partial(run, block)))
                 for module in list(block.modules())[1:]:
-                    if module._forward_hooks:
-                        patches.enter_context(_without_transformers_hooks(module))
+                    patches.enter_context(_without_transformers_hooks(module))
         yield
 
 
 @contextmanager
 def _without_transformers_hooks(module: nn.Module) -> Iterator[None]:
     """They collect attention weights, which we never ask for, and cannot be compiled."""
-    hooks = module._forward_hooks
+    hooks = module._forward_hooks  # noqa: SLF001
     theirs = [key for key, hook in hooks.items() if is_hook_of("transformers", hook)]
     taken = {key: hooks.pop(key) for key in theirs}
     try:

@@ -226,11 +226,11 @@ class ModelRunner:
 
     def _use_attention(self, name: str) -> None:
         if name != _attention_of(self.model):
-            text_config(self.model)._attn_implementation = name
+            text_config(self.model)._attn_implementation = name  # noqa: SLF001
 
 
 def _attention_of(model: LanguageModel) -> str:
-    name: str = text_config(model)._attn_implementation
+    name: str = text_config(model)._attn_implementation  # noqa: SLF001
     return name
 
 

@@ -59,9 +59,9 @@ class Source:
         # An adapter stores its base model's name, which must hold from any working directory.
         if Path(name).is_dir():
             return cls(str(Path(name).resolve()), hub_options)
-        return cls(str(name), hub_options)._in_own_namespace()
+        return cls(str(name), hub_options).in_own_namespace()
 
-    def _in_own_namespace(self) -> "Source":
+    def in_own_namespace(self) -> "Source":
         """A bare name that the Hub does not know means the user's own, as it does in a push."""
         token = self.hub_options.get("token", get_token())
         if "/" in self.name or not token or self.hub_options.get("local_files_only"):
@@ -219,7 +219,7 @@ def explained_failures(what: str) -> Iterator[None]:
 @contextmanager
 def unsharded() -> Iterator[None]:
     """Load whole models, even where a script has set transformers up for ZeRO stage 3."""
-    reference = deepspeed._hf_deepspeed_config_weak_ref
+    reference = deepspeed._hf_deepspeed_config_weak_ref  # noqa: SLF001
     settings = None if reference is None else reference()
     deepspeed.unset_hf_deepspeed_config()
     try:

@@ -38,7 +38,7 @@ def keep_differentiable(model: nn.Module) -> None:
             layer: Any = module
             layer.support_avx512bf16_for_cpu = False
             if getattr(layer.weight.quant_state, "packing_format_for_cpu", False):
-                unpack = import_module(
+                unpack = import_module(  # noqa: SLF001
                     "bitsandbytes.functional"
                 )._convert_weight_packed_for_cpu_inverse
                 layer.weight.data, layer.weight.quant_state = unpack(

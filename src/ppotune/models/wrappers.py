@@ -13,6 +13,7 @@ from peft import PeftConfig, PeftModel, get_peft_model
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrainedModel
 
+from ppotune.devices import without_cudnn_attention
 from ppotune.errors import InputError, warn
 from ppotune.models import hub
 from ppotune.models.anatomy import (
@@ -167,7 +168,8 @@ class PreTrainedModelWrapper(nn.Module):
             options.setdefault("synced_gpus", True)
         if input_ids is not None:
             options["input_ids"] = input_ids
-        return self.pretrained_model.generate(**options)
+        with without_cudnn_attention():
+            return self.pretrained_model.generate(**options)
 
     def compute_reward_score(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **inputs: Any

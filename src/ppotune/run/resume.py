@@ -27,7 +27,8 @@ _MAY_CHANGE = {
     *("output_dir", *PATH_SETTINGS, "reward_on_main", "trust_remote_code"),
     *("eval_every", "keep_best", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
     *("token_budget", "gradient_checkpointing", "optimize_device_cache", "optimize_cuda_cache"),
-    *("fast_paths", "disabled_fast_paths", "reward_batch_size", "exp_name", "task_name"),
+    *("fast_paths", "disabled_fast_paths", "torch_compile"),
+    *("reward_batch_size", "exp_name", "task_name"),
     *("log_with", "tracker_project_name", "tracker_kwargs", "project_kwargs"),
 }
 _OF_THE_REWARD = {

@@ -42,9 +42,17 @@ class State(NamedTuple):
         def grid(dtype: torch.dtype, *shape: int) -> Tensor:
             return torch.zeros(slots + 1, *shape, dtype=dtype, device=device)
 
-        by_position = [grid(d, width) for d in (torch.int32, torch.long, torch.float, torch.float)]
-        by_slot = [grid(torch.long) + 1, grid(torch.long), grid(torch.long), grid(torch.bool)]
-        return cls(*by_position, grid(torch.float, width, 2) + 1, *by_slot)
+        return cls(
+            table=grid(torch.int32, width),
+            tokens=grid(torch.long, width),
+            logprobs=grid(torch.float, width),
+            values=grid(torch.float, width),
+            noise=grid(torch.float, width, 2) + 1,
+            lengths=grid(torch.long) + 1,
+            min_lengths=grid(torch.long),
+            max_lengths=grid(torch.long),
+            is_running=grid(torch.bool),
+        )
 
 
 class Decoder:

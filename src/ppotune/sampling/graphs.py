@@ -26,7 +26,7 @@ def has_own_hooks(model: nn.Module) -> bool:
     return any(
         not (is_hook_of("transformers", hook) or is_hook_of("ppotune", hook))
         for module in model.modules()
-        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())
+        for hook in (*module._forward_hooks.values(), *module._forward_pre_hooks.values())  # noqa: SLF001
     )
 
 
@@ -69,7 +69,9 @@ class Graphs:
         # Collecting an old graph, or waiting for the device, would spoil the capture.
         gc.disable()
         _set_sync_mode("error")
-        graph.capture_begin(other and other.pool(), capture_error_mode="thread_local")
+        graph.capture_begin(
+            None if other is None else other.pool(), capture_error_mode="thread_local"
+        )
         try:
             step()
         except RuntimeError as failure:

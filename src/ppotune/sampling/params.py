@@ -36,7 +36,7 @@ _EXTRA_OUTPUTS = (
     "output_attentions",
     "output_hidden_states",
 )
-_NEUTRAL: dict[str, Any] = GenerationConfig._get_default_generation_params() | {"top_k": 0}
+_NEUTRAL: dict[str, Any] = GenerationConfig._get_default_generation_params() | {"top_k": 0}  # noqa: SLF001
 _NOT_BIASING = ("stopping_criteria", "max_time", "streamer")
 
 
@@ -128,8 +128,9 @@ class SamplingParams:
             raise InputError("num_return_sequences above 1 needs do_sample=True or num_beams.")
         preferences = {k: v for k, v in _effective(stored).items() if k not in _FROM_CHECKPOINT}
         overruled = {key: _NEUTRAL.get(key) for key in preferences}
-        rest = copies, lengths, foreign, overruled, batch_size
-        return cls(do_sample, *shaping, stop_ids, strings, *rest)
+        return cls(
+            do_sample, *shaping, stop_ids, strings, copies, lengths, foreign, overruled, batch_size
+        )
 
     @property
     def searches_beams(self) -> bool:

@@ -41,6 +41,7 @@ _FROM_TRAINER_KWARGS = (
     "gradient_checkpointing",
     "fast_paths",
     "disabled_fast_paths",
+    "torch_compile",
     "unfinished_penalty",
 )
 
