@@ -97,6 +97,8 @@ class SamplingParams:
     """Neutral values for the checkpoint's own preferences."""
     batch_size: int | None = None
     """The most prompts to decode at once."""
+    will_continue: bool = False
+    """Whether a later call may extend these rows, so that their KV cache is worth keeping."""
 
     @classmethod
     def parse(
