@@ -1,7 +1,6 @@
 """Measure speed and memory, and print a table. Run nothing else meanwhile.
 
 python benchmarks/compare.py peer --peer PYTHON   # beside TRL 0.11.4, as `make benchmark` does
-python benchmarks/compare.py peer --peer PYTHON --workloads 0.5b 1.5b   # on a GPU
 python benchmarks/compare.py paths                # what each fast path contributes
 python benchmarks/compare.py scale                # ten times the batch, and the length
 """
@@ -28,13 +27,12 @@ ABLATIONS = {
         ["packing", "batching"],
         ["chunked_head", "response_head"],
         ["frozen_trunk"],
-        ["tiled_attention"],
         ["lean_last_block"],
         ["fused_activations"],
         ["sample_reuse"],
     ],
     "full": [["chunked_head"], ["in_place_gradients"], ["fused_optimizer"]],
-    "sample": [["decode_loop"], ["packed_prefill"], ["cpu_products"]],
+    "sample": [["decode_loop"], ["cpu_products"]],
     "singly": [["kept_prefix"]],
 }
 

@@ -17,7 +17,7 @@ import time
 from dataclasses import dataclass, replace
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoTokenizer
 
 
 @dataclass(frozen=True)
@@ -56,13 +56,7 @@ WORKLOADS = {
     ),
     # A call of generate for each prompt, after a long system prompt.
     "singly": Workload(SMOL, 4, 4, (5, 20), (1, 8), 300, sample_only=True, one_at_a_time=True),
-    # For a GPU: random weights, with matrix products in bf16.
-    "0.5b": Workload("0.5b", 64, 16, (64, 256), (32, 128), 64, 4, ppo_epochs=2),
-    "1.5b": Workload("1.5b", 64, 8, (64, 256), (32, 128), 64, 4, ppo_epochs=2),
 }
-QWEN = {"vocab_size": 151936, "num_key_value_heads": 2, "tie_word_embeddings": True}
-SHAPES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
-BUILT = {"0.5b": (896, 4864, 24, 14), "1.5b": (1536, 8960, 28, 12)}
 
 
 def scaled(work, batch=1, length=1):
@@ -77,13 +71,9 @@ def scaled(work, batch=1, length=1):
 
 
 def build_trainer(library, work, **settings):
-    tokenizer = AutoTokenizer.from_pretrained(SMOL if work.model in BUILT else work.model)
+    tokenizer = AutoTokenizer.from_pretrained(work.model)
     tokenizer.pad_token = tokenizer.eos_token
     source, options = work.model, {"torch_dtype": torch.float32}
-    if work.model in BUILT:
-        shape = dict(zip(SHAPES, BUILT[work.model], strict=True))
-        source = AutoModelForCausalLM.from_config(AutoConfig.for_model("qwen2", **QWEN, **shape))
-        options, settings["accelerator_kwargs"] = {}, {"mixed_precision": "bf16"}
     if work.lora:
         from peft import LoraConfig
 

@@ -33,6 +33,10 @@ ARCHITECTURES = {
     "cohere": _LLAMA | _WIDE | {"logit_scale": 0.5},
     "granite": _LLAMA | _WIDE | {"logits_scaling": 2.0},
     "mixtral": _LLAMA | _WIDE | {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "phi3": _LLAMA | _WIDE,
+    "llama4_text": _LLAMA
+    | _WIDE
+    | {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2},
     "mamba": {"hidden_size": 32, "state_size": 4},
     "lfm2": _LLAMA | _WIDE | {"full_attn_idxs": [1], "block_multiple_of": 8},
     # Nothing in the engine was written with these in mind.

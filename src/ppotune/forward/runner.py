@@ -34,12 +34,12 @@ from ppotune.forward.trunk import Trunk, keep_hidden_states
 from ppotune.models.anatomy import (
     LanguageModel,
     block_stacks,
+    decoder_of,
     decoder_start,
     evaluating,
     input_device,
     last_hidden_state,
     text_config,
-    without_peft,
 )
 from ppotune.types import Trajectory, TrunkStates
 
@@ -185,9 +185,8 @@ class ModelRunner:
             features.append(_at_predictors(args[0], layout))
             return features[0][None, :0].detach() if head else features[0][None]
 
-        decoder = without_peft(self.model).get_decoder()
         with (
-            decoder.register_forward_hook(partial(keep_hidden_states, states)),
+            decoder_of(self.model).register_forward_hook(partial(keep_hidden_states, states)),
             self.model.get_output_embeddings().register_forward_pre_hook(intercept),
         ):
             logits = self.model(**inputs).logits

@@ -95,11 +95,19 @@ def last_hidden_state(output: Any) -> Tensor:
     return states
 
 
+def decoder_of(model: LanguageModel) -> nn.Module:
+    """The module whose output is the last hidden state."""
+    base = without_peft(model)
+    decoder: nn.Module = base.get_decoder()
+    # transformers does not find Llama 4's, and gives the whole model.
+    return getattr(base, "model", base) if decoder is base else decoder
+
+
 def block_stacks(model: LanguageModel) -> list[nn.ModuleList]:
     """The lists of blocks in the order that they run: any encoder's, then the decoder's."""
     base = without_peft(model)
     parts = [base.get_encoder()] if base.config.is_encoder_decoder else []
-    return [_largest_list(part) for part in [*parts, base.get_decoder()]]
+    return [_largest_list(part) for part in [*parts, decoder_of(model)]]
 
 
 def _largest_list(part: nn.Module) -> nn.ModuleList:

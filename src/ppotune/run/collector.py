@@ -6,7 +6,7 @@ from itertools import chain
 from typing import Any
 
 from ppotune import interrupts
-from ppotune.data.encoding import PromptEncoder
+from ppotune.data.encoding import EncodedPrompt, PromptEncoder
 from ppotune.data.rows import Prompt
 from ppotune.envs.rewards import RewardOutput
 from ppotune.envs.samples import Batch, decoded_sample
@@ -36,7 +36,8 @@ class Collector:
         is_causal, stops = not plan.policy.is_encoder_decoder, plan.settings.stop_sequences
         own = prompts[comm.share(len(prompts))]
         # A rank without a share samples too, since under ZeRO stage 3 the others need it to.
-        drawn = self._draw(own or prompts[:1], self._options(is_training))[: len(own)]
+        encoded = [self._encoder(prompt) for prompt in own or prompts[:1]]
+        drawn = self._draw(encoded, self._options(is_training))[: len(own)]
         by_rank = comm.exchange("the end of sampling", [(p, t.without_states()) for p, t in drawn])
         by_rank[comm.rank] = drawn
         samples = [
@@ -46,13 +47,12 @@ class Collector:
         return Batch(samples, columns, plan.tokenizer, is_training, is_causal, stops)
 
     def _draw(
-        self, prompts: Sequence[Prompt], options: dict[str, Any]
+        self, encoded: Sequence[EncodedPrompt], options: dict[str, Any]
     ) -> list[tuple[str, Trajectory]]:
         """Each prompt's text as rewards see it, and its trajectory."""
         engine, checker = self._engine, self._checker
         at_once = not engine.backend.shards_weights
         with engine.sharing_sampling_failures(), interrupts.allowed(at_once=at_once):
-            encoded = [self._encoder(prompt) for prompt in prompts]
             params = checker.sampling_params(options)
             requests = checker.requests(checker.queries([each.ids for each in encoded]), params)
             drawn = engine.sample(requests, params)
@@ -72,8 +72,9 @@ class Collector:
 
     def dry_run(self) -> None:
         """Raise now if the first prompt or the sampling options cannot work."""
+        first = [self._encoder(self._plan.prompts[0])]
         for is_training in (True, False):
-            self._draw([self._plan.prompts[0]], self._options(is_training) | {"max_new_tokens": 1})
+            self._draw(first, self._options(is_training) | {"max_new_tokens": 1})
 
     def _options(self, is_training: bool) -> dict[str, Any]:
         settings = self._plan.settings

@@ -134,6 +134,7 @@ class Run:
             distinct = plan.prompts.draw(progress.iterations * size, size, settings.seed)
         self._comm.exchange("the next iteration", None)
         prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
+        self.engine.release_sampler_memory()
         batch = self._collector.sample(prompts, plan.prompts.columns, is_training=True)
         sampled = time.perf_counter()
         rewards = self._collector.judge(batch)
@@ -207,6 +208,7 @@ class Run:
         if prompts is None or not is_due or progress.evaluated_at == self.position:
             return
         started = time.perf_counter()
+        self.engine.release_sampler_memory()
         metrics, texts = evaluate(self.plan, self._collector, prompts)
         self._begin_writing()
         if progress.best_reward is None or metrics["reward"] > progress.best_reward:

@@ -12,6 +12,7 @@ from ppotune.devices import free_bytes
 from ppotune.errors import InputError
 from ppotune.forward.cpu import PackedWeights
 from ppotune.forward.runner import ModelRunner
+from ppotune.models.anatomy import output_size, vocabulary_size
 from ppotune.sampling.decoder import Decoder, ValueFunction
 from ppotune.sampling.graphs import Graphs, bucket, has_own_hooks
 from ppotune.sampling.kv_cache import KVCache
@@ -36,16 +37,17 @@ class BatchingSampler:
     def __init__(self, runner: ModelRunner, value_function: ValueFunction | None) -> None:
         self._runner, self._paths = runner, runner.paths
         self._value_function = value_function if FastPath.SAMPLE_REUSE in self._paths else None
-        self._cache, self._prefix = KVCache(runner.layers, runner.device), Prefix()
+        self._cache = KVCache(runner.layers, runner.device)
+        self._prefixes: list[Prefix] = []
         self._packed = PackedWeights()
         self._graphs = Graphs(runner.device) if FastPath.CUDA_GRAPHS in self._paths else None
-        head = runner.model.get_output_embeddings()
-        self._tokens = TokenSampler(head.out_features, runner.device)
+        vocabulary = output_size(runner.model) or vocabulary_size(runner.model)
+        self._tokens = TokenSampler(vocabulary, runner.device)
         self._decoder = self._new_decoder(1, 2)
 
     def forget(self) -> None:
         """Drop what depends on the weights that train."""
-        self._keep(Prefix())
+        self._keep([])
         self._packed.drop_trained()
 
     def sample(
@@ -58,8 +60,10 @@ class BatchingSampler:
                 if admitted := scheduler.admit():
                     self._decoder.start(admitted, token_budget)
                 finished, lengths = self._finished(scheduler.running, params)
-                done.update(self._trajectories(finished, lengths, params))
-                scheduler.retire(finished)
+                for row, each in self._trajectories(finished, lengths, params):
+                    done[row.index] = each
+                    read = each.prompt + each.response[:-1]
+                    scheduler.retire(row, read if params.will_continue else ())
                 if scheduler.running:
                     self._decode(scheduler.running, lengths, graphs)
         return [done[index] for index in range(len(requests))]
@@ -80,17 +84,18 @@ class BatchingSampler:
             graphs.follow(model, self._decoder, self._runner.compiler.is_on)
         passes = max(request.max_new_tokens for request in requests)
         packs = FastPath.CPU_MATMUL in self._paths
-        cells, kept = self._affordable_cells(requests, slots), Prefix()
+        cells = self._affordable_cells(requests, len(requests) if params.will_continue else slots)
+        kept: list[Prefix] = []
         try:
-            self._cache.resize(cells, self._prefix.cells)
-            scheduler = Scheduler(requests, slots, cells, self._prefix)
+            self._cache.resize(cells, np.arange(1, self._cache.capacity))
+            scheduler = Scheduler(requests, slots, cells, self._prefixes)
             with (
                 self._cache.attached(),
                 self._packed.in_use(model, passes, slots) if packs else nullcontext(),
             ):
                 yield scheduler, graphs
             if FastPath.KEPT_PREFIX in self._paths:
-                kept = scheduler.prefix
+                kept = scheduler.worth_keeping
         finally:
             self._keep(kept)
 
@@ -108,13 +113,15 @@ class BatchingSampler:
                 f"{affordable * size / 2**30:.3g} GB are free for it. Lower max_new_tokens, "
                 "shorten the prompt, or train an adapter instead of all weights."
             )
-        needed = cells_needed(requests, slots, self._prefix)
-        return max(min(needed, affordable), 1 + len(self._prefix.tokens))
+        needed = self._cache.capacity + cells_needed(requests, slots)
+        return max(min(needed, affordable), self._cache.capacity)
 
-    def _keep(self, prefix: Prefix) -> None:
-        """Give back all of the cache's memory but this prefix's."""
-        self._cache.resize(1 + len(prefix.tokens), prefix.cells)
-        self._prefix = Prefix(prefix.tokens, 1 + np.arange(len(prefix.tokens)))
+    def _keep(self, prefixes: list[Prefix]) -> None:
+        """Give back all of the cache's memory but that of these."""
+        cells = np.unique(np.concatenate([prefix.cells for prefix in (Prefix(), *prefixes)]))
+        self._prefixes = []
+        self._cache.resize(1 + len(cells), cells)
+        self._prefixes = [Prefix(p.tokens, 1 + cells.searchsorted(p.cells)) for p in prefixes]
 
     def _decode(self, rows: list[Row], lengths: list[int], graphs: Graphs | None) -> None:
         decoder = self._decoder
@@ -145,7 +152,7 @@ class BatchingSampler:
 
     def _trajectories(
         self, rows: list[Row], lengths: list[int], params: SamplingParams
-    ) -> Iterator[tuple[int, Trajectory]]:
+    ) -> Iterator[tuple[Row, Trajectory]]:
         if not rows:
             return
         state, slots = self._decoder.state, [row.slot for row in rows]
@@ -159,4 +166,4 @@ class BatchingSampler:
                     "values": state.values[row.slot, own].clone(),
                     "trunk": None if trunk is None else (trunk[row.cells[: own.stop - 1]],),
                 }
-            yield row.index, params.trajectory(row.request, response, logprobs[place, own], **known)
+            yield row, params.trajectory(row.request, response, logprobs[place, own], **known)

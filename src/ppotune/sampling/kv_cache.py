@@ -36,7 +36,7 @@ class LayerCache:
 
 
 class KVCache:
-    """Allocated once for a call of the sampler, and cut back to one prompt after it."""
+    """Allocated once for a call of the sampler, and cut back after it to what later calls can use."""
 
     def __init__(self, layers: Sequence[AttentionLayer], device: torch.device) -> None:
         self._modules, self._device = [layer.module for layer in layers], device
@@ -51,6 +51,10 @@ class KVCache:
         ]
         self.trunk: Tensor | None = None
         """(cells, hidden): the frozen blocks' output, where training is to reuse it."""
+
+    @property
+    def capacity(self) -> int:
+        return len(self._layers[0].cells)
 
     @property
     def bytes_a_cell(self) -> int:
@@ -73,7 +77,7 @@ class KVCache:
 
     def store_trunk(self, cells: Tensor, states: Tensor) -> None:
         if self.trunk is None:
-            self.trunk = states.new_zeros(len(self._layers[0].cells), states.shape[-1])
+            self.trunk = states.new_zeros(self.capacity, states.shape[-1])
         self.trunk[cells] = states
 
     @contextmanager

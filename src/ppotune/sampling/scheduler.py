@@ -1,5 +1,6 @@
 """Decides which requests run, and in which slot and cells. It touches no tensor."""
 
+from bisect import bisect
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -35,69 +36,91 @@ class Row:
     """How many of its response tokens have been searched for stop strings."""
 
 
-def cells_needed(requests: Sequence[Request], slots: int, prefix: Prefix) -> int:
+def cells_needed(requests: Sequence[Request], slots: int) -> int:
     """Enough cells that only the slots limit how many requests run at once."""
     prompts = sorted(request.prompt for request in requests)
     shared = sum(map(common_prefix_length, prompts, prompts[1:]))
     sizes = sorted((request.max_length for request in requests), reverse=True)
-    return 1 + len(prefix.tokens) + min(sum(sizes) - shared + len(sizes), sum(sizes[:slots]))
+    return min(sum(sizes) - shared + len(sizes), sum(sizes[:slots]))
 
 
 class Scheduler:
-    """Admits requests as slots and cells come free. A row reserves all that it can grow to, so none
-    is ever evicted.
+    """Admits requests as slots and cells come free.
+
+    A row reserves all the cells that it can grow to, so none is ever evicted. What a prompt has in
+    common with the one before it, or with a `cached` prefix, is stored and read once.
     """
 
-    def __init__(self, requests: Sequence[Request], slots: int, cells: int, prefix: Prefix) -> None:
+    def __init__(
+        self, requests: Sequence[Request], slots: int, cells: int, cached: Sequence[Prefix]
+    ) -> None:
         # In this order, each prompt follows the one with which it has the most in common.
         self._waiting = deque(sorted(enumerate(requests), key=lambda item: item[1].prompt))
         self._free_slots = list(reversed(range(slots)))
         self._users = np.zeros(cells, np.int32)
         self._users[0] = 1
+        self._cached = sorted(map(self._held, cached), key=lambda prefix: prefix.tokens)
+        self._latest, self._retired = Prefix(), list[Prefix]()
         self.running: list[Row] = []
-        self.prefix = Prefix()
-        self._hold(prefix)
 
     @property
     def has_work(self) -> bool:
         return bool(self._waiting or self.running)
 
+    @property
+    def worth_keeping(self) -> list[Prefix]:
+        return [self._latest, *self._retired]
+
     def admit(self) -> list[Row]:
-        """The rows that join now. Each must be prefilled, in this order."""
+        """The rows that join now. Their prompts must be read in this order."""
         admitted: list[Row] = []
-        free = self._users[:0].astype(np.int64)
+        free = Prefix().cells
         while self._waiting and self._free_slots:
             index, request = self._waiting[0]
-            prompt, shared = (
-                request.prompt,
-                common_prefix_length(self.prefix.tokens, request.prompt),
-            )
-            if not admitted or admitted[-1].request.prompt != prompt:
-                # The cache holds no logits, so a prompt's last token is read again.
-                shared = min(shared, len(prompt) - 1)
-            self._hold(Prefix(prompt[:shared], self.prefix.cells[:shared]))
-            needed = request.max_length - shared
+            is_twin = bool(admitted) and admitted[-1].request.prompt == request.prompt
+            # The cache holds no logits, so only a twin can share a prompt's last token.
+            self._set_latest(self._longest_known(request.prompt[: None if is_twin else -1]))
+            needed = request.max_length - len(self._latest.tokens)
             if needed > len(free):
-                free = np.flatnonzero(self._users == 0)
+                free = self._free_cells(needed)
             if needed > len(free):
                 break
-            cells, free = np.concatenate([self.prefix.cells, free[:needed]]), free[needed:]
+            cells, free = np.concatenate([self._latest.cells, free[:needed]]), free[needed:]
             self._users[cells] += 1
-            self._hold(Prefix(prompt, cells[: len(prompt)]))
             self._waiting.popleft()
-            admitted.append(Row(index, request, self._free_slots.pop(), cells, shared))
+            slot, shared = self._free_slots.pop(), len(self._latest.tokens)
+            admitted.append(Row(index, request, slot, cells, shared))
+            self._set_latest(Prefix(request.prompt, cells[: len(request.prompt)]))
         self.running += admitted
         return admitted
 
-    def retire(self, rows: Sequence[Row]) -> None:
-        for row in rows:
-            self._users[row.cells] -= 1
-            self._free_slots.append(row.slot)
-        gone = {row.slot for row in rows}
-        self.running = [row for row in self.running if row.slot not in gone]
+    def retire(self, row: Row, kept: Tokens = ()) -> None:
+        """The cells of its first tokens, `kept`, stay for a later call while there is room."""
+        if kept:
+            self._retired.append(self._held(Prefix(kept, row.cells[: len(kept)])))
+        self._users[row.cells] -= 1
+        self._free_slots.append(row.slot)
+        self.running = [other for other in self.running if other is not row]
 
-    def _hold(self, prefix: Prefix) -> None:
-        """Keep these cells for the next prompt, even once their own row has left."""
-        self._users[self.prefix.cells] -= 1
+    def _longest_known(self, tokens: Tokens) -> Prefix:
+        place = bisect(self._cached, tokens, key=lambda prefix: prefix.tokens)
+        candidates = [self._latest, *self._cached[max(place - 1, 0) : place + 1]]
+        lengths = [common_prefix_length(each.tokens, tokens) for each in candidates]
+        length = max(lengths)
+        return Prefix(tokens[:length], candidates[lengths.index(length)].cells[:length])
+
+    def _free_cells(self, needed: int) -> Indices:
+        """Prefixes that might be useful give way to a row that needs their cells."""
+        if np.count_nonzero(self._users == 0) < needed:
+            for prefix in (*self._cached, *self._retired):
+                self._users[prefix.cells] -= 1
+            self._cached, self._retired = [], []
+        return np.flatnonzero(self._users == 0)
+
+    def _held(self, prefix: Prefix) -> Prefix:
         self._users[prefix.cells] += 1
-        self.prefix = prefix
+        return prefix
+
+    def _set_latest(self, prefix: Prefix) -> None:
+        self._users[self._latest.cells] -= 1
+        self._latest = self._held(prefix)

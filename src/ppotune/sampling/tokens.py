@@ -32,7 +32,7 @@ class TokenSampler:
         self.rules = Rules(False, False, 0, False, False)
 
     def use(self, params: SamplingParams, *, has_minimum: bool) -> None:
-        self.is_stop.zero_()[list(params.stop_ids)] = True
+        self.is_stop.zero_()[[i for i in params.stop_ids if i < len(self.is_stop)]] = True
         self.numbers.copy_(torch.tensor([params.temperature, params.top_p, params.min_p]))
         top_k = params.top_k if params.top_k < len(self.is_stop) else 0
         narrowing = top_k, params.top_p < 1, params.min_p > 0

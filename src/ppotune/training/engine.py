@@ -185,6 +185,10 @@ class Engine:
         elif self.scheduler is not None:
             self.scheduler.step()
 
+    def release_sampler_memory(self) -> None:
+        """Rows that find a prefix in the KV cache round otherwise than rows that do not."""
+        self._samplers.policy.release_memory()
+
     def note_new_weights(self) -> None:
         """What was computed with the policy's earlier weights no longer holds."""
         self.version += 1
