@@ -36,7 +36,7 @@ class LayerCache:
 
 
 class KVCache:
-    """Allocated once for a call of the sampler, and cut back after it to what later calls can use."""
+    """Allocated once for a call of the sampler, then cut back to what later calls can use."""
 
     def __init__(self, layers: Sequence[AttentionLayer], device: torch.device) -> None:
         self._modules, self._device = [layer.module for layer in layers], device
