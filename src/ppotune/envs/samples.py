@@ -19,6 +19,9 @@ class Sample:
     finished: bool
     """Whether it ended by itself, and not at the length limit."""
     met_stop_sequence: bool
+    messages: list[dict[str, Any]] | None = None
+    """The new messages of an episode. None for a sample of one turn."""
+    environment: Any = None
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -37,6 +40,9 @@ class Batch:
     is_training: bool
     is_causal: bool
     stop_sequences: Sequence[str]
+    position: int = 0
+    length: int = 0
+    """How far the run is, and how far it will go."""
 
     def joined(self, prompt: str, response: str) -> str:
         return prompt + response if self.is_causal else f"{prompt} {response}"
