@@ -75,6 +75,8 @@ def parse(arguments: list[str]) -> RunSettings:
         typed.stop_sequences = list(map(_unescaped, typed.stop_sequences))
     if typed.prompt_template and typed.prompt_template != defaults.prompt_template:
         typed.prompt_template = _unescaped(typed.prompt_template)
+    if typed.system_prompt and typed.system_prompt != defaults.system_prompt:
+        typed.system_prompt = _unescaped(typed.system_prompt)
     return RunSettings(**typed.to_dict())
 
 

@@ -64,7 +64,7 @@ class _Run:
     output_dir: Text | None = None
     """Required: where the tuned model, the logs and the report go."""
     reward: list[Text] = field(default_factory=list)
-    """Reward functions, each as FILE.py:FUNCTION."""
+    """Reward functions, each as FILE.py:FUNCTION or package.module:FUNCTION."""
     reward_model: Text | None = None
     """A sequence classifier to use as a reward: a Hub name or a folder."""
     reward_label: Text | None = None
@@ -77,6 +77,10 @@ class _Run:
     """Where a text is cut that is too long for the classifier."""
     reward_weights: list[Finite] = field(default_factory=list)
     """A weight for each reward in the sum: the classifier's first, then the functions'."""
+    reward_retries: Whole = 2
+    """How often a reward that raises or times out is called again, after a growing pause."""
+    reward_timeout: Positive | None = None
+    """Seconds that one call of a reward may take. Unset: no limit."""
     unfinished_penalty: Weight = 0.0
     """Taken off the score of a response that reaches max_new_tokens without ending."""
     keep_special_tokens: Switch = False
@@ -109,6 +113,14 @@ class _Run:
     """The column that holds the prompts. Unset: prompt, messages, instruction or conversations."""
     prompt_template: Text | None = None
     """Makes each prompt from its row's columns, as in 'Q: {question} A:'."""
+    chat: Switch = False
+    """Make each prompt of plain text a user's turn, for the model's chat template."""
+    system_prompt: Text | None = None
+    """The system turn of each prompt that has none. It implies chat."""
+    chat_template_kwargs: Options = field(default_factory=dict)
+    """Options for the chat template, such as enable_thinking. A column of this name goes on top."""
+    continue_final_message: Switch = False
+    """Have the model go on from a chat's last turn, if that is the assistant's."""
     encoding: Text | None = None
     """The encoding of the prompts' text files, such as cp1252. Unset: it is detected."""
     max_prompt_tokens: Count | None = None
