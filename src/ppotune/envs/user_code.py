@@ -1,14 +1,35 @@
 """Finds users' functions, and the line of theirs that an error came from. Imports no torch."""
 
 import inspect
-import runpy
+import os
 import sys
 import traceback
 from collections.abc import Callable
+from importlib import import_module
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from importlib.util import find_spec, module_from_spec, spec_from_loader
 from pathlib import Path
+from types import ModuleType
 from typing import Any, cast
 
 from ppotune.errors import InputError
+
+_sources: dict[Path, bytes] = {}
+"""What each file held when it was loaded."""
+
+
+class _FileFinder:
+    """Imports a file by a name that spells its path, which works in a spawned process too."""
+
+    @staticmethod
+    def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        parent, _, spelt = name.rpartition(".")
+        return _spec(name, os.fsdecode(bytes.fromhex(spelt))) if parent == __name__ else None
+
+
+# Those names are below this module's, so importing one installs the finder first.
+__path__: list[str] = []
+sys.meta_path.append(_FileFinder)
 
 
 def users_line(failure: BaseException) -> str | None:
@@ -23,32 +44,66 @@ def described(failure: BaseException) -> str:
     return f"{type(failure).__name__} ({failure})" + (f" at {line}" if line else "")
 
 
-def names_function(text: str) -> bool:
+def names_file(text: str) -> bool:
     return text.rpartition(":")[0].endswith(".py") or text.endswith(".py")
 
 
+def names_function(text: str) -> bool:
+    """Whether it has the form FILE.py:FUNCTION or package.module:FUNCTION."""
+    module, _, name = text.rpartition(":")
+    is_dotted = all(word.isidentifier() for word in (*module.split("."), name))
+    return names_file(text) or (is_dotted and not Path(text).exists())
+
+
 def file_and_name(reference: str) -> tuple[str, str]:
-    """The parts of FILE.py:FUNCTION, if there is such a file."""
-    file, _, name = reference.rpartition(":")
-    if not file or not name.isidentifier():
-        raise InputError(f"{reference!r} names no function. Write it as FILE.py:FUNCTION.")
-    if not Path(file).is_file():
+    """A function's file, which must exist, or its module; and its name."""
+    place, _, name = reference.rpartition(":")
+    if not place or not name.isidentifier():
         raise InputError(
-            f"There is no file {file} to take the function {name} from. Check the path."
+            f"{reference!r} names no function. Write it as FILE.py:FUNCTION or "
+            "package.module:FUNCTION."
         )
-    return file, name
+    if not Path(place).is_file() and (names_file(reference) or not names_function(reference)):
+        raise InputError(
+            f"There is no file {place} to take the function {name} from. Check the path."
+        )
+    return place, name
 
 
 def load_function(reference: str) -> Callable[..., Any]:
-    """The function that FILE.py:FUNCTION names. The file may import its neighbours."""
-    file, name = file_and_name(reference)
-    if (folder := str(Path(file).resolve().parent)) not in sys.path:
+    """A file may import its neighbours, and a module may lie in the working directory."""
+    place, name = file_and_name(reference)
+    path = Path(place).resolve()
+    if (folder := str(path.parent)) not in sys.path:
         sys.path.append(folder)
     try:
-        namespace = runpy.run_path(file, run_name=f"ppotune_user_{Path(file).stem}")
+        module = _load_file(path) if path.is_file() else import_module(place)
+        function = getattr(module, name, None)
     except Exception as failure:
-        raise InputError(f"Loading {file} raised {described(failure)}.") from failure
-    if not callable(function := namespace.get(name)):
-        own = [key for key, value in namespace.items() if inspect.isfunction(value)]
-        raise InputError(f"{file} has no function {name}. It has: {', '.join(own) or 'none'}.")
+        raise InputError(f"Loading {place} raised {described(failure)}.") from failure
+    if not callable(function):
+        own = [key for key, _ in inspect.getmembers(module, inspect.isfunction)]
+        raise InputError(f"{place} has no function {name}. It has: {', '.join(own) or 'none'}.")
     return cast(Callable[..., Any], function)
+
+
+def _load_file(path: Path) -> ModuleType:
+    """Under its own name, unless that is another module's. It runs again only after an edit."""
+    name, source = path.stem, path.read_bytes()
+    found = find_spec(name) if name.isidentifier() and name != "__main__" else None
+    if not (found and found.origin and Path(found.origin).resolve() == path):
+        name = f"{__name__}.{os.fsencode(path).hex()}"
+    if name not in sys.modules or _sources.setdefault(path, source) != source:
+        sys.modules[name] = module = module_from_spec(_spec(name, str(path)))
+        try:
+            # Not by the loader, whose cached bytecode can miss an edit.
+            exec(compile(source, path, "exec"), vars(module))
+        except BaseException:
+            del sys.modules[name]
+            raise
+        _sources[path] = source
+    return sys.modules[name]
+
+
+def _spec(name: str, file: str) -> ModuleSpec:
+    return cast(ModuleSpec, spec_from_loader(name, SourceFileLoader(name, file)))
