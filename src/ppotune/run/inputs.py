@@ -16,7 +16,7 @@ from safetensors.torch import load_file
 from torch import nn
 
 from ppotune.envs.reward_model import RewardModel
-from ppotune.envs.user_code import names_function
+from ppotune.envs.user_code import names_file
 from ppotune.errors import InputError
 from ppotune.models.wrappers import language_model
 from ppotune.run.plan import Plan
@@ -121,7 +121,7 @@ def _reward_identity(part: Any) -> Identity:
         return facts | {"classifier": repr([_weights_checksum(model.parameters()), *choices])}
     if isinstance(source, str):
         facts["function"] = source.rpartition(":")[2]
-        if names_function(source):
+        if names_file(source):
             # Parsed, so that comments and layout may change.
             code = ast.unparse(ast.parse(Path(file_of(source)).read_bytes()))
             facts["code"] = zlib.crc32(code.encode())

@@ -7,7 +7,7 @@ from glob import iglob
 from pathlib import Path
 from typing import Any
 
-from ppotune.envs.user_code import names_function
+from ppotune.envs.user_code import names_file
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets
 from ppotune.run.settings import RunSettings
@@ -28,7 +28,7 @@ _MAY_CHANGE = {
     *("eval_every", "keep_best", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
     *("token_budget", "gradient_checkpointing", "optimize_device_cache", "optimize_cuda_cache"),
     *("fast_paths", "disabled_fast_paths", "torch_compile"),
-    *("reward_batch_size", "exp_name", "task_name"),
+    *("reward_batch_size", "reward_retries", "reward_timeout", "exp_name", "task_name"),
     *("log_with", "tracker_project_name", "tracker_kwargs", "project_kwargs"),
 }
 _OF_THE_REWARD = {
@@ -88,7 +88,7 @@ def _working_directories(folder: Path, output_dir: str | None) -> list[Path]:
 
 def file_of(source: str) -> str:
     """The path in a setting, which may be FILE.py:FUNCTION."""
-    return (source.rpartition(":")[0] or source) if names_function(source) else source
+    return (source.rpartition(":")[0] or source) if names_file(source) else source
 
 
 def paths_named(source: str, home: Path = Path()) -> list[Path]:
