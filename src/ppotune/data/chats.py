@@ -24,6 +24,10 @@ _START_OF_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["']\w+["']\s*:""")
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|system)["']""")
 _TEXT_AFTER_A_LIST = re.compile(r"\}\s*\]\s*[^\s,}\]]")
 _MARK = "\ue000"
+_SET_BY_THE_RUN = {
+    *("conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize"),
+    *("padding", "truncation", "max_length", "return_tensors", "return_assistant_tokens_mask"),
+}
 
 
 def is_turn(value: Any) -> bool:
@@ -71,6 +75,22 @@ def as_messages(turns: Iterable[Any]) -> Messages:
     return messages
 
 
+def continued(chat: Messages, new: Messages) -> Messages:
+    """A chat and its new messages, of which the first goes on from its last."""
+    content = "".join(texts_of([chat[-1], new[0]]))
+    return [*chat[:-1], chat[-1] | new[0] | {"content": content}, *new[1:]]
+
+
+def check_template_options(options: Any) -> None:
+    if not isinstance(options, Mapping):
+        raise InputError(
+            f"chat_template_kwargs is {reprlib.repr(options)}. Give a dict, or one as JSON."
+        )
+    for name in _SET_BY_THE_RUN.intersection(options):
+        remedy = "Give it as a setting" if name == "continue_final_message" else "Leave it out"
+        raise InputError(f"chat_template_kwargs cannot set {name}: the run does. {remedy}.")
+
+
 def texts_of(messages: Messages) -> list[str]:
     """What the turns say. A content is text, or a list of parts that may hold some."""
     return [holder[key] for holder, key in _text_slots(messages)]
@@ -106,13 +126,34 @@ class ChatRenderer:
     """Arguments of `apply_chat_template`."""
     _notices: Notices = field(default_factory=Notices, init=False, repr=False)
 
-    def __call__(self, messages: Messages) -> str:
-        template = str(self.tokenizer.chat_template or "")
+    def __call__(
+        self, messages: Messages, own: Mapping[str, Any] | None = None, **overrides: Any
+    ) -> str:
+        """Render any messages.
+
+        Args:
+            own: A prompt's `template_options`. They go on top of `options`, and add to its tools.
+            **overrides: Go on top of both, as in `add_generation_prompt=False`.
+        """
+        own = own or {}
+        tools = [*(self.options.get("tools") or ()), *(own.get("tools") or ())]
+        options = {**self.options, **own, "tools": tools or None, **overrides}
+        is_open = options.get("add_generation_prompt") and messages[-1]["role"] == "assistant"
+        if options.pop("continue_final_message", False) and is_open:
+            options |= {"continue_final_message": True, "add_generation_prompt": False}
+        template = str(options.get("chat_template") or self.tokenizer.chat_template or "")
         if not template:
             raise InputError(
                 "The prompts are chat messages, but the tokenizer has no chat template. Use a "
                 "chat model, or give the prompts as text."
             )
+        for name in own.keys() - {"chat_template", "continue_final_message"}:
+            if not re.search(rf"\b{re.escape(name)}\b", template):
+                self._notices.warn(
+                    name,
+                    f"The chat template does not read {name}, so that has no effect. Check the "
+                    "spelling, or leave it out.",
+                )
         # Arrow gives every turn the keys of all, and a template takes a key's presence for its use.
         turns = [{k: v for k, v in message.items() if v is not None} for message in messages]
         if "tool_calls" not in template and any("tool_calls" in turn for turn in turns):
@@ -125,12 +166,15 @@ class ChatRenderer:
         blank = None if re.search(r"content\W* is none", template) else ""
         turns = [{"content": blank} | turn for turn in turns]
         try:
-            return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **self.options))
+            return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
         except Exception as failure:  # A template is a program, and may raise anything.
             raise InputError(
                 f"The chat template fails on {reprlib.repr(messages)}: {failure}. Give the chat "
                 "the roles and the order that this model expects."
             ) from failure
+
+    def shows_tools(self, messages: Messages, own: Mapping[str, Any] | None = None) -> bool:
+        return self(messages, own) != self(messages, own, tools=None)
 
     @cached_property
     def frame(self) -> list[str]:

@@ -3,12 +3,14 @@
 import re
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 from ppotune.data.chats import ChatRenderer, Messages, texts_of, with_texts
 from ppotune.data.rows import Prompt
 from ppotune.errors import InputError, warn
+
+_Render = Callable[[Messages], str]
 
 
 class EncodedPrompt(NamedTuple):
@@ -48,7 +50,7 @@ class PromptEncoder:
     def __call__(self, prompt: Prompt) -> EncodedPrompt:
         if isinstance(prompt.content, str):
             return self._encode_text(prompt.content, list(prompt.parts))
-        return self._encode_chat(prompt.content)
+        return self._encode_chat(prompt.content, partial(self.render, own=prompt.template_options))
 
     def report_cuts(self) -> None:
         if self._cut:
@@ -101,22 +103,19 @@ class PromptEncoder:
             return []
         return ["", *_any_of([*frame, *self._special_tokens]).split(text), ""]
 
-    def _encode_chat(self, messages: Messages) -> EncodedPrompt:
-        ids = self._chat_ids(messages)
+    def _encode_chat(self, messages: Messages, render: _Render) -> EncodedPrompt:
+        ids = self._bare_ids(render(messages))
         if self._excess(ids) > 0:
             self._cut.add(hash(tuple(ids)))
-            ids, messages = self._cut_chat(messages)
+            ids, messages = self._cut_chat(messages, render)
         text, said = self._decode(ids, skip_special=True), texts_of(messages)
         if not all(each.strip() in text for each in said):
             # The tokenizer has dropped or changed characters, so the template's text must serve.
-            pieces = _any_of([*said, *self._special_tokens]).split(self.render(messages))
+            pieces = _any_of([*said, *self._special_tokens]).split(render(messages))
             text = "".join(p for p in pieces if p in said or p not in self._special_tokens)
         return EncodedPrompt(ids, text)
 
-    def _chat_ids(self, messages: Messages) -> list[int]:
-        return self._bare_ids(self.render(messages))
-
-    def _cut_chat(self, messages: Messages) -> tuple[list[int], Messages]:
+    def _cut_chat(self, messages: Messages, render: _Render) -> tuple[list[int], Messages]:
         """Exchanges go from the cut side on, each whole if shortening it is not enough.
 
         An exchange runs from a user's turn to the next, so roles keep the order that templates
@@ -124,6 +123,9 @@ class PromptEncoder:
         """
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
         bounds, is_left = [*starts, len(messages)], self.truncation_side == "left"
+
+        def ids_of(chat: Messages) -> list[int]:
+            return self._bare_ids(render(chat))
 
         def without(count: int) -> Messages:
             if is_left:
@@ -135,11 +137,11 @@ class PromptEncoder:
             def rebuilt(texts: list[str]) -> Messages:
                 return chat[:start] + with_texts(chat[start:end], texts) + chat[end:]
 
-            cut = self._shorten(texts_of(chat[start:end]), lambda t: self._chat_ids(rebuilt(t)))
+            cut = self._shorten(texts_of(chat[start:end]), lambda t: ids_of(rebuilt(t)))
             return cut and (cut[0], rebuilt(cut[1]))
 
         def fits(count: int) -> bool:
-            return self._excess(self._chat_ids(without(count))) <= 0
+            return self._excess(ids_of(without(count))) <= 0
 
         count = bisect_left(range(len(starts)), True, lo=1, key=fits)
         longer = without(count - 1)
@@ -147,10 +149,10 @@ class PromptEncoder:
             shorter = without(count)
             start = bounds[0] if is_left else len(shorter)
             cut = shortened(longer, start, start + len(longer) - len(shorter))
-            return cut or (self._chat_ids(shorter), shorter)
+            return cut or (ids_of(shorter), shorter)
         if cut := shortened(longer, 0, len(longer)):
             return cut
-        frame = self._chat_ids(with_texts(longer, [""] * len(texts_of(longer))))
+        frame = ids_of(with_texts(longer, [""] * len(texts_of(longer))))
         raise InputError(
             f"A prompt may have {self.max_tokens} tokens, and the chat template takes {len(frame)} "
             "before any content. Raise max_prompt_tokens, or lower max_new_tokens."

@@ -39,6 +39,8 @@ class PromptSet:
     """Every other column that any row has."""
     stream: Stream | None = None
     """Where training draws from, if the table is only the head of a stream."""
+    examples: tuple[Prompt, ...] = ()
+    """The first row of each kind that a chat template may treat differently."""
 
     @classmethod
     def load(
@@ -63,9 +65,12 @@ class PromptSet:
         in_memory = isinstance(table.rows, list | tuple)
         checked = unchecked.members[: None if in_memory else _ROWS_CHECKED_OF_A_LAZY_SOURCE]
         columns: set[str] = set()
-        for index in checked:
-            columns.update(unchecked[index].columns)
-        return replace(unchecked, columns=frozenset(columns))
+        examples: dict[object, Prompt] = {}
+        for prompt in map(unchecked.__getitem__, checked):
+            columns.update(prompt.columns)
+            opener = None if isinstance(prompt.content, str) else str(prompt.content[0]["role"])
+            examples.setdefault((opener, *prompt.template_options, *prompt.remarks), prompt)
+        return replace(unchecked, columns=frozenset(columns), examples=tuple(examples.values()))
 
     @classmethod
     def load_for_evaluation(

@@ -1,6 +1,7 @@
 """What a row means: plain text, a chat, or an instruction, and its other columns."""
 
 import json
+import re
 import reprlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -9,11 +10,31 @@ from functools import cache
 from string import Formatter
 from typing import Any
 
-from ppotune.data.chats import Messages, as_messages, chat_in_cell, is_turn, parse_cell
+from ppotune.data.chats import (
+    Messages,
+    as_messages,
+    chat_in_cell,
+    check_template_options,
+    is_turn,
+    parse_cell,
+)
 from ppotune.data.table import MAX_ROW_CHARACTERS, plain_name
 from ppotune.errors import InputError
 
 _PROMPT_COLUMNS = ("prompt", "messages", "instruction", "conversations", "conversation")
+_WHOLE_CHATS = ("messages", "conversations", "conversation")
+"""Columns whose last turn is a reference response as a matter of course."""
+_TURN_TAKEN_OFF = (
+    "A prompt ends with an assistant's turn. That is taken off, and rewards get it as "
+    "original_output. To have the model go on from it, set continue_final_message=True."
+)
+_OWN_SYSTEM_TURN = (
+    "A prompt has a system text of its own, which it keeps in place of system_prompt."
+)
+_ONLY_DATA = (
+    "The column {} goes to the rewards alone. The chat template gets it only if the prompt is a "
+    "chat (see chat=True), and tools only as JSON schemas."
+)
 
 
 @dataclass(frozen=True)
@@ -25,6 +46,10 @@ class Prompt:
     """A text that a template made: the template's own words and the row's, in turn."""
     differs_from_v1: bool = field(default=False, compare=False)
     """Whether a run with a version 1 checkpoint made another prompt of this row."""
+    template_options: Mapping[str, Any] = field(default_factory=dict)
+    """What `ChatRenderer` needs for this prompt beside the messages, such as its tools."""
+    remarks: tuple[str, ...] = field(default=(), compare=False)
+    """Warnings about how the row was read."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +58,23 @@ class RowReader:
 
     column: str | None = None
     template: str | None = None
+    chat: bool = False
+    system_prompt: str | None = None
+    chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
+    continue_final_message: bool = False
+
+    def __post_init__(self) -> None:
+        check_template_options(self.chat_template_kwargs)
+
+    @classmethod
+    def of(cls, settings: Any) -> "RowReader":
+        chats = ("chat", "system_prompt", "chat_template_kwargs", "continue_final_message")
+        options = {name: getattr(settings, name) for name in chats}
+        return cls(settings.prompt_column, settings.prompt_template, **options)
+
+    @property
+    def _wraps_text(self) -> bool:
+        return self.chat or bool(self.system_prompt)
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
@@ -44,19 +86,45 @@ class RowReader:
         return _PROMPT_COLUMNS
 
     def __call__(self, row: Any) -> Prompt:
+        prompt = self._read(row)
+        cells = {plain_name(str(key)): value for key, value in prompt.columns.items()}
+        given = {n: cells[n] for n in ("chat_template_kwargs", "tools") if _optional(cells.get(n))}
+        options = {}
+        if not isinstance(prompt.content, str):
+            own = _structure("chat_template_kwargs", given.pop("chat_template_kwargs", None)) or {}
+            check_template_options(own)
+            options = {**self.chat_template_kwargs, **own}
+            tools = _structure("tools", given.get("tools")) or []
+            tools = tools if isinstance(tools, list) else [tools]
+            if all(isinstance(tool, Mapping) or callable(tool) for tool in tools):
+                given.pop("tools", None)
+                options |= {"tools": tools} if tools else {}
+            if prompt.content[-1]["role"] == "assistant" and self.continue_final_message:
+                options["continue_final_message"] = True
+        remarks = (*prompt.remarks, *map(_ONLY_DATA.format, given))
+        return (
+            replace(prompt, template_options=options, remarks=remarks)
+            if options or given
+            else prompt
+        )
+
+    def _read(self, row: Any) -> Prompt:
         if isinstance(row, Mapping):
             return self._from_columns(dict(row))
         if self.column is not None:
             raise InputError(f"the row has no columns, so no {self.column}. Drop prompt_column.")
         if self.template is not None:
             return self._from_columns({"prompt": _text(row)})
-        return _prompt(row, {})
+        return self._prompt(row, {})
 
     def _from_columns(self, row: dict[str, Any]) -> Prompt:
         keys = {plain_name(str(key)): key for key in row}
         values = {name: row[key] for name, key in keys.items()}
+        system = _optional(values.get("system"))
         if self.template is not None:
-            return _joined(_filled_in(self.template, values), row, values)
+            prompt = _joined(_filled_in(self.template, values), row, values)
+            system = "" if "system" in self.prompt_columns else system
+            return self._chat([_user(prompt.content)], row, system) if self._wraps_text else prompt
         name = next((name for name in self.prompt_columns if name in keys), None)
         if name is None:
             raise InputError(
@@ -64,12 +132,64 @@ class RowReader:
                 "the right one with prompt_column."
             )
         if name == "instruction" and self.column is None:
-            return _instruction(row, values)
+            if not self._wraps_text:
+                return _instruction(row, values)
+            if "output" in values:
+                row.setdefault("original_output", values["output"])
+            return self._chat(_instruction_turns(values), row, system)
         content = row.pop(keys[name])
         if name == "messages" and isinstance(content, str):
             with suppress(ValueError, RecursionError):
                 content = json.loads(content)
-        return _prompt(content, row, _optional(values.get("system")))
+        return self._prompt(content, row, system, is_whole_chat=name in _WHOLE_CHATS)
+
+    def _prompt(
+        self, content: Any, columns: dict[str, Any], system: str = "", is_whole_chat: bool = False
+    ) -> Prompt:
+        in_cell = chat_in_cell(content) if isinstance(content, str) else None
+        turns = in_cell or _plain(content)
+        if isinstance(turns, str) or not isinstance(turns, Sequence):
+            if not self._wraps_text:
+                return Prompt(_text(content), columns)
+            turns = [_user(_text(content))]
+        messages, remarks = as_messages(turns), []
+        if messages and messages[-1]["role"] == "assistant" and not self.continue_final_message:
+            columns.setdefault("original_output", messages.pop().get("content"))
+            remarks += [] if is_whole_chat else [_TURN_TAKEN_OFF]
+        _text("".join(str(message.get("content", "")) for message in messages))
+        prompt = self._chat(messages, columns, system)
+        differs = bool(in_cell or len(prompt.content) > len(messages)) and not self._wraps_text
+        return replace(prompt, differs_from_v1=differs, remarks=(*prompt.remarks, *remarks))
+
+    def _chat(self, messages: Messages, columns: dict[str, Any], system: str) -> Prompt:
+        if messages[0]["role"] != "system" and (text := system or self.system_prompt):
+            messages = [{"role": "system", "content": text}, *messages]
+        is_overruled = self.system_prompt and messages[0].get("content") != self.system_prompt
+        return Prompt(messages, columns, remarks=(_OWN_SYSTEM_TURN,) if is_overruled else ())
+
+
+def _user(content: Any) -> dict[str, Any]:
+    return {"role": "user", "content": content}
+
+
+def _structure(column: str, cell: Any) -> Any:
+    """The lists and dicts in a cell, which may spell them as JSON."""
+    cell = _plain(cell)
+    if isinstance(cell, str) and re.match(r"\s*(\[\s*)?(\{|\]\s*$)", cell):
+        if isinstance(parsed := parse_cell(cell), str):
+            raise InputError(f"{column} is {reprlib.repr(cell)}, which is broken JSON. Mend it.")
+        return parsed
+    return (
+        [_structure(column, each) for each in cell] if isinstance(cell, list) else _unfilled(cell)
+    )
+
+
+def _unfilled(value: Any) -> Any:
+    """Arrow gives every dict the keys of all, with None. Only a schema's default may mean it."""
+    value = _plain(value)
+    if isinstance(value, Mapping):
+        return {k: _unfilled(v) for k, v in value.items() if v is not None or k == "default"}
+    return list(map(_unfilled, value)) if isinstance(value, list) else value
 
 
 @cache
@@ -120,6 +240,21 @@ def _instruction(row: dict[str, Any], values: dict[str, Any]) -> Prompt:
     return replace(prompt, differs_from_v1=bool(system or history or context or is_nan))
 
 
+def _instruction_turns(values: dict[str, Any]) -> Messages:
+    """The same rows as a chat, whose template takes the place of the headings."""
+    history, turns = _history(values.get("history")), []
+    texts = [
+        _text(values["instruction"]),
+        *(_optional(values.get(n)) for n in ("context", "input")),
+    ]
+    if isinstance(history, str):
+        texts.insert(0, history)
+    else:
+        for instruction, response in history:
+            turns += [_user(instruction), {"role": "assistant", "content": response}]
+    return [*turns, _user("\n\n".join(filter(None, texts)))]
+
+
 def _history(value: Any) -> list[tuple[str, str]] | str:
     """Pairs of an instruction and its response, or a transcript."""
     value = _plain(parse_cell(value) if isinstance(value, str) else value)
@@ -155,20 +290,6 @@ def _joined(parts: list[str], row: dict[str, Any], values: dict[str, Any]) -> Pr
     if "instruction" in values and "output" in values:
         row.setdefault("original_output", text + str(values["output"] or ""))
     return Prompt(text, row, tuple(parts))
-
-
-def _prompt(content: Any, columns: dict[str, Any], system: str = "") -> Prompt:
-    in_cell = chat_in_cell(content) if isinstance(content, str) else None
-    turns = in_cell or _plain(content)
-    if isinstance(turns, str) or not isinstance(turns, Sequence):
-        return Prompt(_text(content), columns)
-    messages = as_messages(turns)
-    if messages and messages[-1]["role"] == "assistant":
-        columns.setdefault("original_output", messages.pop().get("content"))
-    _text("".join(str(message.get("content", "")) for message in messages))
-    lead = [{"role": "system", "content": system}] if system else []
-    lead = [] if messages[0]["role"] == "system" else lead
-    return Prompt(lead + messages, columns, differs_from_v1=bool(in_cell or lead))
 
 
 def _text(value: Any) -> str:

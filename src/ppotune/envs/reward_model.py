@@ -8,7 +8,7 @@ import torch
 from peft.utils import load_peft_weights
 from transformers import AutoModelForSequenceClassification
 
-from ppotune.data.chats import ChatRenderer, Messages
+from ppotune.data.chats import ChatRenderer, Messages, continued
 from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import Prompt
 from ppotune.devices import without_cudnn_attention
@@ -95,7 +95,10 @@ class RewardModel:
         def whole(sample: Sample) -> str | Messages:
             if isinstance(sample.source.content, str) or not self._tokenizer.chat_template:
                 return batch.joined(sample.prompt, sample.response)
-            return [*sample.source.content, {"role": "assistant", "content": sample.response}]
+            new = sample.messages or [{"role": "assistant", "content": sample.response}]
+            if "continue_final_message" in sample.source.template_options:
+                return continued(sample.source.content, new)
+            return [*sample.source.content, *new]
 
         return self([whole(sample) for sample in batch.samples])
 
