@@ -1,14 +1,18 @@
 """Rewards: functions and classifiers, their weighted sum, and the checks on what they return."""
 
+import math
 import reprlib
+import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, fields
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from ppotune.envs.functions import UserFunction
+from ppotune.envs.calls import call_all
+from ppotune.envs.functions import CallLog, UserFunction
 from ppotune.envs.reward_model import RewardModel
 from ppotune.envs.samples import Batch, Sample
 from ppotune.envs.user_code import described, load_function, names_function
@@ -31,6 +35,8 @@ class RewardSettings:
     reward_form: str
     reward_batch_size: int
     reward_truncation_side: str
+    reward_retries: int
+    reward_timeout: float | None
     unfinished_penalty: float
     keep_special_tokens: bool
     trust_remote_code: bool
@@ -44,22 +50,45 @@ class RewardSettings:
 class RewardOutput:
     scores: list[Scores]
     parts: dict[str, list[float]]
-    """Each reward's own totals, before weighting."""
+    """Each reward's own totals, before weighting. NaN where it does not apply."""
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    """All that the rewards gave to `log_metric`."""
+    extras: dict[int, dict[str, Any]] = field(default_factory=dict)
+    """What they gave to `log_extra`, by row."""
 
     @classmethod
     def joined(cls, some: list["RewardOutput"]) -> "RewardOutput":
-        parts = {name: [x for each in some for x in each.parts[name]] for name in some[0].parts}
-        return cls([scores for each in some for scores in each.scores], parts)
+        whole = cls([], {})
+        for each in some:
+            whole.extras.update({len(whole.scores) + row: x for row, x in each.extras.items()})
+            whole.scores.extend(each.scores)
+            _extend(whole.parts, each.parts)
+            _extend(whole.metrics, each.metrics)
+        return whole
 
     @property
     def totals(self) -> list[float]:
-        return [float(scores.sum()) for scores in self.scores]
+        """NaN for a sample to which no reward applies."""
+        rows = zip(self.scores, *self.parts.values(), strict=True)
+        return [
+            math.nan if own and all(map(math.isnan, own)) else float(scores.sum())
+            for scores, *own in rows
+        ]
+
+    @property
+    def scored_rows(self) -> list[int]:
+        return [row for row, total in enumerate(self.totals) if not math.isnan(total)]
+
+
+def _extend(lists: dict[str, list[float]], more: dict[str, list[float]]) -> None:
+    for name, values in more.items():
+        lists.setdefault(name, []).extend(values)
 
 
 @dataclass(frozen=True)
 class _Part:
     name: str
-    judge: Callable[[Batch], Any]
+    judge: Callable[..., Any]
     weight: float
     source: Any
     """The reward as it was given."""
@@ -69,6 +98,8 @@ class _Part:
 class Reward:
     parts: list[_Part]
     unfinished_penalty: float
+    retries: int = 0
+    timeout: float | None = None
     notices: Notices = field(default_factory=Notices)
 
     @classmethod
@@ -92,30 +123,57 @@ class Reward:
             raise InputError(
                 f"reward_weights has {len(weights)} entries. Give {len(entries)}, one a reward."
             )
+        # Every function is checked before any classifier loads.
+        resolved = [_resolve(source, settings, columns, caller) for _, source, _ in entries]
         parts: list[_Part] = []
-        for (name, source, weight), factor in zip(entries, weights, strict=True):
-            own_name, judge = _resolve(source, settings, columns, caller)
+        for (name, source, weight), factor, found in zip(entries, weights, resolved, strict=True):
+            own_name, judge = found or ("model", _classifier(source, settings).judge)
             name = name or own_name
             if any(part.name == name for part in parts):
                 name = f"{name}_{len(parts) + 1}"
             parts.append(_Part(name, judge, weight * factor, source))
         if settings.keep_special_tokens and not any(isinstance(p.judge, caller) for p in parts):
             warn("keep_special_tokens has no effect on a reward model, which reads plain text.")
-        return cls(parts, settings.unfinished_penalty)
+        limits = settings.reward_retries, settings.reward_timeout
+        return cls(parts, settings.unfinished_penalty, *limits)
 
     def __call__(self, batch: Batch) -> RewardOutput:
-        scores = [np.zeros(len(sample.response_ids)) for sample in batch.samples]
-        totals = {}
-        for part in self.parts:
-            own = self._scores(part, batch)
-            totals[part.name] = [float(each.sum()) for each in own]
-            scores = [total + part.weight * each for total, each in zip(scores, own, strict=True)]
-        for sample, total in zip(batch.samples, scores, strict=True):
-            total[-1] -= 0 if sample.finished else self.unfinished_penalty
-        return RewardOutput(scores, totals)
+        logs: dict[str, CallLog] = {}
 
-    def _scores(self, part: _Part, batch: Batch) -> list[Scores]:
-        result = guarded(f"The reward {part.name}", part.judge, batch)
+        def attempt(part: _Part) -> Any:
+            # What a failed attempt has logged does not count.
+            logs[part.name] = log = CallLog()
+            is_function = isinstance(part.judge, UserFunction)
+            return part.judge(batch, log) if is_function else part.judge(batch)
+
+        calls = {f"The reward {part.name}": partial(attempt, part) for part in self.parts}
+        results = _results(calls, batch, self.retries, self.timeout)
+        output = RewardOutput([np.zeros(len(sample.response_ids)) for sample in batch.samples], {})
+        for part, result in zip(self.parts, results, strict=True):
+            own = self._scores(part, result, batch)
+            output.parts[part.name] = [math.nan if x is None else float(x.sum()) for x in own]
+            for total, each in zip(output.scores, own, strict=True):
+                total += 0 if each is None else part.weight * each
+            self._add_log(output, part.name, logs[part.name])
+        for sample, total in zip(batch.samples, output.scores, strict=True):
+            total[-1] -= 0 if sample.finished else self.unfinished_penalty
+        return output
+
+    def _add_log(self, output: RewardOutput, name: str, log: CallLog) -> None:
+        _extend(output.metrics, log.metrics)
+        for column, values in log.extras.items():
+            if len(values) != len(output.scores):
+                self.notices.warn(
+                    f"{name}/{column}",
+                    f"The reward {name} gave log_extra {len(values)} values of {column} for "
+                    f"{len(output.scores)} samples, so they are not logged. Give one for each.",
+                )
+                continue
+            for row, value in enumerate(values):
+                extras = output.extras.setdefault(row, {})
+                extras[f"{name}/{column}" if column in extras else column] = value
+
+    def _scores(self, part: _Part, result: Any, batch: Batch) -> list[Scores | None]:
         is_list = isinstance(result, Iterable) and not isinstance(result, str | Mapping)
         listed = list(result) if is_list and getattr(result, "ndim", None) != 0 else None
         if listed is None or len(listed) != len(batch.samples):
@@ -126,7 +184,9 @@ class Reward:
             )
         return [self._by_token(part, *pair) for pair in zip(listed, batch.samples, strict=True)]
 
-    def _by_token(self, part: _Part, score: Any, sample: Sample) -> Scores:
+    def _by_token(self, part: _Part, score: Any, sample: Sample) -> Scores | None:
+        if score is None:
+            return None
         numbers = checked_score(score, f"The reward {part.name}'s score for {_quoted(sample)}")
         scores = np.zeros(len(sample.response_ids))
         if len(numbers) == 1:
@@ -144,22 +204,34 @@ class Reward:
 
 
 def guarded(name: str, judge: Callable[[Batch], Any], batch: Batch) -> Any:
-    """Call a user's function. If it raises, look for the sample that makes it."""
-    try:
-        return judge(batch)
-    except Exception as failure:
-        alone = (replace(batch, samples=[sample]) for sample in batch.samples)
-        culprit = next((one for one in alone if _fails_alike(judge, one, failure)), None)
-        where = _quoted(culprit.samples[0]) if culprit else "the batch, though on no sample alone"
-        raise InputError(f"{name} raised {described(failure)} on {where}.") from failure
+    """Call a user's function once, and explain its failure."""
+    return _results({name: partial(judge, batch)}, batch, 0, None)[0]
 
 
-def _fails_alike(judge: Callable[[Batch], Any], batch: Batch, failure: Exception) -> bool:
-    try:
-        judge(batch)
-    except Exception as other:
-        return type(other) is type(failure)
-    return False
+def _results(
+    calls: Mapping[str, Callable[[], Any]], batch: Batch, retries: int, timeout: float | None
+) -> list[Any]:
+    outcomes = call_all(calls, retries, timeout)
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, Exception):
+            attempts = f" That was the last of {retries + 1} attempts (see reward_retries)."
+            raise InputError(
+                f"{name} raised {described(outcome)} on {_culprit(outcome, batch)}."
+                + (attempts if retries else "")
+            ) from outcome
+    return list(outcomes.values())
+
+
+def _culprit(failure: Exception, batch: Batch) -> str:
+    """Read off the failed call's variables, since a call for each sample may cost money."""
+    for frame, _ in reversed(list(traceback.walk_tb(failure.__traceback__))):
+        # Python shares the shortest strings, so their identity tells nothing.
+        held = {id(x) for x in frame.f_locals.values() if isinstance(x, str) and len(x) > 1}
+        samples = {_quoted(each) for each in batch.samples if id(each.response) in held}
+        prompts = {f"the prompt {s.prompt[-300:]!r}" for s in batch.samples if id(s.prompt) in held}
+        if len(found := samples or prompts) == 1:
+            return f"{found.pop()}, going by its variables"
+    return f"a batch of {len(batch.samples)} samples, the first being {_quoted(batch.samples[0])}"
 
 
 def _quoted(sample: Sample) -> str:
@@ -186,20 +258,25 @@ def _weighted(entry: Any) -> tuple[Any, float]:
     return source, weight
 
 
+def _classifier(name: str | Path, settings: RewardSettings) -> RewardModel:
+    return RewardModel(
+        name,
+        settings.reward_label,
+        form=settings.reward_form,
+        batch_size=settings.reward_batch_size,
+        truncation_side=settings.reward_truncation_side,
+        trust_remote_code=settings.trust_remote_code,
+    )
+
+
 def _resolve(
     source: Any, settings: RewardSettings, columns: Collection[str], caller: type[UserFunction]
-) -> tuple[str, Callable[[Batch], Any]]:
+) -> tuple[str, Callable[..., Any]] | None:
+    """A reward's name and judge, or None for a classifier that is yet to be loaded."""
     if isinstance(source, str) and (names_function(source) or source in settings.reward):
         source = load_function(source)
     if isinstance(source, str | Path):
-        source = RewardModel(
-            source,
-            settings.reward_label,
-            form=settings.reward_form,
-            batch_size=settings.reward_batch_size,
-            truncation_side=settings.reward_truncation_side,
-            trust_remote_code=settings.trust_remote_code,
-        )
+        return None
     if isinstance(source, RewardModel):
         return "model", source.judge
     if hasattr(source, "config") and hasattr(source, "forward"):

@@ -1,6 +1,9 @@
 """Judges the policy on held-out prompts, and turns judged samples into log records."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
 from statistics import fmean, pstdev
 from typing import Any
 
@@ -9,6 +12,7 @@ import torch
 from ppotune import interrupts
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
+from ppotune.envs.functions import CallLog
 from ppotune.envs.rewards import RewardOutput, guarded
 from ppotune.envs.samples import Batch
 from ppotune.errors import InputError
@@ -18,13 +22,16 @@ from ppotune.run.plan import Plan
 from ppotune.training.state import random_states, set_random_states
 
 
-def evaluate(plan: Plan, collector: Collector, prompts: PromptSet) -> tuple[Record, list[Record]]:
+def evaluate(
+    plan: Plan, collector: Collector, prompts: PromptSet, position: int = 0
+) -> tuple[Record, list[Record]]:
     """Metrics and texts. Each evaluation uses the same random numbers, and training's stay put."""
     states = random_states()
     try:
         set_seed(collector.comm.own_seed(plan.settings.seed))
         rows = [prompts[index] for index in range(len(prompts))]
         batch = collector.sample(rows, prompts.columns | plan.prompts.columns, is_training=False)
+        batch = replace(batch, position=position, length=plan.settings.length)
         rewards = collector.judge(batch)
         metrics = collector.comm.on_main("metric_fn", lambda: _metrics(plan, batch))
     finally:
@@ -33,31 +40,63 @@ def evaluate(plan: Plan, collector: Collector, prompts: PromptSet) -> tuple[Reco
 
 
 def reward_metrics(batch: Batch, rewards: RewardOutput) -> Record:
+    """A mean is over the samples to which its reward applies."""
+    totals = [total for total in rewards.totals if not math.isnan(total)]
     return {
-        "reward": fmean(rewards.totals),
-        "reward_std": pstdev(rewards.totals),
-        **{f"reward/{name}": fmean(scores) for name, scores in rewards.parts.items()},
+        "reward": _known_mean(totals),
+        "reward_std": pstdev(totals) if totals else math.nan,
+        **{f"reward/{name}": _known_mean(scores) for name, scores in rewards.parts.items()},
+        **{f"metrics/{name}": _known_mean(values) for name, values in rewards.metrics.items()},
+        "unscored": len(batch.samples) - len(totals),
         "reply_tokens": fmean(len(sample.response_ids) for sample in batch.samples),
         "unfinished": fmean(not sample.finished for sample in batch.samples),
     }
 
 
 def text_records(batch: Batch, rewards: RewardOutput) -> list[Record]:
-    stage = "train" if batch.is_training else "eval"
     return [
-        {"stage": stage, "prompt": sample.prompt, "reply": sample.response, "reward": reward}
-        for sample, reward in zip(batch.samples, rewards.totals, strict=True)
+        {
+            "stage": "train" if batch.is_training else "eval",
+            "prompt": sample.prompt,
+            "reply": sample.response,
+            "reward": total,
+            "rewards": _as_json({name: scores[row] for name, scores in rewards.parts.items()}),
+            "finish_reason": "stop" if sample.finished else "length",
+            "columns": _as_json(sample.source.columns),
+        }
+        | ({"extra": _as_json(rewards.extras[row])} if row in rewards.extras else {})
+        for row, (sample, total) in enumerate(zip(batch.samples, rewards.totals, strict=True))
     ]
+
+
+def _known_mean(values: Iterable[float]) -> float:
+    return fmean([value for value in values if not math.isnan(value)] or [math.nan])
+
+
+def _as_json(value: Any) -> Any:
+    """A cell may hold anything. What JSON has no form for becomes text, and NaN null."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        return {_as_json(str(key)): _as_json(each) for key, each in value.items()}
+    if isinstance(value, list | tuple):
+        return list(map(_as_json, value))
+    if value is None or isinstance(value, int | float):
+        return None if isinstance(value, float) and not math.isfinite(value) else value
+    return str(value).encode(errors="backslashreplace").decode()
 
 
 def _metrics(plan: Plan, batch: Batch) -> Record:
     if (function := plan.metric_fn) is None:
         return {}
+    log = CallLog()
     with interrupts.allowed():
-        result = guarded("metric_fn", function, batch)
+        result = guarded("metric_fn", partial(function, log=log), batch)
+    if log.extras:
+        raise InputError("metric_fn called log_extra, which is for rewards. Call it in one.")
     if not isinstance(result, Mapping):
         raise InputError(f"metric_fn returned a {type(result).__name__}. Return {{name: values}}.")
-    return {f"metrics/{name}": _mean(name, values) for name, values in result.items()}
+    found = {**log.metrics, **result}
+    return {f"metrics/{name}": _mean(name, values) for name, values in found.items()}
 
 
 def _mean(name: str, values: Any) -> float:
