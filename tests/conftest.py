@@ -36,6 +36,11 @@ def fresh_state():
     AcceleratorState._reset_state(reset_partial_state=True)
 
 
+@pytest.fixture(autouse=True)
+def retries_at_once(monkeypatch):
+    monkeypatch.setattr("ppotune.envs.calls._SECONDS_BEFORE_RETRIES", (0,))
+
+
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     return tiny.saved(tiny.language_model("llama"), tmp_path_factory.mktemp("model"))
