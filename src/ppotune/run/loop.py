@@ -1,8 +1,10 @@
 """The loop of a run: sample, judge, learn; now and then evaluate and checkpoint."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +13,7 @@ from ppotune import interrupts
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PROMPTS_VERSION
 from ppotune.distributed.comm import is_known_to_all
-from ppotune.envs.rewards import Scores
+from ppotune.envs.rewards import RewardOutput
 from ppotune.envs.samples import Batch
 from ppotune.errors import InputError, warn
 from ppotune.run import inputs
@@ -28,6 +30,7 @@ from ppotune.types import Metrics
 
 # torchrun and most job schedulers follow SIGTERM with SIGKILL after 30 seconds.
 _SECONDS_TO_FINISH_AN_ITERATION = 10
+_MOST_UNSCORED_ITERATIONS = 20
 
 
 class Run:
@@ -135,13 +138,16 @@ class Run:
         self._comm.exchange("the next iteration", None)
         prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
         batch = self._collector.sample(prompts, plan.prompts.columns, is_training=True)
+        batch = replace(batch, position=self.position, length=settings.length)
         sampled = time.perf_counter()
         rewards = self._collector.judge(batch)
         judged = time.perf_counter()
+        if not (scored := rewards.scored_rows):
+            self._note_unscored_batch()
         self._begin_writing()
 
         with self._changing_state():
-            stats = self._learn(batch, plan.hooks.shape_scores(rewards.scores))
+            stats = self._learn(batch, rewards) if scored else {}
             ended = time.perf_counter()
             progress.iterations += 1
             plan.hooks.after_iteration(self)
@@ -155,15 +161,34 @@ class Run:
             texts = text_records(batch, rewards)
             scalars = {name: value for name, value in stats.items() if isinstance(value, float)}
             self._journal.log_iteration(self._stamp(), metrics | scalars, texts)
-        table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
-        self.engine.tracking.log(stats | metrics, table, rewards.totals, list(table))
+        if texts := [texts[row] for row in scored]:
+            table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
+            totals = [t["reward"] for t in texts]
+            self.engine.tracking.log(stats | metrics, table, totals, list(table))
         self._journal.show_iteration(self.position)
 
-    def _learn(self, batch: Batch, scores: list[Scores]) -> Metrics:
-        own = range(len(scores))[self._comm.share(len(scores))]
+    def _note_unscored_batch(self) -> None:
+        recent = self._journal.history.series("reward")[-_MOST_UNSCORED_ITERATIONS:]
+        if sum(map(math.isnan, recent)) == _MOST_UNSCORED_ITERATIONS:
+            raise InputError(
+                f"Every reward has given None for all samples of over {len(recent)} iterations in "
+                "a row, so there is nothing to learn from. Check the rewards and their columns."
+            )
+        self.engine.notices.warn(
+            "unscored", "Every reward gave None for a whole batch. Such an iteration has no update."
+        )
+
+    def _learn(self, batch: Batch, rewards: RewardOutput) -> Metrics:
+        """A row to which no reward applies is masked, which keeps it out of its group too."""
+        scored, rows = rewards.scored_rows, [sample.trajectory for sample in batch.samples]
+        shaped = self.plan.hooks.shape_scores([rewards.scores[row] for row in scored])
+        scores = dict(zip(scored, shaped, strict=True))
+        own = range(len(rows))[self._comm.share(len(rows))]
+        for row in set(own).difference(scored):
+            rows[row] = replace(rows[row], loss_mask=(False,) * len(rows[row].response))
         return self.engine.train_on(
-            [batch.samples[row].trajectory for row in own],
-            [scores[row].tolist() for row in own],
+            [rows[row] for row in own],
+            [scores[row].tolist() if row in scores else [0.0] for row in own],
             # By place, since rows with equal prompts may differ in the columns that a reward reads.
             groups=[row // self._settings.group_size for row in own],
             after_update=self._after_update,
@@ -207,9 +232,11 @@ class Run:
         if prompts is None or not is_due or progress.evaluated_at == self.position:
             return
         started = time.perf_counter()
-        metrics, texts = evaluate(self.plan, self._collector, prompts)
+        metrics, texts = evaluate(self.plan, self._collector, prompts, self.position)
         self._begin_writing()
-        if progress.best_reward is None or metrics["reward"] > progress.best_reward:
+        if metrics["reward"] > (
+            -math.inf if progress.best_reward is None else progress.best_reward
+        ):
             if self._settings.keep_best:
                 self.save_model(self.folder.best)
             progress.best_reward = metrics["reward"]

@@ -31,7 +31,7 @@ class History:
         for text in texts:
             if text["stage"] != "eval":
                 continue
-            if text["updates"] == 0:
+            if text["updates"] == text["iteration"] == 0:
                 self._first_texts.append(text)
             elif self._last_texts and self._last_texts[0]["updates"] == text["updates"]:
                 self._last_texts.append(text)
@@ -51,6 +51,8 @@ class History:
 
 def diagnose(history: History, settings: RunSettings) -> list[str]:
     """What looks wrong in the means of the last few iterations, and which setting to try."""
+    # An iteration in which no reward applied has no update to judge.
+    history = History([r for r in history.metrics if "objective/kl" in r or not r.get("unscored")])
     if not history.metrics:
         return []
 

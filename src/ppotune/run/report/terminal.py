@@ -53,7 +53,7 @@ class Display:
 
     def iteration(self, position: int, record: Record) -> None:
         status = (
-            f"reward {record['reward']:.3f}  KL {record['objective/kl']:z.2f}  "
+            f"reward {record['reward']:.3f}  KL {record.get('objective/kl', float('nan')):z.2f}  "
             f"{record['tokens_per_second']:.0f} tokens/s"
         )
         self._bar.update(self._task, completed=position, description=status, refresh=self._is_live)
