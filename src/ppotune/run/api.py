@@ -3,12 +3,14 @@
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
 from peft import PeftConfig
 
 from ppotune.core import set_seed
+from ppotune.data.chat_checks import check_chats, mention_plain_text
 from ppotune.data.prompt_set import load_prompt_sets
 from ppotune.data.rows import RowReader
 from ppotune.distributed.runtime import Runtime
@@ -108,7 +110,7 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
     prompts, eval_prompts = load_prompt_sets(
         given["prompts"],
         given["eval_prompts"],
-        RowReader(settings.prompt_column, settings.prompt_template),
+        RowReader.of(settings),
         eval_size=settings.eval_size,
         seed=settings.seed,
         encoding=settings.encoding,
@@ -121,6 +123,10 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
         metric_fn = load_function(metric_fn) if isinstance(metric_fn, str) else metric_fn
         offered = columns | eval_prompts.columns
         metric_fn = UserFunction(metric_fn, "metric_fn", offered, settings.keep_special_tokens)
+    source = given["tokenizer"], given["model"], settings.trust_remote_code
+    tokenizer = cache(partial(load_tokenizer, *source))
+    has_begun = settings.resume and bool(folder.checkpoints())
+    check_chats(prompts, eval_prompts, tokenizer, has_begun=has_begun)
     is_judge = comm.is_main or not settings.reward_on_main
     reward_settings = RewardSettings.of(settings)
     reward = Reward.build(given["reward"], reward_settings, columns) if is_judge else None
@@ -133,7 +139,7 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
     plan = Plan(
         settings=settings,
         policy=policy,
-        tokenizer=load_tokenizer(given["tokenizer"], given["model"], settings.trust_remote_code),
+        tokenizer=tokenizer(),
         prompts=prompts,
         eval_prompts=eval_prompts,
         reward=reward,
@@ -143,6 +149,8 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
         value_model=value_model,
         sources=tuple(objects.values()),
     )
+    if comm.is_main:
+        mention_plain_text(prompts, plan.tokenizer)
     run = Run(plan, folder)
     history = run.run()
     return TrainResult(policy, plan.tokenizer, folder.path, history.metrics, history.evaluations)
