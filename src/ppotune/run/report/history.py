@@ -31,7 +31,7 @@ class History:
         for text in texts:
             if text["stage"] != "eval":
                 continue
-            if text["updates"] == text["iteration"] == 0:
+            if text["updates"] == 0 and not text.get("iteration"):
                 self._first_texts.append(text)
             elif self._last_texts and self._last_texts[0]["updates"] == text["updates"]:
                 self._last_texts.append(text)
