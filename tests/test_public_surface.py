@@ -5,6 +5,7 @@ A new name, or a last argument with a default, is added with: python tests/test_
 
 import dataclasses
 import inspect
+import re
 from importlib import import_module
 from pathlib import Path
 
@@ -12,6 +13,7 @@ from ppotune import PPOConfig
 from ppotune.run.settings import RunSettings
 
 PINNED = Path(__file__).with_name("public_surface.txt")
+DOCS = Path(__file__).parents[1] / "docs"
 MODULES = ["ppotune", "ppotune.core", "ppotune.compat", "ppotune.compat.trlx"]
 
 
@@ -54,12 +56,26 @@ def test_the_surface_is_what_is_pinned():
     assert set(surface()) == set(PINNED.read_text().splitlines())
 
 
+def documented_names(*pages):
+    """The words that stand in code spans of prose and tables, and not merely in examples."""
+    text = "".join((DOCS / page).read_text() for page in pages)
+    prose = re.sub(r"(?s)```.*?```", "", text)
+    spans = " ".join(re.findall(r"`([^`]+)`", prose))
+    return {word.lstrip("-").replace("-", "_") for word in re.findall(r"[\w-]+", spans)}
+
+
 def test_every_public_name_is_documented():
-    reference = (Path(__file__).parents[1] / "docs" / "reference.md").read_text()
+    in_reference = documented_names("reference.md")
+    anywhere = documented_names(*(page.name for page in DOCS.glob("*.md")))
+    missing = [f.name for f in dataclasses.fields(PPOConfig) if f.name not in in_reference]
+    missing += [f.name for f in dataclasses.fields(RunSettings) if f.name not in anywhere]
     for name, thing in public_objects():
-        assert name.rpartition(".")[2] in reference
-        assert inspect.getdoc(thing)
-    assert not [f.name for f in dataclasses.fields(PPOConfig) if f"`{f.name}`" not in reference]
+        missing += [name] * (name.rpartition(".")[2] not in in_reference)
+        # Not inspect.getdoc, which would take a base class's, or that of a constant's type.
+        missing += [f"{name}'s docstring"] * (callable(thing) and not thing.__doc__)
+        for method, _ in methods(thing) if inspect.isclass(thing) else ():
+            missing += [f"{name}.{method}"] * (method not in anywhere)
+    assert not missing
 
 
 if __name__ == "__main__":

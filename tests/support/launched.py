@@ -28,7 +28,7 @@ from ppotune import AutoModelForSeq2SeqLMWithValueHead, PPOConfig, PPOTrainer
 from ppotune.compat import trlx
 from ppotune.distributed import comm
 from ppotune.distributed.runtime import Runtime
-from ppotune.errors import InputError
+from ppotune.errors import InputError, PPOWarning
 from ppotune.run.report import page
 
 RANK = int(os.environ.get("RANK", 0))
@@ -54,6 +54,14 @@ CASES = {
 # Fetching is slow over gloo, so the other checks do it once an update.
 FETCHING_EVERY_WEIGHT = {"all weights", "lora", "t5", "value model", "subclass without a row"}
 FETCHING_EVERY_WEIGHT |= {"no usable row on one", "sampling"}
+EXPECTED_WARNINGS = {
+    "no usable row on one": ["Rows [0, 1] are left out"],
+    "subclass without a row": ["Rows [0, 1] are left out"],
+    "skipped update": ["Skipped an update: its mean probability ratio"],
+    "main_alone": ["The table of texts lacks"],
+    # Under fp16 the loss scale starts too high.
+    **{name: ["Skipped an update: its gradient"] for name in ("overflow", "learning", "resuming")},
+}
 
 
 class Subclass(PPOTrainer):
@@ -402,7 +410,6 @@ def main(root, names):
         # It wants a CPU with fp16 instructions, though torch does without.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
         sharding = Runtime(PPOConfig(), []).accelerator.state.deepspeed_plugin.deepspeed_config
-    warnings.simplefilter("ignore")
     page.CHARTS = {}
     for name in names:
         folder = root / name
@@ -413,7 +420,11 @@ def main(root, names):
         print("Checking", name, flush=True)
         # A hang then ends with the place where each process stood.
         faulthandler.dump_traceback_later(int(os.environ.get("CHECK_SECONDS", 180)), exit=True)
-        result = update(name, folder) if name in CASES else globals()[name](folder)
+        with warnings.catch_warnings(record=True, action="always", category=PPOWarning) as caught:
+            result = update(name, folder) if name in CASES else globals()[name](folder)
+        ours = [str(each.message) for each in caught if each.category is PPOWarning]
+        expected = ("KL is negative", *EXPECTED_WARNINGS.get(name, ()))
+        assert not [message for message in ours if not message.startswith(expected)], ours
         (folder / f"result_{RANK}.json").write_text(json.dumps([COUNT, result]))
 
 
