@@ -78,11 +78,12 @@ class Probe:
 
     def sampler_fault(self) -> str | None:
         """The same for the log-probs that the rows bring along."""
-        found = {
-            ("log-probs", row): each.logprobs[-_LAST_TOKENS:]
-            for row, each in self._rows.items()
-            if each.logprobs is not None
-        }
+        found = {}
+        for row, each in self._rows.items():
+            if each.logprobs is not None:
+                ours, plain = each.logprobs[-_LAST_TOKENS:], self._expected["log-probs", row]
+                # An episode's observations were not sampled.
+                found["log-probs", row] = torch.where(ours.isnan(), plain, ours)
         return self._fault_in(found)
 
     def _fault_in(self, found: Observation) -> str | None:
