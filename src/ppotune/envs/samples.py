@@ -1,7 +1,7 @@
 """Sampled responses, as ids for training and as texts for the reward."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from ppotune.data.rows import Prompt
@@ -19,6 +19,14 @@ class Sample:
     finished: bool
     """Whether it ended by itself, and not at the length limit."""
     met_stop_sequence: bool
+    messages: list[dict[str, Any]] | None = None
+    """What an episode added to the chat. `response` is then the text of its last turn."""
+    environment: Any = None
+    """An episode's own instance. It stays on the rank that played the episode."""
+    environment_scores: Sequence[float] = ()
+    """What the environment paid at each token of the response."""
+    last_turn_start: int = 0
+    tool_errors: int = 0
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -27,6 +35,11 @@ class Sample:
     @property
     def response_ids(self) -> list[int]:
         return list(self.trajectory.response)
+
+    def for_other_ranks(self) -> "Sample":
+        """They have the row already, and an environment may not be picklable."""
+        trajectory = self.trajectory.without_states()
+        return replace(self, source=Prompt("", {}), trajectory=trajectory, environment=None)
 
 
 @dataclass(frozen=True)
@@ -43,9 +56,22 @@ class Batch:
 
     def with_special_tokens(self, sample: Sample) -> str:
         """Its response, with every token that was sampled before a stop sequence."""
-        context = sample.prompt_ids if self.is_causal else []
-        text = _continuation(self.tokenizer, context, sample.response_ids, skip_special=False)
+        ids, start = sample.response_ids, sample.last_turn_start
+        context = sample.prompt_ids + ids[:start] if self.is_causal else []
+        text = continuation(self.tokenizer, context, ids[start:], skip_special=False)
         return _before(self.stop_sequences, text)
+
+    def episode_metrics(self) -> dict[str, float]:
+        """Means over the episodes, if the samples are such."""
+        if self.samples[0].messages is None:
+            return {}
+        said = [message for sample in self.samples for message in sample.messages or ()]
+        totals = {
+            "episode/turns": sum(message["role"] == "assistant" for message in said),
+            "episode/tool_calls": sum(len(message.get("tool_calls") or ()) for message in said),
+            "episode/tool_errors": sum(sample.tool_errors for sample in self.samples),
+        }
+        return {name: total / len(self.samples) for name, total in totals.items()}
 
 
 def decoded_sample(
@@ -58,7 +84,7 @@ def decoded_sample(
     is_causal: bool,
 ) -> Sample:
     context = list(trajectory.prompt) if is_causal else []
-    text = _continuation(tokenizer, context, list(trajectory.response))
+    text = continuation(tokenizer, context, list(trajectory.response))
     response = _before(stop_sequences, text)
     is_cut = response != text
     finished = trajectory.finish_reason == "stop" or is_cut
@@ -70,7 +96,7 @@ def decoded(tokenizer: Any, ids: list[int], skip_special: bool = True) -> str:
     return str(tokenizer.decode(ids, **options))
 
 
-def _continuation(
+def continuation(
     tokenizer: Any, context: list[int], ids: list[int], skip_special: bool = True
 ) -> str:
     """Decoded alone, a response would lose the space that it begins with under some tokenizers."""

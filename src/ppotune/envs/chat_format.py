@@ -1,0 +1,137 @@
+"""A model's way to write turns: how to read its tool calls, and the ids that follow its turn."""
+
+import json
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from ppotune.data.chats import ChatRenderer, Messages
+from ppotune.envs.samples import decoded
+from ppotune.errors import InputError
+from ppotune.types import Trajectory
+
+_MARK = "PPOTUNE_MARK"
+_QUESTION = {"role": "user", "content": "?"}
+# Qwen's and Hermes's form, for tokenizers that have no response template of their own.
+_JSON_IN_TAGS = {
+    # Of the prompt, only a thinking tag that it leaves open belongs to the turn.
+    "start_anchor_pattern": r"(?s)\A.*?(?=(<think>\s*)?\Z)",
+    "fields": {
+        "content": {"content": "text"},
+        "reasoning_content": {"content": "text", "open": "<think>", "close": "</think>"},
+        "tool_calls": {
+            "content": "json",
+            "open_pattern": r"\s*<tool_call>",
+            "close_pattern": r"</tool_call>\s*",
+            "transform": {"type": "function", "function": "{content}"},
+            "repeats": True,
+        },
+    },
+}
+
+
+@dataclass(frozen=True)
+class ChatFormat:
+    render: ChatRenderer
+    stop_ids: Collection[int] = ()
+
+    def with_tools(self, schemas: list[dict[str, Any]]) -> "ChatFormat":
+        options = {**self.render.options, "tools": schemas}
+        return replace(self, render=replace(self.render, options=options)) if schemas else self
+
+    def parse(self, turn: Trajectory) -> dict[str, Any]:
+        """The turn as a message. It raises if a tool call is malformed."""
+        ids = list(turn.response)
+        if not self._response_template and ids[-1] in self.stop_ids:
+            ids.pop()
+        tokenizer, template = self.render.tokenizer, self._response_template or _JSON_IN_TAGS
+        prompt, response = (decoded(tokenizer, list(each), False) for each in (turn.prompt, ids))
+        tools = self.render.options["tools"]
+        parsed = tokenizer.parse_response(response, template, prefix=prompt, tools=tools)
+        for call in parsed.get("tool_calls") or ():
+            arguments = call["function"].setdefault("arguments", {})
+            if not isinstance(call["function"].get("name"), str) or not isinstance(arguments, dict):
+                raise ValueError("a call needs a name, and an object as its arguments")
+        # The log must be able to hold it.
+        json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()
+        return {"role": "assistant", "content": ""} | dict(parsed)
+
+    def ids_after(self, turn: Trajectory, observations: Messages) -> list[int]:
+        """What closes the turn, shows the observations and opens the next turn.
+
+        They come from a stand-in chat. A template may rewrite earlier turns, as by dropping their
+        thinking, so rendering the real one would not give the ids that were sampled.
+        """
+        tokenizer = self.render.tokenizer
+        observations = [each | {"content": self._inert(each["content"])} for each in observations]
+        if not tokenizer.chat_template:
+            return self._encode(observations[0]["content"])
+        closing, rest = (text.partition(_MARK)[2] for text in self._stand_in(observations))
+        stops = [rest.find(decoded(tokenizer, [stop], False)) for stop in self.stop_ids]
+        end = min((place for place in stops if 0 <= place <= len(closing)), default=None)
+        if end is None:
+            is_call = observations[0]["role"] == "tool"
+            return self._encode(rest.removeprefix(closing) if is_call else rest)
+        if turn.response[-1] in self.stop_ids:
+            return self._encode(rest[end:])[1:]
+        return self._encode(rest[end:] if observations[0]["role"] == "tool" else rest)
+
+    def check(self) -> None:
+        """Raise unless the template shows the tools, and their calls can be read back."""
+        if not (schemas := self.render.options.get("tools")):
+            return
+        names = [schema["function"]["name"] for schema in schemas]
+        remedy = "Use a model that was trained with tools, or play the turns through env."
+        if not self.render.tokenizer.chat_template:
+            raise InputError(f"Tools need a chat template, and the tokenizer has none. {remedy}")
+        prompt = self.render([_QUESTION])
+        if missing := [name for name in names if name not in prompt]:
+            raise InputError(f"The chat template does not show the tool {missing[0]}. {remedy}")
+        call, whole = self._stand_in([{"role": "tool", "name": names[0], "content": _MARK.lower()}])
+        if _MARK not in call or _MARK.lower() not in whole:
+            raise InputError(f"The chat template drops tool calls or their results. {remedy}")
+        if not self._response_template and not re.search(rf"<tool_call>\s*{{[^<]*{_MARK}", call):
+            raise InputError(
+                "This model's tool calls cannot be read: its tokenizer has no response_template, "
+                "and they are not JSON between <tool_call> tags. Set tokenizer.response_template, "
+                "as transformers' guide to response parsing describes, and pass that tokenizer."
+            )
+
+    def _stand_in(self, observations: Messages) -> tuple[str, str]:
+        """A chat that ends with a marked turn of the model's, and the same with what follows."""
+        turn: dict[str, Any] = {"role": "assistant", "content": _MARK}
+        if observations[0]["role"] == "tool":
+            # Some templates demand ids, and Mistral's that they have nine characters.
+            observations = [o | {"tool_call_id": f"{n:09}"} for n, o in enumerate(observations)]
+            functions = [{"name": each["name"], "arguments": {}} for each in observations]
+            functions[-1]["arguments"] = {"mark": _MARK}
+            calls = [
+                {"id": each["tool_call_id"], "type": "function", "function": function}
+                for each, function in zip(observations, functions, strict=True)
+            ]
+            turn = {"role": "assistant", "tool_calls": calls}
+
+        def rendered(chat: Messages, *, opens_turn: bool) -> str:
+            ending = {"add_generation_prompt": opens_turn, "continue_final_message": False}
+            return replace(self.render, options={**self.render.options, **ending})(chat)
+
+        chat = [_QUESTION, turn]
+        return rendered(chat, opens_turn=False), rendered(chat + observations, opens_turn=True)
+
+    def _inert(self, text: str) -> str:
+        """A zero-width space keeps a special token's spelling from ending or forging a turn."""
+        return self._special_tokens.sub(lambda found: f"{found[0][0]}\u200b{found[0][1:]}", text)
+
+    def _encode(self, text: str) -> list[int]:
+        return list(self.render.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+    @property
+    def _response_template(self) -> Any:
+        return getattr(self.render.tokenizer, "response_template", None)
+
+    @cached_property
+    def _special_tokens(self) -> re.Pattern[str]:
+        added = self.render.tokenizer.added_tokens_decoder.values()
+        return re.compile("|".join(re.escape(t.content) for t in added if t.special) or "(?!)")
