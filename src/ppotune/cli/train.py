@@ -95,7 +95,10 @@ def _check_names(settings: RunSettings) -> None:
     for label in ("prompts", "eval_prompts"):
         if source := getattr(settings, label):
             locate(source, label)
-    for reference in filter(None, [*settings.reward, settings.metric_fn]):
+    classes = settings.environment_factory, settings.env
+    for reference in filter(
+        None, [*settings.reward, settings.metric_fn, *settings.tools, *classes]
+    ):
         file_and_name(reference)
 
 

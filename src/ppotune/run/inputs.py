@@ -79,7 +79,8 @@ def _holds_adapter(folder: Path, model: PeftModel) -> bool:
 def identity(plan: Plan) -> Identity:
     rewards = [_reward_identity(part) for part in plan.reward.parts] if plan.reward else []
     loaded = {n: _name_of(m) for n, m in _models(plan).items() if not getattr(plan.settings, n)}
-    return model_identity(plan) | {"loaded_from": loaded, "reward": rewards}
+    names = plan.environment.names if plan.environment else []
+    return model_identity(plan) | {"loaded_from": loaded, "reward": rewards, "environment": names}
 
 
 def model_identity(plan: Plan) -> Identity:
@@ -162,6 +163,11 @@ def is_same_reward(stored: Identity, now: Identity) -> bool:
 
 
 def require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> None:
+    if (before := stored.get("environment", [])) != now["environment"]:
+        raise InputError(
+            f"The run in {checkpoint} had the tools and the environment {before}, and this one "
+            f"has {now['environment']}. {CHANGE_REMEDY}"
+        )
     if not is_same_reward(stored, now):
         names = ", ".join(each["name"] for each in stored["reward"])
         raise InputError(

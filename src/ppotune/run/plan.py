@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from ppotune.data.prompt_set import PromptSet
+from ppotune.envs.environments import Environment
 from ppotune.envs.rewards import Reward, Scores
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.run.settings import RunSettings
@@ -63,6 +64,7 @@ class Plan:
     scheduler: Any
     """The hooks step it. The engine only keeps its state in checkpoints."""
     value_model: torch.nn.Module | None = None
+    environment: Environment | None = None
     add_special_tokens: bool = True
     """Whether the tokenizer may add its own, such as BOS, to a prompt of plain text."""
     hooks: Hooks = field(default_factory=Hooks)

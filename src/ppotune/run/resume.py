@@ -17,6 +17,7 @@ RUN_MANIFEST = "ppotune-run.json"
 PATH_SETTINGS = (
     *("model", "value_model", "reward_model", "reward", "metric_fn"),
     *("prompts", "eval_prompts"),
+    *("tools", "environment_factory", "env"),
 )
 CHANGE_REMEDY = (
     "Resume with the same, start anew in another folder, or if the change is meant, add "
@@ -28,6 +29,7 @@ _MAY_CHANGE = {
     *("eval_every", "keep_best", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
     *("token_budget", "gradient_checkpointing", "optimize_device_cache", "optimize_cuda_cache"),
     *("fast_paths", "disabled_fast_paths", "torch_compile"),
+    "tool_timeout",
     *("reward_batch_size", "exp_name", "task_name"),
     *("log_with", "tracker_project_name", "tracker_kwargs", "project_kwargs"),
 }

@@ -105,6 +105,21 @@ class _Run:
     trust_remote_code: Switch = False
     """Let the model and the classifier run code from their repositories."""
 
+    tools: list[Text] = field(default_factory=list)
+    """Typed functions with docstrings that the model may call, each as FILE.py:FUNCTION."""
+    environment_factory: Text | None = None
+    """A class with reset, public methods as tools and maybe get_reward, as FILE.py:CLASS."""
+    env: Text | None = None
+    """A class with reset and step(response) -> (observation, reward, done), as FILE.py:CLASS."""
+    max_turns: Count = 8
+    """The most turns of the model in an episode. max_new_tokens is then for one turn."""
+    max_episode_tokens: Count | None = None
+    """The most tokens in an episode, with its prompt. Unset: the model's context."""
+    max_observation_chars: Count = 4000
+    """A tool's result or an observation is cut to this length."""
+    tool_timeout: Positive = 60.0
+    """Seconds that one call of a tool or of an environment may take."""
+
     prompt_column: Text | None = None
     """The column that holds the prompts. Unset: prompt, messages, instruction or conversations."""
     prompt_template: Text | None = None
@@ -200,6 +215,11 @@ class RunSettings(PPOConfig, _Run):
                 raise InputError(f"{pair[0]} and {pair[1]} exclude each other. Give one of them.")
         for name in self.generation_kwargs.keys() & _SET_BY_THE_RUN:
             raise InputError(f"generation_kwargs cannot set {name}: the run does. Leave it out.")
+        if self.max_episode_tokens and self.max_episode_tokens <= self.max_new_tokens:
+            raise InputError(
+                f"max_episode_tokens ({self.max_episode_tokens}) counts the prompt too, so it must "
+                f"exceed max_new_tokens ({self.max_new_tokens}). Change one of the two."
+            )
         if self.compares_in_groups and self.group_size == 1:
             raise InputError(
                 f"{self.advantage_estimator} compares responses to the same prompt. Set "
