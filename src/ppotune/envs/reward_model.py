@@ -95,7 +95,8 @@ class RewardModel:
         def whole(sample: Sample) -> str | Messages:
             if isinstance(sample.source.content, str) or not self._tokenizer.chat_template:
                 return batch.joined(sample.prompt, sample.response)
-            return [*sample.source.content, {"role": "assistant", "content": sample.response}]
+            said = sample.messages or [{"role": "assistant", "content": sample.response}]
+            return [*sample.source.content, *said]
 
         return self([whole(sample) for sample in batch.samples])
 

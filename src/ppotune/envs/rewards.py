@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ppotune.envs.environments import Environment
 from ppotune.envs.functions import UserFunction
 from ppotune.envs.reward_model import RewardModel
 from ppotune.envs.samples import Batch, Sample
@@ -78,12 +79,13 @@ class Reward:
         settings: RewardSettings,
         columns: Collection[str],
         caller: type[UserFunction] = UserFunction,
+        environment: Environment | None = None,
     ) -> "Reward":
         """From the `reward` argument of `train`, and the rewards that the settings name."""
         entries = _entries(given) + [(None, source, 1.0) for source in settings.reward]
         if settings.reward_model is not None:
             entries.insert(0, (None, settings.reward_model, 1.0))
-        if not entries:
+        if not entries and not (environment and environment.pays):
             raise InputError(
                 "A reward is missing. Give --reward FILE.py:FUNCTION or --reward-model."
             )
@@ -99,6 +101,8 @@ class Reward:
             if any(part.name == name for part in parts):
                 name = f"{name}_{len(parts) + 1}"
             parts.append(_Part(name, judge, weight * factor, source))
+        if environment and environment.pays:
+            parts.append(_Part(environment.name, _environment_scores, 1.0, environment.factory))
         if settings.keep_special_tokens and not any(isinstance(p.judge, caller) for p in parts):
             warn("keep_special_tokens has no effect on a reward model, which reads plain text.")
         return cls(parts, settings.unfinished_penalty)
@@ -141,6 +145,10 @@ class Reward:
             )
         np.add.at(scores, np.arange(len(numbers)).clip(max=len(scores) - 1), numbers)
         return scores
+
+
+def _environment_scores(batch: Batch) -> list[Sequence[float]]:
+    return [sample.environment_scores for sample in batch.samples]
 
 
 def guarded(name: str, judge: Callable[[Batch], Any], batch: Batch) -> Any:
