@@ -1,7 +1,7 @@
 """`train`: a whole run in one call."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,9 +9,12 @@ from typing import Any
 from peft import PeftConfig
 
 from ppotune.core import set_seed
+from ppotune.data.chats import ChatRenderer
 from ppotune.data.prompt_set import load_prompt_sets
 from ppotune.data.rows import RowReader
 from ppotune.distributed.runtime import Runtime
+from ppotune.envs.chat_format import ChatFormat
+from ppotune.envs.environments import Environment
 from ppotune.envs.functions import UserFunction
 from ppotune.envs.rewards import Reward, RewardSettings
 from ppotune.envs.user_code import load_function, names_function
@@ -47,6 +50,9 @@ def train(
     output_dir: str | os.PathLike[str] | None = None,
     eval_prompts: Any = None,
     metric_fn: Callable[..., Any] | str | None = None,
+    tools: Sequence[Callable[..., Any] | str] | None = None,
+    environment_factory: Callable[[], Any] | str | None = None,
+    env: Callable[[], Any] | str | None = None,
     value_model: Any = None,
     tokenizer: Any = None,
     peft_config: PeftConfig | None = None,
@@ -62,6 +68,10 @@ def train(
             those, each alone or in a pair with its weight.
         eval_prompts: Like `prompts`. By default some of those are held out.
         metric_fn: Called like a reward at each evaluation; returns `{name: values}`.
+        tools: Typed functions with docstrings, which the model may call.
+        environment_factory: A class with `reset(**row)`, whose other public methods are tools,
+            apart from an optional `get_reward()`.
+        env: A class with `reset(**row)` and `step(response) -> (observation, reward, done)`.
         value_model: A separate critic, by name or loaded.
         tokenizer: By default the model's own.
         peft_config: Train this adapter. For a ready-made one, pass `lora=True`.
@@ -75,11 +85,17 @@ def train(
         "eval_prompts": eval_prompts,
         "metric_fn": metric_fn,
         "value_model": value_model,
+        "tools": tools,
+        "environment_factory": environment_factory,
+        "env": env,
     }
     # What has a name becomes a setting, so that the saved settings can repeat the run.
     names: dict[str, Any] = {
         k: os.fspath(v) for k, v in sources.items() if isinstance(v, str | os.PathLike)
     }
+    listed = [tools] if isinstance(tools, str) else tools
+    if isinstance(listed, list | tuple) and all(isinstance(tool, str) for tool in listed):
+        names["tools"] = list(listed)
     objects = {k: v for k, v in sources.items() if v is not None and k not in names}
     values = read_settings(config) if config is not None else {}
     values = resumed_values(values | names | settings) | values
@@ -123,7 +139,10 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
         metric_fn = UserFunction(metric_fn, "metric_fn", offered, settings.keep_special_tokens)
     is_judge = comm.is_main or not settings.reward_on_main
     reward_settings = RewardSettings.of(settings)
-    reward = Reward.build(given["reward"], reward_settings, columns) if is_judge else None
+    environment = _environment(settings, given, columns, comm.world_size)
+    reward = None
+    if is_judge:
+        reward = Reward.build(given["reward"], reward_settings, columns, environment=environment)
 
     set_seed(settings.seed)
     policy = load_policy(given["model"], settings, given["peft_config"])
@@ -141,11 +160,28 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
         optimizer=optimizer,
         scheduler=named_schedule(settings, optimizer),
         value_model=value_model,
+        environment=environment,
         sources=tuple(objects.values()),
     )
     run = Run(plan, folder)
     history = run.run()
     return TrainResult(policy, plan.tokenizer, folder.path, history.metrics, history.evaluations)
+
+
+def _environment(
+    settings: RunSettings, given: dict[str, Any], columns: frozenset[str], ranks: int
+) -> Environment | None:
+    parts = given["tools"], given["environment_factory"], given["env"]
+    if (environment := Environment.build(*parts, columns)) is None:
+        for name in ("max_turns", "max_episode_tokens", "max_observation_chars", "tool_timeout"):
+            if getattr(settings, name) != getattr(RunSettings, name):
+                raise InputError(f"{name} has no effect without tools, environment_factory or env.")
+    elif environment.schemas:
+        tokenizer = load_tokenizer(given["tokenizer"], given["model"], settings.trust_remote_code)
+        ChatFormat(ChatRenderer(tokenizer)).with_tools(environment.schemas).check()
+    if environment and environment.factory and settings.reward_on_main and ranks > 1:
+        warn("With reward_on_main, rewards get None for the environments of other ranks.")
+    return environment
 
 
 def _mention_idle_settings(settings: RunSettings) -> None:

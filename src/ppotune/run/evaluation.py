@@ -37,8 +37,9 @@ def reward_metrics(batch: Batch, rewards: RewardOutput) -> Record:
         "reward": fmean(rewards.totals),
         "reward_std": pstdev(rewards.totals),
         **{f"reward/{name}": fmean(scores) for name, scores in rewards.parts.items()},
-        "reply_tokens": fmean(len(sample.response_ids) for sample in batch.samples),
+        "reply_tokens": fmean(sum(sample.trajectory.trained) for sample in batch.samples),
         "unfinished": fmean(not sample.finished for sample in batch.samples),
+        **batch.episode_metrics(),
     }
 
 
@@ -46,6 +47,7 @@ def text_records(batch: Batch, rewards: RewardOutput) -> list[Record]:
     stage = "train" if batch.is_training else "eval"
     return [
         {"stage": stage, "prompt": sample.prompt, "reply": sample.response, "reward": reward}
+        | ({} if sample.messages is None else {"messages": sample.messages})
         for sample, reward in zip(batch.samples, rewards.totals, strict=True)
     ]
 

@@ -145,7 +145,7 @@ class Run:
             ended = time.perf_counter()
             progress.iterations += 1
             plan.hooks.after_iteration(self)
-            tokens = sum(len(sample.response_ids) for sample in batch.samples)
+            tokens = sum(sum(sample.trajectory.trained) for sample in batch.samples)
             metrics = reward_metrics(batch, rewards) | {
                 "tokens_per_second": tokens / (ended - started),
                 "time/sample": sampled - started,
