@@ -1,55 +1,71 @@
-"""Episodes of two turns: the model's tokens train, and the user's in between do not.
+"""Teach a chat model to ask for a fact that only the second turn reveals.
 
     python examples/multi_turn.py
 
-The model writes, a scripted user answers, and the model writes again. One score at the end pays for
-each word of praise in either turn.
+The prompt names a person and not their pet. If the model's first turn names that person, the user
+says what the pet is. The episode succeeds if the second turn then names that pet and no other.
 """
 
 import argparse
-from statistics import fmean
+import re
+from itertools import product
 
-from transformers import AutoTokenizer
+import ppotune
 
-from ppotune import AutoModelForCausalLMWithValueHead, PPOConfig, PPOTrainer
+HELD_OUT = ["Anna", "Ben", "Carl", "Dan", "Emma"]
+PEOPLE = ["Frank", "Grace", "Henry", "Jack", "Kate", "Leo", "Mary", "Nora", "Paul", "Rose", "Sam"]
+PETS = ["cat", "dog", "fish", "bird", "horse", "rabbit"]
+PETS += ["mouse", "snake", "frog", "duck", "goat", "pig"]
 
-PRAISE = ("good", "great", "love", "fun", "best", "nice", "amazing", "awesome", "enjoy")
-TOPICS = ["film", "book", "game", "trip", "meal", "show", "song", "hotel"]
+
+class Pet:
+    def reset(self, person, pet):
+        self.person, self.pet, self.has_asked = person, pet, False
+
+    def step(self, response):
+        if self.has_asked:
+            named = set(re.findall(r"\w+", response.lower())) & set(PETS)
+            return None, float(named == {self.pet}), True
+        self.has_asked = self.person in response
+        return f"A {self.pet}. Repeat that.", 0.0, not self.has_asked
+
+
+def rows(people):
+    system = {"role": "system", "content": "Be brief."}
+    return [
+        {
+            "prompt": [system, {"role": "user", "content": f"Ask me about {person}'s pet."}],
+            "person": person,
+            "pet": pet,
+        }
+        for person, pet in product(people, PETS)
+    ]
+
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--model", default="distilbert/distilgpt2")
-parser.add_argument("--steps", type=int, default=12)
+parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+parser.add_argument("--iterations", type=int, default=12)
+parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--output-dir", default="multi-turn")
 arguments = parser.parse_args()
 
-tokenizer = AutoTokenizer.from_pretrained(arguments.model)
-model = AutoModelForCausalLMWithValueHead.from_pretrained(arguments.model)
-config = PPOConfig(batch_size=16, ppo_epochs=2, learning_rate=1e-4, init_kl_coef=0.05)
-trainer = PPOTrainer(config, model, tokenizer=tokenizer)
-queries = tokenizer([f"Q: How was the {topic}?\nA: It was" for topic in TOPICS] * 2).input_ids
-
-
-def speak(contexts):
-    options = {"do_sample": True, "max_new_tokens": 4, "eos_token_id": -1}
-    return [row.tolist() for row in trainer.generate(contexts, return_prompt=False, **options)]
-
-
-def praise(turn):
-    return sum(word in tokenizer.decode(turn).lower() for word in PRAISE)
-
-
-def user_answers(turn):
-    question = "Why?" if praise(turn) else "And the rest?"
-    return tokenizer(f"\nQ: {question}\nA: It was", add_special_tokens=False).input_ids
-
-
-for step in range(1, arguments.steps + 1):
-    firsts = speak(queries)
-    middles = [user_answers(first) for first in firsts]
-    seconds = speak([q + a + b for q, a, b in zip(queries, firsts, middles, strict=True)])
-
-    episodes = list(zip(firsts, middles, seconds, strict=True))
-    responses = [first + middle + second for first, middle, second in episodes]
-    masks = [[1] * len(a) + [0] * len(b) + [1] * len(c) for a, b, c in episodes]
-    scores = [praise(first) + praise(second) for first, _, second in episodes]
-    stats = trainer.step(queries, responses, scores, masks)
-    print(f"step {step}: reward {fmean(scores):.2f}, KL {stats['objective/kl']:.2f}")
+result = ppotune.train(
+    arguments.model,
+    rows(PEOPLE),
+    env=Pet,
+    eval_prompts=rows(HELD_OUT),
+    output_dir=arguments.output_dir,
+    max_new_tokens=4,
+    max_turns=2,
+    num_layers_unfrozen=4,
+    advantage_estimator="grpo",
+    samples_per_prompt=8,
+    batch_size=24,
+    mini_batch_size=24,
+    ppo_epochs=1,
+    iterations=arguments.iterations,
+    eval_every=arguments.iterations,
+    seed=arguments.seed,
+)
+before, after = (evaluation["reward"] for evaluation in result.evaluations)
+print(f"Success on held-out people: {before:.2f} before, {after:.2f} after")

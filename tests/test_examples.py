@@ -63,8 +63,9 @@ def test_answer_format(example, model_folder):
 
 
 def test_multi_turn(example, model_folder, capsys):
-    example("multi_turn.py", "--model", model_folder, "--steps", 2)
-    assert capsys.readouterr().out.splitlines()[-1].startswith("step 2: reward")
+    example("multi_turn.py", "--model", model_folder, "--iterations", 1)
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Success on held-out people")
+    assert "reward/Pet" in runs.log("multi-turn", "evaluations")[-1]
 
 
 def test_instructions(example, classifier_folder):
