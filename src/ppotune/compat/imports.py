@@ -44,6 +44,7 @@ _CORE = _LENGTH_SAMPLER | _from(
 _CORE |= _from("ppotune.compat.removed", "top_k_top_p_filtering")
 _PACKAGES = "peft wandb bitsandbytes rich diffusers unsloth sklearn pil liger_kernel"
 _AVAILABLE = _from(__name__, " ".join(f"is_{n}_available" for n in f"{_PACKAGES} xpu npu".split()))
+_ENVIRONMENT = _from("ppotune.compat.text_environment", "TextEnvironment TextHistory")
 _TRLX_CONFIGS = _from(
     "ppotune.compat.trlx",
     "TRLConfig TrainConfig ModelConfig TokenizerConfig OptimizerConfig SchedulerConfig",
@@ -52,8 +53,10 @@ _TRLX_METHOD = _from("ppotune.compat.trlx", "PPOConfig")
 _TRLX_TRAIN = _from("ppotune.compat.trlx", "train")
 
 _MODULES: dict[str, dict[str, str]] = {
-    "trl": _MODELS | _TRAINER | _AVAILABLE,
+    "trl": _MODELS | _TRAINER | _AVAILABLE | _ENVIRONMENT,
     "trl.core": _CORE,
+    "trl.environment": _ENVIRONMENT,
+    "trl.environment.base_environment": _ENVIRONMENT,
     "trl.import_utils": _AVAILABLE,
     "trl.models": _MODELS,
     "trl.models.modeling_base": _MODELS,
