@@ -15,6 +15,7 @@ import warnings
 from datetime import timedelta
 from pathlib import Path
 
+import agents
 import pytest
 import runs
 import tiny
@@ -307,6 +308,23 @@ def whole_run(folder):
         runs.assert_same_run(folder / "whole", folder / other)
     texts = [text for text in runs.log(folder / "whole", "samples") if text["stage"] == "train"]
     assert len({text["prompt"] for text in texts[:8]}) == 8
+
+
+def episodes(folder):
+    class Uneven:
+        """The second rank's episodes are longer, and no rank can be sent another's instance."""
+
+        def reset(self):
+            self.turns = 0
+
+        def step(self, response):
+            self.turns += 1
+            return "w10", len(response), self.turns > 2 * RANK
+
+    # With one prompt to evaluate on, the first rank has no share.
+    options = {"eval_prompts": ["w9"], "batch_size": 2, "max_new_tokens": 2}
+    result = agents.train(folder / "run", env=Uneven, **options)
+    assert [each["episode/turns"] for each in result.metrics + result.evaluations] == [2, 3, 3]
 
 
 def adapter_with_biases(folder):
