@@ -52,7 +52,7 @@ class Dialogues:
                 dialogue.pay("get_reward", reward)
         return [dialogue.sample() for dialogue in dialogues]
 
-    def _required(self, method: str, functions: list[Callable[[], Any]]) -> list[Any]:
+    def _required(self, method: str, functions: Sequence[Callable[[], Any]]) -> list[Any]:
         results = call_all(list(map(Call, functions)), self.timeout)
         return [self.unless_failed(method, result) for result in results]
 

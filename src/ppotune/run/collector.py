@@ -101,7 +101,9 @@ class Collector:
 
     def _dialogues(self, params: SamplingParams) -> Dialogues | None:
         plan, settings = self._plan, self._plan.settings
-        return plan.environment and Dialogues(
+        if plan.environment is None:
+            return None
+        return Dialogues(
             environment=plan.environment,
             encoder=self._encoder,
             chat=ChatFormat(self._encoder.render, params.stop_ids),
