@@ -10,8 +10,8 @@ from typing import Any
 from ppotune.data.chats import Messages, texts_of, with_texts
 from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import Prompt
-from ppotune.envs.calls import Call, call_all, shortened
 from ppotune.envs.chat_format import ChatFormat
+from ppotune.envs.concurrency import Call, call_all, shortened
 from ppotune.envs.environments import Environment, asked_for
 from ppotune.envs.episodes import Episode
 from ppotune.envs.samples import Sample, decoded_sample

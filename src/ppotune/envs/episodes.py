@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from ppotune.envs.calls import Call, call_all
+from ppotune.envs.concurrency import Call, call_all
 from ppotune.types import Tokens, Trajectory
 
 
