@@ -128,14 +128,14 @@ class Collector:
 
     def dry_run(self) -> None:
         """Raise now if the first prompt or the sampling options cannot work."""
-        first = self._plan.prompts[0]
-        for is_training in (True, False):
-            with self._sampling():
-                options = self._options(is_training) | {"max_new_tokens": 1}
-                params = self._checker.sampling_params(options)
-                dialogues = self._dialogues(params)
+        first, one_token = self._plan.prompts[0], {"max_new_tokens": 1}
+        with self._sampling():
+            options = (self._options(is_training) | one_token for is_training in (True, False))
+            both = list(map(self._checker.sampling_params, options))
+            dialogues = self._dialogues(both[0])
+            ids = (dialogues.open([first])[0] if dialogues else self._encoder(first)).ids
+            for params in both:
                 # No tool or step runs, since it may be slow or have effects.
-                ids = (dialogues.open([first])[0] if dialogues else self._encoder(first)).ids
                 self._play([Episode(ids, 1, None)], params)
 
     def _options(self, is_training: bool) -> dict[str, Any]:
