@@ -62,8 +62,9 @@ def test_answer_format(example, model_folder):
     assert "metrics/in format" in runs.log("answer-format", "evaluations")[-1]
 
 
-def test_multi_turn(example, model_folder, capsys):
-    example("multi_turn.py", "--model", model_folder, "--iterations", 1)
+def test_multi_turn(example, capsys):
+    model = tiny.saved(tiny.language_model("llama", layers=6), Path("model"))
+    example("multi_turn.py", "--model", model, "--iterations", 1)
     assert capsys.readouterr().out.splitlines()[-1].startswith("Success on held-out people")
     assert "reward/Pet" in runs.log("multi-turn", "evaluations")[-1]
 
