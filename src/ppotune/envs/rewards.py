@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ppotune.envs.calls import call_all
+from ppotune.envs.calls import call_with_retries
+from ppotune.envs.environments import Environment
 from ppotune.envs.functions import CallLog, UserFunction
 from ppotune.envs.reward_model import RewardModel
 from ppotune.envs.samples import Batch, Sample
@@ -109,12 +110,13 @@ class Reward:
         settings: RewardSettings,
         columns: Collection[str],
         caller: type[UserFunction] = UserFunction,
+        environment: Environment | None = None,
     ) -> "Reward":
         """From the `reward` argument of `train`, and the rewards that the settings name."""
         entries = _entries(given) + [(None, source, 1.0) for source in settings.reward]
         if settings.reward_model is not None:
             entries.insert(0, (None, settings.reward_model, 1.0))
-        if not entries:
+        if not entries and not (environment and environment.pays):
             raise InputError(
                 "A reward is missing. Give --reward FILE.py:FUNCTION or --reward-model."
             )
@@ -132,6 +134,8 @@ class Reward:
             if any(part.name == name for part in parts):
                 name = f"{name}_{len(parts) + 1}"
             parts.append(_Part(name, judge, weight * factor, source))
+        if environment and environment.pays:
+            parts.append(_Part(environment.name, _environment_scores, 1.0, environment.factory))
         if settings.keep_special_tokens and not any(isinstance(p.judge, caller) for p in parts):
             warn("keep_special_tokens has no effect on a reward model, which reads plain text.")
         limits = settings.reward_retries, settings.reward_timeout
@@ -203,6 +207,10 @@ class Reward:
         return scores
 
 
+def _environment_scores(batch: Batch) -> list[Sequence[float]]:
+    return [sample.environment_scores for sample in batch.samples]
+
+
 def guarded(name: str, judge: Callable[[Batch], Any], batch: Batch) -> Any:
     """Call a user's function once, and explain its failure."""
     return _results({name: partial(judge, batch)}, batch, 0, None)[0]
@@ -211,7 +219,7 @@ def guarded(name: str, judge: Callable[[Batch], Any], batch: Batch) -> Any:
 def _results(
     calls: Mapping[str, Callable[[], Any]], batch: Batch, retries: int, timeout: float | None
 ) -> list[Any]:
-    outcomes = call_all(calls, retries, timeout)
+    outcomes = call_with_retries(calls, retries, timeout)
     for name, outcome in outcomes.items():
         if isinstance(outcome, Exception):
             attempts = f" That was the last of {retries + 1} attempts (see reward_retries)."

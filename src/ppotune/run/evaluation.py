@@ -48,8 +48,9 @@ def reward_metrics(batch: Batch, rewards: RewardOutput) -> Record:
         **{f"reward/{name}": _known_mean(scores) for name, scores in rewards.parts.items()},
         **{f"metrics/{name}": _known_mean(values) for name, values in rewards.metrics.items()},
         "unscored": len(batch.samples) - len(totals),
-        "reply_tokens": fmean(len(sample.response_ids) for sample in batch.samples),
+        "reply_tokens": fmean(sum(sample.trajectory.trained) for sample in batch.samples),
         "unfinished": fmean(not sample.finished for sample in batch.samples),
+        **batch.episode_metrics(),
     }
 
 
@@ -64,6 +65,7 @@ def text_records(batch: Batch, rewards: RewardOutput) -> list[Record]:
             "finish_reason": "stop" if sample.finished else "length",
             "columns": _as_json(sample.source.columns),
         }
+        | ({} if sample.messages is None else {"messages": sample.messages})
         | ({"extra": _as_json(rewards.extras[row])} if row in rewards.extras else {})
         for row, (sample, total) in enumerate(zip(batch.samples, rewards.totals, strict=True))
     ]
