@@ -44,6 +44,11 @@ class Trajectory:
     def without_states(self) -> "Trajectory":
         return replace(self, values=None, trunk=None)
 
+    def as_of(self, version: int) -> "Trajectory":
+        """To the weights of this version, what earlier ones drew is another policy's."""
+        is_own = self.policy_version == version
+        return self if is_own else replace(self.without_states(), policy_version=None)
+
 
 @dataclass(frozen=True)
 class Rollout:

@@ -77,7 +77,7 @@ class OverriddenStages(Stages):
     _compared: tuple[Tensor, ...] = ()
     """What compute_rewards gets as the policy's and the reference's log-probs."""
 
-    def needs_old_policy(self, rows: int, *, is_off_policy: bool, kl_coef: float) -> bool:
+    def needs_old_policy(self, rows: int, kl_coef: float, *, is_off_policy: bool) -> bool:
         return True
 
     @torch.no_grad()
@@ -149,11 +149,12 @@ class OverriddenStages(Stages):
         cells = ids.new_tensor(batch.rows)[ids], columns
         now = logprobs[mask], entropy_from_logits(logits.detach()[mask]), values[mask]
         inputs = mini_batch.loss_inputs(cells, ids, *now)
-        losses = compute_losses(inputs, self.config, mini_batch.kl_coef)
+        kl_coef = mini_batch.step.kl_coef
+        losses = compute_losses(inputs, self.config, kl_coef)
         # The method takes a mean over its own rows; this makes it one over the update's.
         share = inputs.weights.sum()
         # It never sees the reference, so a penalty in the loss is added here.
-        loss = share * (policy + value) + mini_batch.kl_coef * (inputs.weights * losses.kl).sum()
+        loss = share * (policy + value) + kl_coef * (inputs.weights * losses.kl).sum()
 
         sums = loss_sums(inputs, losses, self.config, mini_batch.tokens)
         sums |= sampler_gap_sums(inputs.logprobs, rollout.sampler_logprobs[cells])

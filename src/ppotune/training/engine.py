@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from ppotune.algorithm.advantages import importance_weights
 from ppotune.algorithm.kl import AdaptiveKLController, FixedKLController
 from ppotune.algorithm.scores import RunningMoments, scaled_scores
 from ppotune.config import FastPath, PPOConfig
@@ -23,13 +22,13 @@ from ppotune.models.card import TrainingNotes
 from ppotune.models.value_head import ValueHead
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.training import assembly, metrics, state
-from ppotune.training.batch import checked_rollout, joined, require_finite
+from ppotune.training.batch import BatchMeta, checked_rollout, joined, require_finite
 from ppotune.training.checkpoint import Checkpoint
 from ppotune.training.guard import Guard
 from ppotune.training.optimizer import add_value_layers, check_optimizer, default_optimizer
 from ppotune.training.publishing import BestPublisher
 from ppotune.training.samplers import Samplers
-from ppotune.training.stages import Stages
+from ppotune.training.stages import Stages, Step
 from ppotune.training.tracking import Tracking, public_settings, tracker_names
 from ppotune.training.update import Updater
 from ppotune.types import Metrics, Rollout, Trajectory
@@ -56,18 +55,12 @@ class Engine:
         runtime = Runtime(config, tracker_names(config))
         self.accelerator, self.comm, self.device = runtime.accelerator, runtime.comm, runtime.device
         set_seed(self.comm.own_seed(config.seed))
-        self.config, self.model, self.tokenizer, self.scheduler = (
-            config,
-            model,
-            tokenizer,
-            scheduler,
-        )
+        self.config, self.model, self.tokenizer = config, model, tokenizer
+        self.scheduler = scheduler
         config.world_size = self.comm.world_size
         config.gradient_checkpointing |= model.wants_gradient_checkpointing
-        config.is_peft_model, config.is_encoder_decoder = (
-            model.is_peft_model,
-            model.is_encoder_decoder,
-        )
+        config.is_peft_model = model.is_peft_model
+        config.is_encoder_decoder = model.is_encoder_decoder
 
         learner = assembly.assembled(
             config, runtime, model, ref_model, value_model, num_shared_layers
@@ -103,9 +96,7 @@ class Engine:
         paths = set(self.models.policy.paths | self._samplers.policy.runner.paths)
         if self.backend.bare_optimizer.defaults.get("fused"):
             paths.add(FastPath.FUSED_OPTIMIZER)
-        if not self._stages.needs_old_policy(
-            1, is_off_policy=False, kl_coef=self.kl_controller.value
-        ):
+        if not self._stages.needs_old_policy(1, self.kl_controller.value, is_off_policy=False):
             paths.add(FastPath.SINGLE_PASS)
         return [path for path in FastPath if path in paths]
 
@@ -134,50 +125,34 @@ class Engine:
             groups: Trajectories that have this in common are compared, across ranks too.
             after_update: Called after each optimizer update. False ends the step there.
         """
-        config, stages, timed = self.config, stages or self._stages, metrics.Stopwatch()
-        kl_coef, rate = self.kl_controller.value, self.backend.bare_optimizer.param_groups[0]["lr"]
-        with self.comm.sharing_failures(may_block_others=False):
+        config, comm, timed = self.config, self.comm, metrics.Stopwatch()
+        stages, rate = stages or self._stages, self.backend.bare_optimizer.param_groups[0]["lr"]
+        with comm.sharing_failures(may_block_others=False):
             assembly.require_unchanged(config, self.models, self.backend.learner)
-            own, meta = checked_rollout(
-                config, self._dated(trajectories), scores, groups, self.comm, self.device
-            )
+            dated = [each.as_of(self.version) for each in trajectories]
+            own, meta = checked_rollout(config, dated, scores, groups, comm, self.device)
         self.tracking.note_scores([float(sum(each)) for each in scores], meta.scores)
         self._samplers.before_training(meta.longest_response)
-        has_old = stages.needs_old_policy(
-            meta.rows, is_off_policy=meta.is_off_policy, kl_coef=kl_coef
-        )
 
-        with self.comm.sharing_failures():
+        with comm.sharing_failures():
             with timed("forward_pass"):
-                was_at_reference = self._is_at_reference()
-                rollout = joined(self._with_log_probs(own, stages, has_old), self.comm, self.device)
-            if has_old:
-                rollout = self._with_checked_kl(rollout, was_at_reference)
-            self._mean_score = rollout.scores.sum(1).mean().item()
-            self._publisher.consider(self.steps, self._mean_score)
+                step = self._next_step(stages, meta)
+                rollout = joined(self._with_log_probs(own, stages, step), comm, self.device)
+                if step.has_old_logprobs:
+                    rollout = self._with_checked_kl(rollout, step)
             with timed("compute_rewards"):
-                rollout, rewards = stages.compute_rewards(
-                    self._with_scaled_scores(rollout), kl_coef
-                )
+                rollout, rewards = stages.compute_rewards(self._scored(rollout), step.kl_coef)
             with timed("compute_advantages"):
-                rollout = self._with_importance(stages.compute_advantages(rollout, rewards))
+                rollout = stages.with_importance(stages.compute_advantages(rollout, rewards))
             with timed("optimize_step"):
-                is_warming_up = self.steps < config.critic_warmup_steps
                 updater = Updater(
-                    *(config, stages, self.backend, self._shuffler, kl_coef),
-                    *(has_old, self._is_at_reference, is_warming_up),
+                    config, stages, self.backend, self._shuffler, step, self._is_at_reference
                 )
                 updates = updater.run(rollout, partial(self._after_update, after_update))
             with timed("calc_stats"):
-                record = updater.token_record(self.device)
-                if not has_old:
-                    logprobs = rollout.logprobs.index_put(record[:2], record.logprobs)
-                    rollout = stages.with_penalties(replace(rollout, logprobs=logprobs))
-                    rollout = self._with_checked_kl(rollout, was_at_reference)
-                found = metrics.rollout_metrics(rollout, record, kl_coef)
+                found = self._rollout_metrics(rollout, updater) | metrics.update_metrics(updates)
         self._finish_step(found["objective/kl"], meta.rows)
-        found |= metrics.update_metrics(updates) | {"ppo/learning_rate": float(rate)}
-        return found | timed.metrics()
+        return found | {"ppo/learning_rate": float(rate)} | timed.metrics()
 
     def advance_schedule(self) -> None:
         if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -204,17 +179,16 @@ class Engine:
         # transformers runs an encoder by itself, outside its model's forward.
         return self.backend.reading([], whole=[nn.ModuleList(models)])
 
-    def _dated(self, trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-        """What earlier weights drew counts as another policy's."""
-        return [
-            each
-            if each.policy_version == self.version
-            else replace(each.without_states(), policy_version=None)
-            for each in trajectories
-        ]
+    def _next_step(self, stages: Stages, meta: BatchMeta) -> Step:
+        kl_coef, is_warming_up = (
+            self.kl_controller.value,
+            self.steps < self.config.critic_warmup_steps,
+        )
+        has_old = stages.needs_old_policy(meta.rows, kl_coef, is_off_policy=meta.is_off_policy)
+        return Step(kl_coef, has_old, is_warming_up, self._is_at_reference())
 
     def _with_log_probs(
-        self, rollout: Rollout | None, stages: Stages, with_old_policy: bool
+        self, rollout: Rollout | None, stages: Stages, step: Step
     ) -> Rollout | None:
         models, backend = self.models, self.backend
         heads = [part for part in backend.learner.modules() if isinstance(part, ValueHead)]
@@ -228,7 +202,7 @@ class Engine:
             if not (are_runners_right and is_sampler_right):
                 rollout = rollout.without_states()
                 self._samplers.fall_back()
-            work = partial(stages.compute_log_probs, rollout, with_old_policy=with_old_policy)
+            work = partial(stages.compute_log_probs, rollout, with_old_policy=step.has_old_logprobs)
             with models.active():
                 rollout = work() if backend.shards_weights else models.within_memory(work)
             require_finite(rollout)
@@ -240,17 +214,20 @@ class Engine:
             self._has_left_reference = not all(self.comm.exchange("comparing weights", is_same))
         return not self._has_left_reference
 
-    def _with_checked_kl(self, rollout: Rollout, is_at_reference: bool) -> Rollout:
+    def _with_checked_kl(self, rollout: Rollout, step: Step) -> Rollout:
         require_finite(rollout)
-        if is_at_reference:
+        if step.starts_at_reference:
             # What differs is rounding, which Adam would blow up into a step of full size.
             zeros = torch.zeros_like(rollout.penalties)
             rollout = replace(rollout, ref_logprobs=rollout.logprobs, penalties=zeros)
         metrics.warn_of_biased_sampling(rollout, self.notices)
         return rollout
 
-    def _with_scaled_scores(self, rollout: Rollout) -> Rollout:
+    def _scored(self, rollout: Rollout) -> Rollout:
+        """Notes the scores as they were given, then scales and clips them."""
         config, scores = self.config, rollout.scores
+        self._mean_score = scores.sum(1).mean().item()
+        self._publisher.consider(self.steps, self._mean_score)
         if config.use_score_scaling:
             self.moments = self.moments.merged(scores.sum(1))
             scores = scaled_scores(scores, rollout.mask, self.moments, centre=config.use_score_norm)
@@ -258,10 +235,13 @@ class Engine:
             scores = scores.clamp(-config.score_clip, config.score_clip)
         return replace(rollout, scores=scores)
 
-    def _with_importance(self, rollout: Rollout) -> Rollout:
-        theirs = torch.where(rollout.off_policy(), rollout.sampler_logprobs, torch.nan)
-        weights = importance_weights(rollout.logprobs, theirs, self.config.max_importance_weight)
-        return replace(rollout, importance=weights)
+    def _rollout_metrics(self, rollout: Rollout, updater: Updater) -> Metrics:
+        step, record = updater.step, updater.token_record(self.device)
+        if not step.has_old_logprobs:
+            # The step's only update has stood in for the old policy's pass.
+            rollout = replace(rollout, logprobs=rollout.logprobs.index_put(record[:2], record[2]))
+            rollout = self._with_checked_kl(updater.stages.with_penalties(rollout), step)
+        return metrics.rollout_metrics(rollout, record, step.kl_coef)
 
     def _after_update(self, callback: Callable[[], bool]) -> bool:
         self.note_new_weights()
@@ -296,10 +276,8 @@ class Engine:
         for name, part in self._stateful_parts().items():
             if name in saved:
                 part.load_state_dict(saved[name])
-        self.kl_controller.value, self.moments = (
-            saved["kl_coef"],
-            RunningMoments(**saved["moments"]),
-        )
+        self.kl_controller.value = saved["kl_coef"]
+        self.moments = RunningMoments(**saved["moments"])
         self._shuffler.set_state(saved["shuffler"])
         self.steps, self.tracking.entries = saved["steps"], saved["log_entries"]
         self._publisher.best_score = saved["best_score"]

@@ -15,6 +15,7 @@ from torch import Tensor
 from ppotune.algorithm.advantages import (
     gae,
     grpo,
+    importance_weights,
     normalised_advantages,
     reinforce_plus_plus,
     rloo,
@@ -35,6 +36,18 @@ Cells = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
+class Step:
+    """What is settled before a step's first forward pass."""
+
+    kl_coef: float
+    has_old_logprobs: bool
+    """If not, the step has one update, during which the policy is still the old policy."""
+    is_warming_up: bool
+    """If so, only the critic trains."""
+    starts_at_reference: bool
+
+
+@dataclass(frozen=True)
 class MiniBatch:
     """The rows of one optimizer update, on all ranks."""
 
@@ -43,21 +56,19 @@ class MiniBatch:
     weights: Tensor
     """Each token's share of the loss. It is set beforehand, so the split does not matter."""
     tokens: int
-    kl_coef: float
-    has_old_logprobs: bool
-    """If not, this is the step's only update, and the policy is still the old policy."""
+    step: Step
     is_at_reference: bool
     """Whether the policy still equals the reference, so that they differ by rounding alone."""
 
     def loss_inputs(
         self, cells: Cells, sequence_ids: Tensor, logprobs: Tensor, entropy: Tensor, values: Tensor
     ) -> LossInputs:
-        rollout = self.rollout
+        rollout, has_old = self.rollout, self.step.has_old_logprobs
         return LossInputs(
             logprobs=logprobs,
             entropy=entropy,
             values=values,
-            old_logprobs=rollout.logprobs[cells] if self.has_old_logprobs else logprobs.detach(),
+            old_logprobs=rollout.logprobs[cells] if has_old else logprobs.detach(),
             ref_logprobs=logprobs.detach() if self.is_at_reference else rollout.ref_logprobs[cells],
             old_values=rollout.values[cells],
             advantages=rollout.advantages[cells],
@@ -86,7 +97,7 @@ class Stages:
     config: PPOConfig
     models: Models
 
-    def needs_old_policy(self, rows: int, *, is_off_policy: bool, kl_coef: float) -> bool:
+    def needs_old_policy(self, rows: int, kl_coef: float, *, is_off_policy: bool) -> bool:
         """A step's only update can stand in for the old policy, if nothing needs that sooner."""
         config = self.config
         is_one_update = config.ppo_epochs == 1 and rows <= config.global_backward_batch_size
@@ -123,6 +134,11 @@ class Stages:
         advantages, returns = (torch.where(mask, x[:, None], 0) for x in (each, totals))
         return replace(rollout, advantages=advantages, returns=returns)
 
+    def with_importance(self, rollout: Rollout) -> Rollout:
+        theirs = torch.where(rollout.off_policy(), rollout.sampler_logprobs, torch.nan)
+        weights = importance_weights(rollout.logprobs, theirs, self.config.max_importance_weight)
+        return replace(rollout, importance=weights)
+
     def micro_batches(self, rollout: Rollout, rows: Sequence[int]) -> list[MicroBatch]:
         own, models = {row: rollout.trajectories[row] for row in rows}, self.models
         return models.policy.split(own, models.token_budget, models.critic)
@@ -140,7 +156,7 @@ class Stages:
         inputs = mini_batch.loss_inputs(
             (rows, columns), ids, *(x.to(device)[trained] for x in outputs)
         )
-        losses = compute_losses(inputs, config, mini_batch.kl_coef)
+        losses = compute_losses(inputs, config, mini_batch.step.kl_coef)
 
         sums = loss_sums(inputs, losses, config, mini_batch.tokens)
         sums |= sampler_gap_sums(

@@ -15,7 +15,7 @@ from ppotune.errors import warn
 from ppotune.forward.cpu import in_place_gradients
 from ppotune.forward.patches import checkpointed_blocks
 from ppotune.training.metrics import MEAN_RATIO, TokenRecord, Update, variances
-from ppotune.training.stages import LossOutput, MiniBatch, Stages
+from ppotune.training.stages import LossOutput, MiniBatch, Stages, Step
 from ppotune.types import Rollout
 
 
@@ -27,11 +27,8 @@ class Updater:
     stages: Stages
     backend: Backend
     shuffler: torch.Generator
-    kl_coef: float
-    has_old_logprobs: bool
+    step: Step
     is_at_reference: Callable[[], bool]
-    is_warming_up: bool
-    """If so, only the critic trains."""
     _outputs: list[LossOutput] = field(default_factory=list)
 
     def run(self, rollout: Rollout, after_update: Callable[[], bool]) -> list[Update]:
@@ -94,7 +91,7 @@ class Updater:
         for rows in self._shuffled(rollout.ranks).split(self.config.global_backward_batch_size):
             weights, on_device = torch.zeros_like(rollout.scores), rows.to(rollout.mask.device)
             weights[on_device] = token_weights(rollout.mask[on_device], by_sequence=by_sequence)
-            facts = self.kl_coef, self.has_old_logprobs, self.is_at_reference()
+            facts = self.step, self.is_at_reference()
             yield MiniBatch(rollout, rows.tolist(), weights, int(counts[rows].sum()), *facts)
 
     def _shuffled(self, ranks: tuple[int, ...]) -> Tensor:
@@ -128,7 +125,7 @@ class Updater:
         policy = self.stages.models.policy
         with ExitStack() as contexts:
             contexts.callback(self.backend.zero_grad)
-            if self.is_warming_up:
+            if self.step.is_warming_up:
                 contexts.enter_context(_frozen(policy.model))
             if FastPath.IN_PLACE_GRADIENTS in policy.paths:
                 yield contexts.enter_context(in_place_gradients(policy.model))
