@@ -1,5 +1,6 @@
 """Training on one process. The other back ends change parts of this."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -28,7 +29,9 @@ class Learner(nn.Module):
     Its attributes' names are keys in checkpoints.
     """
 
-    def __init__(self, policy: nn.Module, reference: nn.Module, critic: nn.Module | None) -> None:
+    def __init__(
+        self, policy: nn.Module, reference: nn.Module | None, critic: nn.Module | None
+    ) -> None:
         super().__init__()
         self.policy, self.critic, self.reference = policy, critic, reference
         # accelerate sizes DeepSpeed's "auto" buckets by it.
@@ -44,6 +47,8 @@ class Backend:
     shards_weights: ClassVar[bool] = False
     can_repeat_passes: ClassVar[bool] = True
     """Whether a pass that ran out of memory can be made again, unknown to other processes."""
+    grad_norm: float | None = None
+    """Of the gradient in the latest `step`, before clipping."""
 
     def __init__(
         self,
@@ -91,7 +96,7 @@ class Backend:
         return outputs
 
     def _passes_to_make(self, own: int) -> int:
-        return own
+        return max(own, 1)
 
     def _backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
         loss = self.module(work)
@@ -113,7 +118,8 @@ class Backend:
             self.accelerator.scaler.unscale_(self.bare_optimizer)
         parameters = [p for group in self.optimizer.param_groups for p in group["params"]]
         norm = nn.utils.get_total_norm([p.grad for p in parameters if p.grad is not None])
-        is_finite = bool(norm.isfinite())
+        self.grad_norm = norm.item()
+        is_finite = math.isfinite(self.grad_norm)
         if is_finite and self.config.max_grad_norm is not None:
             nn.utils.clip_grads_with_norm_(parameters, self.config.max_grad_norm, norm)
         if is_finite:

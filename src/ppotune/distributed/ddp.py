@@ -17,7 +17,8 @@ class DataParallel(Backend):
     can_repeat_passes = False
 
     def _prepare(self) -> tuple[Any, Any]:
-        self.learner.reference.requires_grad_(False)
+        if self.learner.reference is not None:
+            self.learner.reference.requires_grad_(False)
         handler = self.accelerator.ddp_handler or DistributedDataParallelKwargs()
         # A value head may lie idle, as does the policy while the critic warms up.
         handler.find_unused_parameters = True
@@ -26,9 +27,6 @@ class DataParallel(Backend):
         self.accelerator.ddp_handler = handler
         module = self.accelerator.prepare_model(self.learner, device_placement=False)
         return module, self.accelerator.prepare(self.bare_optimizer)
-
-    def _passes_to_make(self, own: int) -> int:
-        return max(own, 1)
 
     def _backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
         with nullcontext() if is_last else self.module.no_sync():

@@ -47,7 +47,8 @@ class Zero(Backend):
     can_repeat_passes = False
 
     def _prepare(self) -> tuple[Any, Any]:
-        self.learner.reference.requires_grad_(False)
+        if self.learner.reference is not None:
+            self.learner.reference.requires_grad_(False)
         settings = self.accelerator.state.deepspeed_plugin.deepspeed_config
         # They belong to the launch, and a later trainer must find them as they were.
         launched = copy.deepcopy(settings)
@@ -89,7 +90,7 @@ class Zero(Backend):
         return f"ZeRO stage {int(self.module.zero_optimization_stage())}"
 
     def _passes_to_make(self, own: int) -> int:
-        return max(self.comm.exchange("an update", own))
+        return max(1, *self.comm.exchange("an update", own))
 
     def _backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
         # Not through accelerate, whose backward also steps the optimizer.
@@ -101,6 +102,8 @@ class Zero(Backend):
 
     def step(self) -> bool:
         self.module.step()
+        norm = self.module.get_global_grad_norm()
+        self.grad_norm = None if norm is None else float(norm)
         return not self.module.optimizer.overflow
 
     def skip(self) -> None:
