@@ -74,6 +74,12 @@ def rloo(totals: Tensor, groups: Tensor) -> Tensor:
     return excess * sizes / (sizes - 1).clamp(min=1)
 
 
+def equal_groups(totals: Tensor, groups: Tensor) -> Tensor:
+    """For each group, whether all its totals are the same, so that it teaches nothing."""
+    excess, _ = _above_group_mean(totals, groups)
+    return groups.bincount(excess.abs()) == 0
+
+
 def _above_group_mean(totals: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
     # Measured from the group's best, equal totals give exact zeros and no rounding error.
     best = totals.scatter_reduce(0, groups, totals, "amax", include_self=False)

@@ -241,7 +241,7 @@ class Engine:
             # The step's only update has stood in for the old policy's pass.
             rollout = replace(rollout, logprobs=rollout.logprobs.index_put(record[:2], record[2]))
             rollout = self._with_checked_kl(updater.stages.with_penalties(rollout), step)
-        return metrics.rollout_metrics(rollout, record, step.kl_coef)
+        return metrics.rollout_metrics(self.config, rollout, record, step.kl_coef)
 
     def _after_update(self, callback: Callable[[], bool]) -> bool:
         self.note_new_weights()

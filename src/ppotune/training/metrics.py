@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ppotune.algorithm.advantages import equal_groups
 from ppotune.algorithm.losses import Losses, LossInputs
 from ppotune.algorithm.masked import masked_mean, masked_sum, masked_var, variance
 from ppotune.config import PPOConfig
@@ -25,6 +26,7 @@ class Update(NamedTuple):
     metrics: dict[str, float]
     tokens: int
     is_applied: bool
+    grad_norm: float | None
 
 
 class TokenRecord(NamedTuple):
@@ -104,7 +106,9 @@ def row_kl(rollout: Rollout) -> Tensor:
     return masked_sum(rollout.penalties, rollout.mask, 1)
 
 
-def rollout_metrics(rollout: Rollout, record: TokenRecord, kl_coef: float) -> Metrics:
+def rollout_metrics(
+    config: PPOConfig, rollout: Rollout, record: TokenRecord, kl_coef: float
+) -> Metrics:
     # One copy, so that each metric does not wait for the device.
     rollout, (rows, columns, logprobs) = rollout.to("cpu"), (part.cpu() for part in record)
     mask, scores, trained = rollout.mask, rollout.scores.sum(1), rollout.mask[rows, columns]
@@ -120,6 +124,10 @@ def rollout_metrics(rollout: Rollout, record: TokenRecord, kl_coef: float) -> Me
         "ppo/policy/advantages": (rollout.importance * rollout.advantages)[rows, columns][trained],
         "ppo/policy/ratio": (logprobs - rollout.logprobs[rows, columns]).exp()[trained],
     }
+    if config.compares_in_groups:
+        tensors["objective/equal_groups"] = (
+            equal_groups(scores, rollout.group_numbers()).float().mean()
+        )
     if (off_policy := rollout.off_policy()).any():
         tensors["objective/importance_weight"] = masked_mean(rollout.importance, off_policy)
     lengths = torch.tensor([(len(t.prompt), len(t.response)) for t in rollout.trajectories]).float()
@@ -140,6 +148,8 @@ def update_metrics(updates: list[Update]) -> Metrics:
     # Only in the first update are the weights those that the sampler had.
     if first[_GAP_TOKENS]:
         means["objective/sampler_gap"] = first[_GAP] / first[_GAP_TOKENS]
+    if norms := [each.grad_norm for each in updates if each.grad_norm is not None]:
+        means["ppo/grad_norm"] = fmean(norms)
     return means | {"ppo/updates": float(sum(update.is_applied for update in updates))}
 
 

@@ -40,7 +40,9 @@ class Updater:
                 for mini_batch in self._mini_batches(rollout):
                     outputs = self._within_memory(self._accumulate, mini_batch, prepare_gradients)
                     metrics = self._summed(mini_batch, outputs)
-                    updates.append(Update(metrics, mini_batch.tokens, self._apply(metrics)))
+                    is_applied = self._apply(metrics)
+                    norm = self.backend.grad_norm if is_applied else None
+                    updates.append(Update(metrics, mini_batch.tokens, is_applied, norm))
                     if not after_update():
                         return updates
                 if self.config.early_stopping and self._has_strayed(updates[first:]):
