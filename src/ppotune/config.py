@@ -27,8 +27,9 @@ from ppotune.rules import (
 KLPenalty = Literal["kl", "abs", "mse", "k3", "full"]
 AdvantageEstimator = Literal["gae", "grpo", "rloo", "reinforce++"]
 PolicyLoss = Literal["ppo", "gspo", "cispo"]
-LossAveraging = Literal["token", "sequence"]
+LossAveraging = Literal["token", "sequence", "constant"]
 _LARGEST_DEFAULT_MINI_BATCH = 128
+_DEFAULT_LOSS_LENGTH = 256
 
 
 class FastPath(StrEnum):
@@ -114,7 +115,10 @@ class PPOConfig:
     entropy_coef: Weight = 0.0
     """The weight of a bonus for the policy's entropy."""
     loss_averaging: LossAveraging = "token"
-    """What counts equally in the loss: each token, or each response."""
+    """What counts equally in the loss: each token, or each response. constant divides each
+    response's sum by loss_length, as Dr. GRPO does."""
+    loss_length: Count | None = None
+    """The divisor of loss_averaging constant. Unset: max_new_tokens, or 256 in your own loop."""
     max_importance_weight: Limit = 2.0
     """The most that a token may weigh when step is given sampling_logprobs."""
     max_grad_norm: Limit | None = None
@@ -270,6 +274,8 @@ class PPOConfig:
                 "target_kl has no effect without early_stopping=True. The KL that the adaptive "
                 "controller aims at is named target."
             )
+        if self.loss_length and self.loss_averaging != "constant":
+            sentences.append('loss_length has no effect without loss_averaging="constant".')
         return sentences
 
     def check_each_field(self) -> None:
@@ -298,6 +304,11 @@ class PPOConfig:
     def clip_range(self) -> tuple[float, float]:
         """How far below and above 1 a probability ratio may move."""
         return self.cliprange, self.cliprange_high or self.cliprange
+
+    @property
+    def constant_length(self) -> int:
+        """What `loss_averaging="constant"` divides by."""
+        return self.loss_length or _DEFAULT_LOSS_LENGTH
 
     @property
     def has_critic(self) -> bool:

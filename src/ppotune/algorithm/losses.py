@@ -117,8 +117,11 @@ def sequence_means(values: Tensor, sequence_ids: Tensor) -> Tensor:
     return sums[sequence_ids] / counts[sequence_ids]
 
 
-def token_weights(mask: Tensor, *, by_sequence: bool) -> Tensor:
-    """Each trained token's share of the mean loss of these rows."""
-    if by_sequence:
+def token_weights(mask: Tensor, config: PPOConfig) -> Tensor:
+    """Each trained token's share of the loss of these rows."""
+    if config.loss_averaging == "constant":
+        # No divisor depends on what was sampled, so none favours a length (Liu et al., 2025).
+        return mask / (len(mask) * config.constant_length)
+    if config.loss_averaging == "sequence":
         return mask / (mask.sum(1, keepdim=True).clamp(min=1) * len(mask))
     return mask / mask.sum()

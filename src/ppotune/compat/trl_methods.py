@@ -202,7 +202,7 @@ class TRLMethods:
         """The policy loss, the value loss times `vf_coef`, and statistics named without "ppo/"."""
         config, trained = self.config, mask.bool()
         entropy = entropy_from_logits((logits if config.entropy_coef else logits.detach())[trained])
-        weights = token_weights(trained, by_sequence=config.loss_averaging == "sequence")
+        weights = token_weights(trained, config)
         fixed = (old_logprobs, old_logprobs, values, advantages, returns, mask.float(), weights)
         now = logprobs[trained], entropy, vpreds[trained]
         inputs = LossInputs(*now, *(grid[trained] for grid in fixed), trained.nonzero()[:, 0])  # type: ignore[call-arg]

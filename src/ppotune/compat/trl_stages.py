@@ -152,14 +152,19 @@ class OverriddenStages(Stages):
         kl_coef = mini_batch.step.kl_coef
         losses = compute_losses(inputs, self.config, kl_coef)
         # The method takes a mean over its own rows; this makes it one over the update's.
-        share = inputs.weights.sum()
+        is_by_token = self.config.loss_averaging == "token"
+        share = (
+            len(inputs.weights) / mini_batch.tokens
+            if is_by_token
+            else len(own) / len(mini_batch.rows)
+        )
         # It never sees the reference, so a penalty in the loss is added here.
         loss = share * (policy + value) + kl_coef * (inputs.weights * losses.kl).sum()
 
         sums = loss_sums(inputs, losses, self.config, mini_batch.tokens)
         sums |= sampler_gap_sums(inputs.logprobs, rollout.sampler_logprobs[cells])
         sums |= {
-            f"ppo/{name}": share * number.detach().reshape(()).to(share)
+            f"ppo/{name}": share * number.detach().reshape(()).to(inputs.weights)
             for name, metric in (flatten_dict(stats) | {"loss/policy": policy}).items()
             # A mean of the parts' variances would not be the variance.
             if (number := torch.as_tensor(metric)).numel() == 1 and not name.endswith("/var")

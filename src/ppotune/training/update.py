@@ -89,10 +89,10 @@ class Updater:
         return TokenRecord(*map(torch.cat, zip(*filter(None, parts), strict=True)))
 
     def _mini_batches(self, rollout: Rollout) -> Iterator[MiniBatch]:
-        by_sequence, counts = self.config.loss_averaging == "sequence", rollout.mask.sum(1).cpu()
+        counts = rollout.mask.sum(1).cpu()
         for rows in self._shuffled(rollout.ranks).split(self.config.global_backward_batch_size):
             weights, on_device = torch.zeros_like(rollout.scores), rows.to(rollout.mask.device)
-            weights[on_device] = token_weights(rollout.mask[on_device], by_sequence=by_sequence)
+            weights[on_device] = token_weights(rollout.mask[on_device], self.config)
             facts = self.step, self.is_at_reference()
             yield MiniBatch(rollout, rows.tolist(), weights, int(counts[rows].sum()), *facts)
 
