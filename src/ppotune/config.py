@@ -138,6 +138,9 @@ class PPOConfig:
     num_value_layers: Whole = 0
     """Give the critic its own copy of this many top blocks."""
 
+    use_reference: Switch | None = None
+    """Build the reference and measure KL against it. False needs an init_kl_coef of 0. Unset: in a
+    run, unless that is 0, and in your own loop always."""
     adap_kl_ctrl: Switch = True
     """Steer the KL coefficient so that KL approaches target."""
     init_kl_coef: Weight = 0.2
@@ -251,6 +254,7 @@ class PPOConfig:
             )
         if self.kl_in_loss and self.kl_penalty == "full":
             raise InputError('kl_in_loss needs a sampled penalty, not "full". Use kl_penalty="k3".')
+        self.check_kl_coef(self.init_kl_coef, "init_kl_coef")
         for name in _NEED_A_CRITIC:
             if getattr(self, name) and not self.has_critic:
                 raise InputError(
@@ -281,6 +285,13 @@ class PPOConfig:
     def check_each_field(self) -> None:
         """The checks that hold for a field whatever the others are."""
         check_fields(self)
+
+    def check_kl_coef(self, value: float, name: str) -> None:
+        if value and not self.has_reference:
+            raise InputError(
+                f"{name} is {value:g}, and without a reference there is no KL for it to weigh. "
+                "Set it to 0, or use_reference to True."
+            )
 
     def check_horizon(self, rows: int) -> None:
         """Raise if one step on this many rows could take the KL coefficient to zero or below."""
@@ -315,11 +326,17 @@ class PPOConfig:
         return self.advantage_estimator == "gae"
 
     @property
+    def has_reference(self) -> bool:
+        return self.use_reference is None or bool(self.use_reference)
+
+    @property
     def compares_in_groups(self) -> bool:
         return self.advantage_estimator in ("grpo", "rloo")
 
     @property
     def penalises_in_loss(self) -> bool:
+        if not self.has_reference:
+            return False
         if self.kl_in_loss is not None:
             return self.kl_in_loss
         # In the reward, the group's deviation would blow KL up wherever scores are equal.

@@ -29,7 +29,8 @@ class PPOTrainer(TRLMethods):
 
     Args:
         model: The policy, with a value head. Where that would lie idle, a plain model does too.
-        ref_model: What KL is measured against. By default, the policy as it is now.
+        ref_model: What KL is measured against. By default, the policy as it is now, and
+            nothing under `use_reference=False`.
         tokenizer: Gives the default stop token, and is saved with the model.
         dataset: Rows for `dataloader`, which shuffles them and drops a last partial batch.
         optimizer: By default Adam, at `config.learning_rate`.

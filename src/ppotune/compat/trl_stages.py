@@ -85,10 +85,12 @@ class OverriddenStages(Stages):
         trainer, is_full = self.trainer, self.config.kl_penalty == "full"
         self._own = own = _Padded.of(trainer, rollout.trajectories)
         reference, rows = trainer.ref_model, list(range(len(rollout.trajectories)))
-        if not isinstance(reference, PreTrainedModelWrapper):
-            reference = type(trainer.model)(reference)
         logprobs, logits, values, mask = own.forward(trainer.model, rows, return_logits=is_full)
-        ref_logprobs, ref_logits, _, _ = own.forward(reference, rows, return_logits=is_full)
+        ref_logprobs, ref_logits = logprobs, logits
+        if reference is not None:
+            if not isinstance(reference, PreTrainedModelWrapper):
+                reference = type(trainer.model)(reference)
+            ref_logprobs, ref_logits, _, _ = own.forward(reference, rows, return_logits=is_full)
         self._compared = (logprobs, ref_logprobs)
         if is_full:
             self._compared = (logits.log_softmax(-1), ref_logits.log_softmax(-1))

@@ -56,6 +56,8 @@ def checked_policy(
     config.check()
     for sentence in config.idle_settings():
         warn(sentence)
+    if ref_model is not None and not config.has_reference:
+        raise InputError("ref_model would lie idle. Leave it out, or set use_reference=True.")
     policy = _as_policy(model, config, value_model)
     _check_models(policy, ref_model, value_model)
     _check_value_model(value_model, config, policy, ref_model)
@@ -149,7 +151,10 @@ def _require_fixed_reference(model: nn.Module, ref_model: nn.Module) -> None:
 def require_unchanged(config: PPOConfig, models: Models, learner: Learner) -> None:
     """Raise if something that the trainer was built around has changed since."""
     config.check()
-    _require_fixed_reference(learner.policy, learner.reference)
+    if config.has_reference != (learner.reference is not None):
+        raise InputError("use_reference has changed since the trainer was built. Build a new one.")
+    if learner.reference is not None:
+        _require_fixed_reference(learner.policy, learner.reference)
     keep_differentiable(models.policy.model)
     if models.policy.trunk is not None and not models.policy.trunk.is_frozen():
         raise InputError(
@@ -188,7 +193,8 @@ def assembled(
     if has_bf16(runtime.device) and (has_half_weights(model) or model.compute_dtype):
         model.compute_dtype = model.compute_dtype or torch.bfloat16
         runtime.offer_autocast(model.compute_dtype)
-    reference = create_reference_model(model) if ref_model is None else ref_model
+    needs_copy = config.has_reference and ref_model is None
+    reference = create_reference_model(model) if needs_copy else ref_model
     if not runtime.keeps_master_weights:
         _widen(model, reference, value_model, runtime)
     if config.num_value_layers:
@@ -204,15 +210,18 @@ def _shares_weights(model: nn.Module, other: nn.Module) -> bool:
 
 
 def _widen(
-    model: nn.Module, reference: nn.Module, value_model: nn.Module | None, runtime: Runtime
+    model: nn.Module, reference: nn.Module | None, value_model: nn.Module | None, runtime: Runtime
 ) -> None:
     """Whole models are widened, so that the caller can still run them outside autocast."""
     if trains_in_half_precision(model):
         widen_to_fp32(model)
         # Under a GPU's autocast, half-precision weights round just as their fp32 copies do.
         rounds_alike = runtime.autocast is not None and runtime.device.type == "cuda"
-        is_quantized = getattr(language_model(reference), "is_quantized", False)
-        if not is_quantized and (not rounds_alike or _shares_weights(model, reference)):
+        if (
+            reference is not None
+            and not getattr(language_model(reference), "is_quantized", False)
+            and (not rounds_alike or _shares_weights(model, reference))
+        ):
             widen_to_fp32(reference)
     if value_model is not None and trains_in_half_precision(value_model):
         widen_to_fp32(value_model)
@@ -220,7 +229,8 @@ def _widen(
 
 def is_at_reference(backend: Backend) -> bool:
     """Whether the policy equals the reference, in the weights that this rank holds."""
-    policy, reference = map(language_model, (backend.learner.policy, backend.learner.reference))
+    learner: Any = backend.learner
+    policy, reference = map(language_model, (learner.policy, learner.reference))
     return has_same_weights(policy, reference, backend.local_part)
 
 
@@ -228,7 +238,8 @@ def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | N
     """A runner for each model, with every wanted fast path that it passes."""
     learner: Any = backend.learner
     wanted, compiler = config.wanted_paths - backend.barred_paths, Compiler()
-    model, fixed = learner.policy.pretrained_model, language_model(learner.reference)
+    model = learner.policy.pretrained_model
+    fixed = language_model(learner.reference) if config.has_reference else None
 
     def runner(
         each: LanguageModel, trunk: Trunk | None, wanted: frozenset[FastPath]
@@ -250,7 +261,7 @@ def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | N
         own = Trunk.of(other, trunk.depth) if trunk and shares else None
         return runner(other, own, wanted - {FastPath.IN_PLACE_GRADIENTS})
 
-    reference = beside_the_policy(fixed)
+    reference = None if fixed is None else beside_the_policy(fixed)
     head, critic = learner.policy.v_head if config.has_critic else None, None
     if learner.critic is not None:
         parts = Critic.of(learner.critic, learner.policy)

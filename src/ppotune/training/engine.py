@@ -129,6 +129,7 @@ class Engine:
         stages, rate = stages or self._stages, self.backend.bare_optimizer.param_groups[0]["lr"]
         with comm.sharing_failures(may_block_others=False):
             assembly.require_unchanged(config, self.models, self.backend.learner)
+            config.check_kl_coef(self.kl_controller.value, "kl_ctl.value")
             dated = [each.as_of(self.version) for each in trajectories]
             own, meta = checked_rollout(config, dated, scores, groups, comm, self.device)
         self.tracking.note_scores([float(sum(each)) for each in scores], meta.scores)
@@ -151,7 +152,7 @@ class Engine:
                 updates = updater.run(rollout, partial(self._after_update, after_update))
             with timed("calc_stats"):
                 found = self._rollout_metrics(rollout, updater) | metrics.update_metrics(updates)
-        self._finish_step(found["objective/kl"], meta.rows)
+        self._finish_step(found.get("objective/kl"), meta.rows)
         return found | {"ppo/learning_rate": float(rate)} | timed.metrics()
 
     def advance_schedule(self) -> None:
@@ -173,7 +174,7 @@ class Engine:
         return Stages(self.config, self.models)
 
     def _reading_to_sample(self) -> AbstractContextManager[None]:
-        models = [self.models.policy.model, self.models.reference.model]
+        models = [each.model for each in (self.models.policy, self.models.reference) if each]
         if decoder_start(models[0]) is None:
             return self.backend.reading(models, whole=[])
         # transformers runs an encoder by itself, outside its model's forward.
@@ -209,7 +210,8 @@ class Engine:
             return rollout
 
     def _is_at_reference(self) -> bool:
-        if not self._has_left_reference:
+        """A policy without a reference counts as its own, which makes every penalty zero."""
+        if self.config.has_reference and not self._has_left_reference:
             is_same = assembly.is_at_reference(self.backend)
             self._has_left_reference = not all(self.comm.exchange("comparing weights", is_same))
         return not self._has_left_reference
@@ -247,16 +249,15 @@ class Engine:
         self.note_new_weights()
         return callback()
 
-    def _finish_step(self, kl: float, rows: int) -> None:
-        self.kl_controller.update(kl, rows)
+    def _finish_step(self, kl: float | None, rows: int) -> None:
         self.steps += 1
         if self.steps == self.config.critic_warmup_steps:
             self.backend.end_warm_up()
-        self.model.training_notes.results = {
-            "PPO steps": self.steps,
-            "Mean reward": round(self._mean_score, 4),
-            "KL from the reference": round(kl, 4),
-        }
+        results = {"PPO steps": self.steps, "Mean reward": round(self._mean_score, 4)}
+        if kl is not None:
+            self.kl_controller.update(kl, rows)
+            results["KL from the reference"] = round(kl, 4)
+        self.model.training_notes.results = results
         if self.config.optimize_device_cache or self.config.optimize_cuda_cache:
             release_device_memory()
 

@@ -113,10 +113,7 @@ def rollout_metrics(
     rollout, (rows, columns, logprobs) = rollout.to("cpu"), (part.cpu() for part in record)
     mask, scores, trained = rollout.mask, rollout.scores.sum(1), rollout.mask[rows, columns]
     tensors = {
-        "objective/kl": row_kl(rollout).mean(),
-        "objective/kl_dist": row_kl(rollout),
         "objective/logprobs": rollout.logprobs,
-        "objective/ref_logprobs": rollout.ref_logprobs,
         "objective/entropy": -masked_sum(rollout.logprobs, mask, 1).mean(),
         "ppo/mean_non_score_reward": -kl_coef * masked_mean(rollout.penalties, mask),
         "ppo/mean_scores": scores.mean(),
@@ -124,6 +121,10 @@ def rollout_metrics(
         "ppo/policy/advantages": (rollout.importance * rollout.advantages)[rows, columns][trained],
         "ppo/policy/ratio": (logprobs - rollout.logprobs[rows, columns]).exp()[trained],
     }
+    if config.has_reference:
+        tensors["objective/kl"] = row_kl(rollout).mean()
+        tensors["objective/kl_dist"] = row_kl(rollout)
+        tensors["objective/ref_logprobs"] = rollout.ref_logprobs
     if config.compares_in_groups:
         tensors["objective/equal_groups"] = (
             equal_groups(scores, rollout.group_numbers()).float().mean()

@@ -26,7 +26,7 @@ _SMALLEST_BUDGET = 16
 @dataclass
 class Models:
     policy: ModelRunner
-    reference: ModelRunner
+    reference: ModelRunner | None
     critic: ModelRunner | None
     """The model whose states the value head reads, unless that is the policy."""
     value_head: ValueHead | None
@@ -36,8 +36,8 @@ class Models:
     @property
     def runners(self) -> dict[str, ModelRunner]:
         """By the name of their field."""
-        critic = {} if self.critic is None else {"critic": self.critic}
-        return {"policy": self.policy, "reference": self.reference} | critic
+        roles = {"policy": self.policy, "reference": self.reference, "critic": self.critic}
+        return {role: runner for role, runner in roles.items() if runner is not None}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -105,6 +105,8 @@ class Models:
     @torch.no_grad()
     def with_reference(self, rollout: Rollout, *, exact: bool) -> Rollout:
         """Fills in `ref_logprobs` and, if `exact`, the KL over the vocabulary as `penalties`."""
+        if self.reference is None:
+            return replace(rollout, ref_logprobs=rollout.logprobs)
         logprobs, kl = torch.zeros_like(rollout.scores), torch.zeros_like(rollout.scores)
         rows, partner = dict(enumerate(rollout.trajectories)), self.policy if exact else None
         for batch in self.reference.split(rows, self.token_budget, partner):

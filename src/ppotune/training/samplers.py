@@ -5,7 +5,7 @@ from functools import cached_property
 
 from ppotune.config import FastPath, PPOConfig
 from ppotune.distributed.backend import Backend
-from ppotune.errors import warn
+from ppotune.errors import InputError, warn
 from ppotune.forward.compiler import repays_compiling
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.anatomy import block_stacks
@@ -36,6 +36,8 @@ class Samplers:
     def reference(self) -> LocalSampler:
         """Few runs sample from it, so it is probed on first use."""
         runner, wanted = self._models.reference, self._wanted - {FastPath.KEPT_PREFIX}
+        if runner is None:
+            raise InputError("generate_ref_response needs a reference. Set use_reference=True.")
         if self._is_sharded:
             # A probe would need every rank, and the first use may not come on all at once.
             return self._sampler(runner)
