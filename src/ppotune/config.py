@@ -52,6 +52,7 @@ class FastPath(StrEnum):
     KEPT_PREFIX = "kept_prefix"
     SAMPLE_REUSE = "sample_reuse"
     SINGLE_PASS = "single_pass"
+    ZERO_ADVANTAGE = "zero_advantage"
     FUSED_OPTIMIZER = "fused_optimizer"
 
 

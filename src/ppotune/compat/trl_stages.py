@@ -80,6 +80,9 @@ class OverriddenStages(Stages):
     def needs_old_policy(self, rows: int, kl_coef: float, *, is_off_policy: bool) -> bool:
         return True
 
+    def trains_on_advantages_alone(self, kl_coef: float) -> bool:
+        return False
+
     @torch.no_grad()
     def compute_log_probs(self, rollout: Rollout, *, with_old_policy: bool) -> Rollout:
         trainer, is_full = self.trainer, self.config.kl_penalty == "full"

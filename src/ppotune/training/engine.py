@@ -98,6 +98,8 @@ class Engine:
             paths.add(FastPath.FUSED_OPTIMIZER)
         if not self._stages.needs_old_policy(1, self.kl_controller.value, is_off_policy=False):
             paths.add(FastPath.SINGLE_PASS)
+        if self._skips_zero_advantages(self._stages):
+            paths.add(FastPath.ZERO_ADVANTAGE)
         return [path for path in FastPath if path in paths]
 
     def sample(
@@ -181,12 +183,22 @@ class Engine:
         return self.backend.reading([], whole=[nn.ModuleList(models)])
 
     def _next_step(self, stages: Stages, meta: BatchMeta) -> Step:
-        kl_coef, is_warming_up = (
-            self.kl_controller.value,
-            self.steps < self.config.critic_warmup_steps,
+        kl_coef = self.kl_controller.value
+        return Step(
+            kl_coef=kl_coef,
+            has_old_logprobs=stages.needs_old_policy(
+                meta.rows, kl_coef, is_off_policy=meta.is_off_policy
+            ),
+            skips_zero_advantages=self._skips_zero_advantages(stages),
+            is_warming_up=self.steps < self.config.critic_warmup_steps,
+            starts_at_reference=self._is_at_reference(),
         )
-        has_old = stages.needs_old_policy(meta.rows, kl_coef, is_off_policy=meta.is_off_policy)
-        return Step(kl_coef, has_old, is_warming_up, self._is_at_reference())
+
+    def _skips_zero_advantages(self, stages: Stages) -> bool:
+        # Ranks that share the weights must all make the same passes.
+        is_wanted = FastPath.ZERO_ADVANTAGE in self.config.wanted_paths
+        may_skip = is_wanted and not self.backend.shards_weights
+        return may_skip and stages.trains_on_advantages_alone(self.kl_controller.value)
 
     def _with_log_probs(
         self, rollout: Rollout | None, stages: Stages, step: Step

@@ -42,6 +42,8 @@ class Step:
     kl_coef: float
     has_old_logprobs: bool
     """If not, the step has one update, during which the policy is still the old policy."""
+    skips_zero_advantages: bool
+    """If so, rows whose advantages are all zero get no backward pass."""
     is_warming_up: bool
     """If so, only the critic trains."""
     starts_at_reference: bool
@@ -104,6 +106,12 @@ class Stages:
         feeds_rewards = config.kl_penalty == "full" or (kl_coef and not config.penalises_in_loss)
         is_needed = config.has_critic or feeds_rewards or is_off_policy or not is_one_update
         return bool(is_needed or FastPath.SINGLE_PASS not in config.wanted_paths)
+
+    def trains_on_advantages_alone(self, kl_coef: float) -> bool:
+        """If so, a row whose advantages are zero has no gradient."""
+        config = self.config
+        has_kl = kl_coef and config.penalises_in_loss
+        return not (has_kl or config.has_critic or config.entropy_coef)
 
     def compute_log_probs(self, rollout: Rollout, *, with_old_policy: bool) -> Rollout:
         if with_old_policy:

@@ -53,13 +53,23 @@ class Updater:
         """Add up this rank's part of the gradient, one micro-batch at a time."""
         stages, backend, rollout = self.stages, self.backend, mini_batch.rollout
         own = [row for row in mini_batch.rows if rollout.ranks[row] == backend.comm.rank]
+        silent = self._without_gradient(rollout, own)
         backend.zero_grad()
         prepare()
         with self._differentiating():
-            passes = [
-                partial(stages.loss, mini_batch, m) for m in stages.micro_batches(rollout, own)
-            ]
-            return backend.backward(passes, stages.idle_loss)
+            batches = stages.micro_batches(rollout, [row for row in own if row not in silent])
+            passes = [partial(stages.loss, mini_batch, batch) for batch in batches]
+            outputs = backend.backward(passes, stages.idle_loss)
+            # The metrics still cover every row.
+            with torch.no_grad():
+                batches = stages.micro_batches(rollout, sorted(silent)) if silent else []
+                return outputs + [stages.loss(mini_batch, batch) for batch in batches]
+
+    def _without_gradient(self, rollout: Rollout, rows: list[int]) -> set[int]:
+        if not self.step.skips_zero_advantages:
+            return set()
+        has_advantage = rollout.advantages.any(1).tolist()
+        return {row for row in rows if not has_advantage[row]}
 
     def _apply(self, metrics: dict[str, float]) -> bool:
         """Take the optimizer step, unless the gradient cannot be trusted."""
