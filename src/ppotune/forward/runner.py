@@ -134,7 +134,7 @@ class ModelRunner:
 
     def forward(self, batch: MicroBatch) -> ForwardOutput:
         """If every row knows its trunk states, the pass starts from those."""
-        layout = self._layout(batch)
+        layout = self.layout(batch)
         known = [each.trunk for each in batch.trajectories if each.trunk is not None]
         if self.trunk is None or len(known) < len(batch.rows):
             return self.run(layout)
@@ -144,7 +144,7 @@ class ModelRunner:
 
     def forward_keeping_trunks(self, batch: MicroBatch) -> tuple[ForwardOutput, list[TrunkStates]]:
         """Also gives each row's trunk states, which are empty without a trunk."""
-        layout = self._layout(batch)
+        layout = self.layout(batch)
         output = self.run(layout)
         stacks = [p.collect(grid) for p, grid in zip(layout.placements, output.trunk, strict=False)]
         return output, [tuple(stack[i] for stack in stacks) for i in range(len(batch.rows))]
@@ -155,7 +155,7 @@ class ModelRunner:
         with self.trunk.recording() as outputs:
             return replace(self._run(layout), trunk=outputs)
 
-    def _layout(self, batch: MicroBatch) -> Layout:
+    def layout(self, batch: MicroBatch) -> Layout:
         if batch.is_packed:
             return packed_layout(batch.trajectories, self.device, self.segments)
         return padded_layout(batch.trajectories, self.device, decoder_start(self.model))
