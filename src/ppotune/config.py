@@ -115,6 +115,9 @@ class PPOConfig:
     """The weight of the value loss."""
     entropy_coef: Weight = 0.0
     """The weight of a bonus for the policy's entropy."""
+    router_aux_loss_coef: Weight | None = None
+    """The weight of the loss that balances a mixture of experts. Unset: the model's own, if its
+    config asks for router logits."""
     loss_averaging: LossAveraging = "token"
     """What counts equally in the loss: each token, or each response. constant divides each
     response's sum by loss_length, as Dr. GRPO does."""

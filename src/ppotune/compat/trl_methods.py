@@ -104,6 +104,12 @@ class TRLMethods:
                 f'{self.config.advantage_estimator}". Use advantage_estimator="reinforce++" or '
                 '"gae" with it.'
             )
+        if engine.models.router_coef:
+            engine.notices.warn(
+                "balancing",
+                "TRL's overridable methods do not read the routers, so the balancing loss is left "
+                "out. Set router_aux_loss_coef=0, or do without the override or the collator.",
+            )
         return OverriddenStages(self.config, engine.models, self, engine.comm, overridden)
 
     def optional_peft_ctx(self) -> AbstractContextManager[Any]:

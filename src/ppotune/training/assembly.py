@@ -25,7 +25,6 @@ from ppotune.models.anatomy import (
     input_device,
     is_sharded,
     output_size,
-    text_config,
     vocabulary_size,
     without_peft,
 )
@@ -38,6 +37,7 @@ from ppotune.models.precision import (
 )
 from ppotune.models.reference import create_reference_model, freeze_lower_layers, has_same_weights
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model, wrapper_for
+from ppotune.training.balancing import check_routers, router_coef
 from ppotune.training.models import Models
 
 _CPU_TOKEN_BUDGET = 768
@@ -61,11 +61,7 @@ def checked_policy(
     policy = _as_policy(model, config, value_model)
     _check_models(policy, ref_model, value_model)
     _check_value_model(value_model, config, policy, ref_model)
-    if getattr(text_config(policy.pretrained_model), "output_router_logits", False):
-        warn(
-            "The model's config asks for router logits, but its load-balancing loss is no part of "
-            "the update. Set output_router_logits=False to say that this is as you want it."
-        )
+    check_routers(config, policy.pretrained_model)
     return policy
 
 
@@ -151,8 +147,6 @@ def _require_fixed_reference(model: nn.Module, ref_model: nn.Module) -> None:
 def require_unchanged(config: PPOConfig, models: Models, learner: Learner) -> None:
     """Raise if something that the trainer was built around has changed since."""
     config.check()
-    if config.has_reference != (learner.reference is not None):
-        raise InputError("use_reference has changed since the trainer was built. Build a new one.")
     if learner.reference is not None:
         _require_fixed_reference(learner.policy, learner.reference)
     keep_differentiable(models.policy.model)
@@ -161,11 +155,13 @@ def require_unchanged(config: PPOConfig, models: Models, learner: Learner) -> No
             "Blocks that were frozen when the trainer was built now require gradients, and "
             "would get none. Choose what trains first, then build the trainer."
         )
-    if config.has_critic != (models.value_head is not None):
-        raise InputError(
-            "advantage_estimator has gained or lost its critic since the trainer was built. "
-            "Build a new trainer."
-        )
+    has_changed = {
+        "whether advantage_estimator has a critic": config.has_critic != bool(models.value_head),
+        "use_reference": config.has_reference != bool(models.reference),
+        "router_aux_loss_coef": router_coef(config, models.policy.model) != models.router_coef,
+    }
+    for name in filter(has_changed.get, has_changed):
+        raise InputError(f"Since the trainer was built, {name} has changed. Build a new trainer.")
 
 
 def assembled(
@@ -240,6 +236,9 @@ def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | N
     wanted, compiler = config.wanted_paths - backend.barred_paths, Compiler()
     model = learner.policy.pretrained_model
     fixed = language_model(learner.reference) if config.has_reference else None
+    if balancing := router_coef(config, model):
+        # The last block's router must see the prompt too.
+        wanted -= {FastPath.LEAN_LAST_BLOCK}
 
     def runner(
         each: LanguageModel, trunk: Trunk | None, wanted: frozenset[FastPath]
@@ -269,7 +268,7 @@ def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | N
     budget = config.token_budget or _token_budget(
         config, learner, [policy, *filter(None, [critic])]
     )
-    return Models(policy, reference, critic, head, budget)
+    return Models(policy, reference, critic, head, budget, balancing)
 
 
 def _token_budget(config: PPOConfig, learner: Learner, trained: list[ModelRunner]) -> int:

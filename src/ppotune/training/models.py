@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,10 +17,21 @@ from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ForwardOutput, ModelRunner
 from ppotune.models.anatomy import evaluating, vocabulary_size
 from ppotune.models.value_head import ValueHead
+from ppotune.training.balancing import forward_with_imbalance
 from ppotune.types import Rollout
 
 Result = TypeVar("Result")
 _SMALLEST_BUDGET = 16
+
+
+class Predictions(NamedTuple):
+    """With gradients. The first three have an entry for each response token."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    values: Tensor
+    imbalance: Tensor | None
+    """Each row's balancing loss, if that is trained."""
 
 
 @dataclass
@@ -32,6 +43,8 @@ class Models:
     value_head: ValueHead | None
     """None where the estimator has no critic. Values are then zero."""
     token_budget: int
+    router_coef: float = 0.0
+    """The weight of the policy's balancing loss."""
 
     @property
     def runners(self) -> dict[str, ModelRunner]:
@@ -60,12 +73,14 @@ class Models:
             self.token_budget //= 2
             warn(f"Memory ran out, so token_budget is now {self.token_budget}.")
 
-    def forward(self, batch: MicroBatch, *, trains_entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The log-prob, entropy and value at each response token, with gradients."""
-        output = self.policy.forward(batch)
+    def forward(self, batch: MicroBatch, *, trains_entropy: bool) -> Predictions:
+        if self.router_coef:
+            output, imbalance = forward_with_imbalance(self.policy, batch)
+        else:
+            output, imbalance = self.policy.forward(batch), None
         logprobs, entropy = output.log_probs(batch, trains_entropy=trains_entropy)
         values = self._values((self.critic.forward(batch) if self.critic else output).states)
-        return logprobs, entropy, values
+        return Predictions(logprobs, entropy, values, imbalance)
 
     def policy_values(self, states: Tensor) -> Tensor:
         """The values that the policy's own states give: zeros, unless the head reads those."""

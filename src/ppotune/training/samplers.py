@@ -24,6 +24,8 @@ class Samplers:
         self.policy = self._sampler(self._probed(models.policy, self._wanted))
         if config.torch_compile and self._is_sharded:
             warn("torch_compile has no effect under ZeRO stage 3, whose hooks cannot be compiled.")
+        elif config.torch_compile and models.router_coef:
+            warn("torch_compile has no effect beside the balancing loss, which reads the routers.")
 
     def at(self, version: int) -> LocalSampler:
         """The policy's, with the weights of this version, which must be the present one."""
@@ -52,7 +54,7 @@ class Samplers:
 
     def consider_compiling(self, longest_response: int) -> None:
         runner, wish = self._models.policy, self._config.torch_compile
-        if runner.compiler.is_on or self._is_sharded:
+        if runner.compiler.is_on or self._is_sharded or self._models.router_coef:
             return
         if wish is None and runner.device.type == "cuda" and FastPath.PACKING in runner.paths:
             size = len(block_stacks(runner.model)[-1]), runner.model.num_parameters()

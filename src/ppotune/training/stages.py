@@ -111,7 +111,7 @@ class Stages:
         """If so, a row whose advantages are zero has no gradient."""
         config = self.config
         has_kl = kl_coef and config.penalises_in_loss
-        return not (has_kl or config.has_critic or config.entropy_coef)
+        return not (has_kl or config.has_critic or config.entropy_coef or self.models.router_coef)
 
     def compute_log_probs(self, rollout: Rollout, *, with_old_policy: bool) -> Rollout:
         if with_old_policy:
@@ -162,7 +162,7 @@ class Stages:
 
         outputs = self.models.forward(batch, trains_entropy=bool(config.entropy_coef))
         inputs = mini_batch.loss_inputs(
-            (rows, columns), ids, *(x.to(device)[trained] for x in outputs)
+            (rows, columns), ids, *(x.to(device)[trained] for x in outputs[:3])
         )
         losses = compute_losses(inputs, config, mini_batch.step.kl_coef)
 
@@ -170,13 +170,17 @@ class Stages:
         sums |= sampler_gap_sums(
             inputs.logprobs, mini_batch.rollout.sampler_logprobs[rows, columns]
         )
-        loss, logprobs = (inputs.weights * losses.total).sum(), outputs[0].detach().to(device)
+        loss, logprobs = (inputs.weights * losses.total).sum(), outputs.logprobs.detach().to(device)
+        if outputs.imbalance is not None:
+            imbalance = outputs.imbalance.sum().to(device) / len(mini_batch.rows)
+            loss = loss + self.models.router_coef * imbalance
+            sums |= {"ppo/loss/router": imbalance.detach(), "ppo/loss/total": loss.detach()}
         return LossOutput(loss, sums, (indices[0], indices[1]), logprobs)
 
     def idle_loss(self) -> Tensor:
         """A pass through the same modules, whose gradient is zero. It keeps other ranks company."""
         filler = MicroBatch([0], [Trajectory((1,), (1,))])
-        logprobs, _, values = self.models.forward(filler, trains_entropy=False)
+        logprobs, _, values, _ = self.models.forward(filler, trains_entropy=False)
         return 0 * (logprobs.to(values.device) + values).sum()
 
 
