@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ppotune.compat.trl_methods import TRLMethods, with_trls_habits
 from ppotune.config import PPOConfig
 from ppotune.core import PPODecorators
+from ppotune.errors import warn
 from ppotune.models.anatomy import decoder_start
 from ppotune.models.card import CARD_FILE, card_text
 from ppotune.rules import COUNT
@@ -164,6 +165,8 @@ class PPOTrainer(TRLMethods):
         metrics = engine.train_on(*batch, stages=stages)
         engine.advance_schedule()
         self._memory.note_training()
+        if left_out := [row for row, each in enumerate(batch[0]) if not any(each.trained)]:
+            warn(f"Rows {left_out} are left out, since their responses are empty or wholly masked.")
         return metrics
 
     def log_stats(

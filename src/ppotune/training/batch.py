@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ppotune.config import PPOConfig
 from ppotune.distributed.comm import Comm
-from ppotune.errors import InputError, warn
+from ppotune.errors import InputError
 from ppotune.types import Rollout, Trajectory
 
 
@@ -61,8 +61,6 @@ def checked_rollout(
     config.check_horizon(meta.rows)
     if config.compares_in_groups:
         _require_company(config.advantage_estimator, metas, Counter(meta.groups))
-    if left_out := [row for row in range(len(trajectories)) if row not in kept]:
-        warn(f"Rows {left_out} are left out, since their responses are empty or wholly masked.")
     if not kept:
         return None, meta
     own_groups = [groups[row] for row in kept]
