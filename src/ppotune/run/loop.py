@@ -154,6 +154,9 @@ class Run:
             }
             texts = text_records(batch, rewards)
             scalars = {name: value for name, value in stats.items() if isinstance(value, float)}
+            if not settings.has_reference:
+                # Programs that read the log expect this key.
+                scalars["objective/kl"] = float("nan")
             self._journal.log_iteration(self._stamp(), metrics | scalars, texts)
         table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
         self.engine.tracking.log(stats | metrics, table, rewards.totals, list(table))

@@ -22,6 +22,8 @@ CHANGE_REMEDY = (
     "Resume with the same, start anew in another folder, or if the change is meant, add "
     "--allow-changed-inputs (allow_changed_inputs=True)."
 )
+# What a run had if its settings do not name these.
+_IMPLIED_BY_OLDER_RUNS: dict[str, Any] = {"use_reference": True, "router_aux_loss_coef": 0.0}
 # What a resumed run may set anew. The paths are judged by what they hold, once that is loaded.
 _MAY_CHANGE = {
     *("output_dir", *PATH_SETTINGS, "reward_on_main", "trust_remote_code"),
@@ -58,7 +60,7 @@ def resumed_values(given: Mapping[str, Any]) -> dict[str, Any]:
 
 def _saved_values(folder: Path) -> dict[str, Any]:
     """With the relative paths leading where they led from the run's working directory."""
-    values = read_settings(folder / SETTINGS_FILE)
+    values = _IMPLIED_BY_OLDER_RUNS | read_settings(folder / SETTINGS_FILE)
     homes = _working_directories(folder, values.get("output_dir"))
 
     def anchored(source: Any) -> Any:

@@ -216,6 +216,14 @@ class RunSettings(PPOConfig, _Run):
         return self.samples_per_prompt or (_DEFAULT_GROUP_SIZE if self.compares_in_groups else 1)
 
     @property
+    def has_reference(self) -> bool:
+        return bool(self.init_kl_coef if self.use_reference is None else self.use_reference)
+
+    @property
+    def constant_length(self) -> int:
+        return self.loss_length or self.max_new_tokens
+
+    @property
     def length(self) -> int:
         """Iterations in the run."""
         return self.iterations or self.total_ppo_epochs

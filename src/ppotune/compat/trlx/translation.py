@@ -89,6 +89,9 @@ def run_settings(config: TRLConfig, stop_sequences: Sequence[str]) -> RunSetting
         "reward_on_main": True,
         # trlX never skips an update.
         "ratio_threshold": math.inf,
+        # It always measures KL, and never balances experts.
+        "use_reference": True,
+        "router_aux_loss_coef": 0.0,
     }
     same = ("ppo_epochs", "init_kl_coef", "gamma", "lam", "cliprange", "cliprange_value", "vf_coef")
     values |= {name: getattr(method, name) for name in same}

@@ -59,8 +59,11 @@ def diagnose(history: History, settings: RunSettings) -> list[str]:
 
     kl, findings = recent("objective/kl"), []
     entropy, first_entropy = recent("ppo/policy/entropy"), history.series("ppo/policy/entropy")[0]
-    watched = ("objective/kl", "ppo/policy/entropy")
-    if not all(math.isfinite(x) for name in watched for x in history.series(name)[-_WINDOW:]):
+    watched = ["ppo/policy/entropy", *(["objective/kl"] if settings.has_reference else [])]
+    # An iteration without an update has neither.
+    if not all(
+        math.isfinite(r.get(name, 0)) for name in watched for r in history.metrics[-_WINDOW:]
+    ):
         findings.append(
             "KL or entropy is not a finite number, so the model may have diverged. Lower "
             "learning_rate, set max_grad_norm, or train in bf16 or fp32 instead of fp16."

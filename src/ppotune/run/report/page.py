@@ -103,8 +103,11 @@ def _titles_for(history: History) -> list[str]:
     """Of the charts that there is something to draw in."""
     if not history.metrics:
         return []
-    has_critic = _VALUE_FIT in history.metrics[0]
-    return [title for title, chart in CHARTS.items() if has_critic or chart is not _value_fit]
+    lacking = {
+        "KL": np.isnan(history.series("objective/kl")).all(),
+        "Value fit": np.isnan(history.series(_VALUE_FIT)).all(),
+    }
+    return [title for title in CHARTS if not any(lacking[n] and n in title for n in lacking)]
 
 
 def _draw(title: str, history: History) -> bytes:

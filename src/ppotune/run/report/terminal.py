@@ -1,5 +1,6 @@
 """A run in the terminal. Users' texts are never read as markup or as control codes."""
 
+import math
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -52,10 +53,9 @@ class Display:
                     self._bar.stop()
 
     def iteration(self, position: int, record: Record) -> None:
-        status = (
-            f"reward {record['reward']:.3f}  KL {record['objective/kl']:z.2f}  "
-            f"{record['tokens_per_second']:.0f} tokens/s"
-        )
+        kl = record.get("objective/kl", math.nan)
+        drift = "" if math.isnan(kl) else f"KL {kl:z.2f}  "
+        status = f"reward {record['reward']:.3f}  {drift}{record['tokens_per_second']:.0f} tokens/s"
         self._bar.update(self._task, completed=position, description=status, refresh=self._is_live)
         if not self._is_live:
             task = self._bar.tasks[0]
