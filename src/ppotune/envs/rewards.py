@@ -51,6 +51,10 @@ class RewardOutput:
         parts = {name: [x for each in some for x in each.parts[name]] for name in some[0].parts}
         return cls([scores for each in some for scores in each.scores], parts)
 
+    def of_rows(self, rows: Sequence[int]) -> "RewardOutput":
+        parts = {name: [totals[row] for row in rows] for name, totals in self.parts.items()}
+        return replace(self, scores=[self.scores[row] for row in rows], parts=parts)
+
     @property
     def totals(self) -> list[float]:
         return [float(scores.sum()) for scores in self.scores]

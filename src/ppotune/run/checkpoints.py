@@ -26,6 +26,8 @@ class Progress:
     prompts_version: int = 1
     iterations: int = 0
     updates: int = 0
+    replaced_groups: int = 0
+    """Each has taken one more prompt."""
     evaluated_at: int | None = None
     best_reward: float | None = None
     log_sizes: dict[str, int] = field(default_factory=dict)

@@ -23,6 +23,7 @@ from ppotune.run.plan import Plan
 from ppotune.run.report.history import History
 from ppotune.run.report.journal import Journal
 from ppotune.run.report.terminal import without_other_bars
+from ppotune.run.selection import Judged, select
 from ppotune.training.engine import Engine
 from ppotune.types import Metrics
 
@@ -130,28 +131,33 @@ class Run:
         seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
         set_seed(self._comm.own_seed(int(seed)))
         size, started = settings.global_batch_size // settings.group_size, time.perf_counter()
-        with interrupts.allowed():
-            distinct = plan.prompts.draw(progress.iterations * size, size, settings.seed)
-        self._comm.exchange("the next iteration", None)
-        prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
-        batch = self._collector.sample(prompts, plan.prompts.columns, is_training=True)
-        sampled = time.perf_counter()
-        rewards = self._collector.judge(batch)
-        judged = time.perf_counter()
+        seconds = {"time/sample": 0.0, "time/reward": 0.0}
+        start = progress.iterations * size + progress.replaced_groups
+        chosen = select(lambda at, count: self._collect(start + at, count, seconds), size, settings)
+        batch, rewards, judged = chosen.batch, chosen.rewards, time.perf_counter()
+        if not chosen.has_trained_token:
+            self.engine.notices.warn(
+                "unfinished",
+                "Every response of an iteration was cut off, so mask_unfinished left it without an "
+                "update. Raise max_new_tokens.",
+            )
         self._begin_writing()
 
         with self._changing_state():
-            stats = self._learn(batch, plan.hooks.shape_scores(rewards.scores))
+            scores = plan.hooks.shape_scores(rewards.scores)
+            stats = self._learn(batch, scores) if chosen.has_trained_token else {}
             ended = time.perf_counter()
             progress.iterations += 1
+            progress.replaced_groups += chosen.replaced_groups
             plan.hooks.after_iteration(self)
             tokens = sum(len(sample.response_ids) for sample in batch.samples)
-            metrics = reward_metrics(batch, rewards) | {
+            metrics = reward_metrics(*chosen.first) | {
                 "tokens_per_second": tokens / (ended - started),
-                "time/sample": sampled - started,
-                "time/reward": judged - sampled,
+                **seconds,
                 "time/train": ended - judged,
             }
+            if settings.dynamic_sampling:
+                metrics["replaced_groups"] = chosen.replaced_groups
             texts = text_records(batch, rewards)
             scalars = {name: value for name, value in stats.items() if isinstance(value, float)}
             if not settings.has_reference:
@@ -161,6 +167,20 @@ class Run:
         table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
         self.engine.tracking.log(stats | metrics, table, rewards.totals, list(table))
         self._journal.show_iteration(self.position)
+
+    def _collect(self, start: int, count: int, seconds: dict[str, float]) -> Judged:
+        """A judged group for each of these prompts. The time that it takes is added up."""
+        plan, settings, started = self.plan, self._settings, time.perf_counter()
+        with interrupts.allowed():
+            distinct = plan.prompts.draw(start, count, settings.seed)
+        self._comm.exchange("the next iteration", None)
+        prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
+        batch = self._collector.sample(prompts, plan.prompts.columns, is_training=True)
+        sampled = time.perf_counter()
+        rewards = self._collector.judge(batch)
+        seconds["time/sample"] += sampled - started
+        seconds["time/reward"] += time.perf_counter() - sampled
+        return batch, rewards
 
     def _learn(self, batch: Batch, scores: list[Scores]) -> Metrics:
         own = range(len(scores))[self._comm.share(len(scores))]

@@ -39,10 +39,12 @@ _NEEDS = {
     "reward_batch_size": "reward_model",
     "reward_truncation_side": "reward_model",
     "lora_rank": "lora",
+    "dynamic_sampling_rounds": "dynamic_sampling",
 }
 _EXCLUSIVE = (
     ("iterations", "steps"),
     ("resume", "overwrite"),
+    ("mask_unfinished", "unfinished_penalty"),
     ("eval_prompts", "eval_size"),
     ("prompt_column", "prompt_template"),
 )
@@ -88,6 +90,12 @@ class _Run:
     """Batches to train on. Unset: as many as it takes to see `steps` rows."""
     samples_per_prompt: Count | None = None
     """Responses to each prompt in a batch. Unset: 4 under grpo and rloo, and otherwise 1."""
+    dynamic_sampling: Switch = False
+    """Replace each group whose rewards are all equal with responses to a new prompt."""
+    dynamic_sampling_rounds: Count = 3
+    """The most rounds of that in an iteration. Groups that are still equal then stay."""
+    mask_unfinished: Switch = False
+    """Leave responses that were cut off out of the update, and out of their groups."""
     max_new_tokens: Count = 32
     """The longest response."""
     stop_sequences: list[Text] = field(default_factory=list)
@@ -205,6 +213,8 @@ class RunSettings(PPOConfig, _Run):
                 f"{self.advantage_estimator} compares responses to the same prompt. Set "
                 "samples_per_prompt to 2 or more."
             )
+        if self.dynamic_sampling and self.group_size == 1:
+            raise InputError("dynamic_sampling needs groups. Set samples_per_prompt to 2 or more.")
         if self.batch_size % self.group_size:
             raise InputError(
                 f"batch_size ({self.batch_size}) must be a multiple of samples_per_prompt "
