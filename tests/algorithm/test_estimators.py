@@ -43,8 +43,12 @@ def test_the_loss_options_by_hand():
     clipped = clipped_surrogate(torch.tensor([1.5, 0.5]), torch.tensor([1.0, -1]), 0.2, 0.3)
     assert close(clipped.loss, [-1.3, 0.8])
     mask = torch.tensor([[True, True, True], [True, False, False]])
-    assert close(token_weights(mask, by_sequence=False), [1 / 4] * 4 + [0, 0])
-    assert close(token_weights(mask, by_sequence=True), [1 / 6] * 3 + [1 / 2, 0, 0])
+    assert close(token_weights(mask, PPOConfig()), [1 / 4] * 4 + [0, 0])
+    assert close(
+        token_weights(mask, PPOConfig(loss_averaging="sequence")), [1 / 6] * 3 + [1 / 2, 0, 0]
+    )
+    constant = PPOConfig(loss_averaging="constant", loss_length=5)
+    assert close(token_weights(mask, constant), [1 / 10] * 4 + [0, 0])
     ours, theirs = torch.tensor([[0.1, 0.9, 0.5], [0.2, 0.1, math.nan]]).log()
     assert close(importance_weights(ours, theirs, 2), [0.5, 2, 1])
 

@@ -38,14 +38,14 @@ class NaivePPO:
     def __init__(self, config, model, reference, rate, critic=None):
         self.config, self.rate = config, rate
         self.model, self.critic = copy.deepcopy((model, critic))
-        self.reference = copy.deepcopy(reference).eval()
+        self.reference = copy.deepcopy(reference or model).eval()
         self.trained = torch.nn.ModuleList(filter(None, [self.model, self.critic])).eval()
         self.beta = config.init_kl_coef
         self.estimator = config.advantage_estimator
         self.kl_in_loss = config.kl_in_loss
         if self.kl_in_loss is None:
             self.kl_in_loss = self.estimator == "grpo" and config.kl_penalty != "full"
-        self.scores_seen, self.steps = [], 0
+        self.scores_seen, self.norms, self.steps = [], [], 0
         self.shuffler = torch.Generator().manual_seed(config.seed)
 
     def look(self, query, response, temperature):
@@ -178,10 +178,21 @@ class NaivePPO:
             near_values = old_values + (values - old_values).clamp(-width, width)
             errors = torch.max((values - returns) ** 2, (near_values - returns) ** 2)
             losses = losses + config.vf_coef * errors / 2
-        if config.loss_averaging == "token":
-            return losses.mean()
-        by_row = losses.split(lengths)
-        return sum(row.mean() for row in by_row) / len(rows)
+        averages = {
+            "token": losses.mean(),
+            "sequence": sum(row.mean() for row in losses.split(lengths)) / len(rows),
+            "constant": losses.sum() / len(rows) / (config.loss_length or 256),
+        }
+        loss = averages[config.loss_averaging]
+        for query, response, _ in rows if config.router_aux_loss_coef else ():
+            loss = loss + config.router_aux_loss_coef * self.imbalance(query, response) / len(rows)
+        return loss
+
+    def imbalance(self, query, response):
+        """transformers' own balancing loss, on one row without its last token."""
+        inner = self.model.pretrained_model
+        tokens = torch.cat([query.cpu(), response.cpu()[:-1]])[None].to(inner.device)
+        return inner(input_ids=tokens, output_router_logits=True).aux_loss.cpu()
 
     def descend(self, loss):
         self.trained.zero_grad()
@@ -190,6 +201,7 @@ class NaivePPO:
             self.model.pretrained_model.zero_grad()
         moving = [p for p in self.trained.parameters() if p.grad is not None]
         norm = sum(p.grad.square().sum() for p in moving).sqrt().item()
+        self.norms.append(norm)
         shrink = min(1, (self.config.max_grad_norm or norm) / norm)
         for p in moving:
             p.data -= self.rate * shrink * p.grad

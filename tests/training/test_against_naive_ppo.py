@@ -1,5 +1,7 @@
 """Every fast path gives the gradients of the naive PPO."""
 
+from statistics import mean
+
 import pytest
 import tiny
 import torch
@@ -14,6 +16,8 @@ MODES = {
     "shared layers": {"num_shared_layers": 1},
     "lora": {"lora": True},
 }
+NO_KL = {"use_reference": False, "init_kl_coef": 0}
+SPARSE = NO_KL | {"advantage_estimator": "grpo", "with_equal_group": True}
 DECODING = [FastPath.PACKING, FastPath.DECODE_LOOP]
 NEEDS = {
     FastPath.FLASH_ATTENTION: [FastPath.PACKING],
@@ -27,8 +31,8 @@ NEEDS = {
 }
 NEED_PACKING = {"packing", *(path for path, needs in NEEDS.items() if "decode_loop" in needs)}
 NEED_PACKING = NEED_PACKING - {"cpu_products"} | {"decode_loop"}
-# These three need half precision or one update a batch, and have tests of their own.
-NOT_HERE = {"flash_attention", "half_weights", "single_pass"}
+# These need half precision, one update a batch or no critic, and have tests of their own.
+NOT_HERE = {"flash_attention", "half_weights", "single_pass", "zero_advantage"}
 if torch.cuda.is_available():
     NOT_HERE |= {"cpu_products", "in_place_gradients", "sample_reuse"}
 else:
@@ -58,6 +62,7 @@ def compare(
     temperature=0.8,
     critic=None,
     off_policy=False,
+    with_equal_group=False,
     **settings,
 ):
     """Sample, cut one response and replace another, then step beside the naive PPO."""
@@ -74,6 +79,8 @@ def compare(
         if ppo.config.compares_in_groups:
             queries[2], queries[4] = queries[1], queries[1]
             queries[0] = queries[3]
+        if with_equal_group:
+            scores[0] = scores[3] = scores[5]
         # The earlier call leaves a prefix behind, which the later one takes up.
         queries = [torch.cat([torch.tensor([9, 8]), query]) for query in queries]
         ppo.generate(queries[1], do_sample=True, temperature=temperature, max_new_tokens=1)
@@ -90,7 +97,10 @@ def compare(
         sampled = [(-5 * torch.rand(len(r))).tolist() for r in responses] if off_policy else None
         kl = naive.step(queries, responses, scores, masks, temperature, sampled)
         stats = ppo.step(queries, responses, scores, masks, sampling_logprobs=sampled)
-        assert stats["objective/kl"] == pytest.approx(kl, rel=2e-3, abs=2e-4)
+        if ppo.config.use_reference is not False:
+            assert stats["objective/kl"] == pytest.approx(kl, rel=2e-3, abs=2e-4)
+        norms = naive.norms[-int(stats["ppo/updates"]) :]
+        assert stats["ppo/grad_norm"] == pytest.approx(mean(norms), rel=2e-3)
         assert ppo.kl_ctl.value == pytest.approx(naive.beta)
     ours, theirs = tiny.weights(trained) - start, tiny.weights(naive.trained) - start
     assert tiny.relative_error(ours, theirs) < 5e-4
@@ -151,6 +161,19 @@ def test_the_plain_path(architecture):
         {"policy_loss": "gspo", "cliprange": 0.01, "masked": True, "token_budget": 30},
         {"policy_loss": "gspo", "advantage_estimator": "grpo", "loss_averaging": "sequence"},
         {"policy_loss": "cispo", "cliprange_high": 0.01, "off_policy": True},
+        {"loss_averaging": "constant", "masked": True},
+        {
+            "loss_averaging": "constant",
+            "loss_length": 12,
+            "mini_batch_size": 2,
+            "policy_loss": "cispo",
+        },
+        NO_KL,
+        NO_KL | {"kl_penalty": "full", "lora": True},
+        SPARSE | {"token_budget": 30, "num_shared_layers": 1},
+        SPARSE | {"ppo_epochs": 1, "loss_averaging": "constant", "loss_length": 12},
+        SPARSE | {"entropy_coef": 0.3},
+        {"advantage_estimator": "grpo", "with_equal_group": True},
         {"kl_penalty": "k3"},
         *({"kl_penalty": kind, "kl_in_loss": True} for kind in ("kl", "abs", "k3")),
         {"entropy_coef": 0.3},
@@ -177,6 +200,21 @@ def test_the_plain_path(architecture):
 )
 def test_settings(settings):
     compare("gpt2", **settings)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        SPARSE,
+        {"token_budget": 1, "mini_batch_size": 3},
+        {"disabled_fast_paths": ["packing"], "masked": True},
+        {"num_shared_layers": 1, "gradient_checkpointing": True},
+        {"lora": True},
+    ],
+    ids=str,
+)
+def test_the_balancing_loss_however_rows_are_packed_or_split(settings):
+    compare("mixtral", steps=1, router_aux_loss_coef=1.0, **settings)
 
 
 @pytest.mark.parametrize("architecture", [*tiny.MAIN_ARCHITECTURES, "phi", "cohere"])
