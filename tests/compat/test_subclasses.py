@@ -56,6 +56,13 @@ def test_an_override_that_changes_nothing_gives_the_engines_step(name):
         {"use_score_scaling": True, "whiten_rewards": True},
         {"kl_in_loss": True, "entropy_coef": 0.1, "advantage_estimator": "reinforce++"},
         {"loss_averaging": "sequence", "mini_batch_size": 2, "gradient_accumulation_steps": 2},
+        {
+            "loss_averaging": "constant",
+            "loss_length": 5,
+            "mini_batch_size": 2,
+            "gradient_accumulation_steps": 2,
+        },
+        {"use_reference": False, "init_kl_coef": 0},
     ],
     ids=str,
 )

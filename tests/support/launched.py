@@ -43,6 +43,17 @@ CASES = {
     "grpo": {"advantage_estimator": "grpo", "loss_averaging": "sequence", "entropy_coef": 0.1},
     "rloo": {"advantage_estimator": "rloo", "off_policy": True},
     "reinforce++": {"advantage_estimator": "reinforce++", "kl_penalty": "k3"},
+    "no reference": {
+        "advantage_estimator": "grpo",
+        "use_reference": False,
+        "init_kl_coef": 0,
+        "equal": True,
+    },
+    "experts": {
+        "architecture": "mixtral",
+        "router_aux_loss_coef": 0.5,
+        "loss_averaging": "constant",
+    },
     "value model": {"critic": True, "critic_warmup_steps": 1},
     "value layers": {"num_value_layers": 1},
     "subclass": {"subclass": True},
@@ -92,12 +103,16 @@ def update(name, folder):
     """Two steps on six uneven rows, of which one process has four long ones."""
     options = dict(CASES[name])
     is_empty, is_off_policy = options.pop("empty", False), options.pop("off_policy", False)
+    is_equal = options.pop("equal", False)
     ppo, history = build(**options), []
     ppo.save_pretrained(folder / "before")
     for seed in range(2):
         queries, responses, scores = tiny.batch((9, 12, 7, 11, 1, 2), seed)
         if "advantage_estimator" in options:
             queries[3:] = queries[:3]
+        if is_equal:
+            # No row of the second process has an advantage.
+            scores[4:] = scores[1:3]
         if is_empty:
             responses[4:] = [[], []]
         own = slice(None) if COUNT == 1 else (slice(4), slice(4, 6))[RANK]
