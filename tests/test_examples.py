@@ -57,9 +57,10 @@ def test_t5(example, capsys):
     assert Path("wordy-t5/adapter_model.safetensors").is_file()
 
 
-def test_answer_format(example, model_folder):
-    example("answer_format.py", "--model", model_folder, "--iterations", 1)
-    assert "metrics/in format" in runs.log("answer-format", "evaluations")[-1]
+def test_arithmetic(example, model_folder):
+    pytest.importorskip("reasoning_gym")
+    example("arithmetic.py", "--model", model_folder, "--iterations", 1)
+    assert "reward/correct" in runs.log("arithmetic", "evaluations")[-1]
 
 
 def test_multi_turn(example, model_folder, capsys):
