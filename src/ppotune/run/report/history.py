@@ -61,9 +61,8 @@ def diagnose(history: History, settings: RunSettings) -> list[str]:
     entropy, first_entropy = recent("ppo/policy/entropy"), history.series("ppo/policy/entropy")[0]
     watched = ["ppo/policy/entropy", *(["objective/kl"] if settings.has_reference else [])]
     # An iteration without an update has neither.
-    if not all(
-        math.isfinite(r.get(name, 0)) for name in watched for r in history.metrics[-_WINDOW:]
-    ):
+    updated = History([r for r in history.metrics[-_WINDOW:] if "ppo/policy/entropy" in r])
+    if not all(math.isfinite(x) for name in watched for x in updated.series(name)):
         findings.append(
             "KL or entropy is not a finite number, so the model may have diverged. Lower "
             "learning_rate, set max_grad_norm, or train in bf16 or fp32 instead of fp16."
