@@ -57,7 +57,7 @@ def test_a_checkpoints_reference_is_passed_over_if_kl_is_off(tmp_path):
         tiny.update_of(second, *tiny.batch(seed=1)), atol=1e-6
     )
     second.save_checkpoint(tmp_path / "without")
-    with pytest.raises(InputError, match="holds no reference"):
+    with pytest.raises(InputError, match="differ in their trained weights"):
         first.load_checkpoint(tmp_path / "without")
     old = tiny.trainer(AutoModelForCausalLMWithValueHead.from_pretrained(V1 / "base"), **NO_KL)
     with pytest.raises(InputError, match="The checkpoint's KL coefficient is"):

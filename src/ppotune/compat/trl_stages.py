@@ -80,7 +80,7 @@ class OverriddenStages(Stages):
     def needs_old_policy(self, rows: int, kl_coef: float, *, is_off_policy: bool) -> bool:
         return True
 
-    def trains_on_advantages_alone(self, kl_coef: float) -> bool:
+    def skips_zero_advantages(self, kl_coef: float) -> bool:
         return False
 
     @torch.no_grad()
@@ -157,12 +157,9 @@ class OverriddenStages(Stages):
         kl_coef = mini_batch.step.kl_coef
         losses = compute_losses(inputs, self.config, kl_coef)
         # The method takes a mean over its own rows; this makes it one over the update's.
-        is_by_token = self.config.loss_averaging == "token"
-        share = (
-            len(inputs.weights) / mini_batch.tokens
-            if is_by_token
-            else len(own) / len(mini_batch.rows)
-        )
+        share = len(own) / len(mini_batch.rows)
+        if self.config.loss_averaging == "token":
+            share = len(inputs.weights) / mini_batch.tokens
         # It never sees the reference, so a penalty in the loss is added here.
         loss = share * (policy + value) + kl_coef * (inputs.weights * losses.kl).sum()
 

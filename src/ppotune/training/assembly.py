@@ -213,11 +213,8 @@ def _widen(
         widen_to_fp32(model)
         # Under a GPU's autocast, half-precision weights round just as their fp32 copies do.
         rounds_alike = runtime.autocast is not None and runtime.device.type == "cuda"
-        if (
-            reference is not None
-            and not getattr(language_model(reference), "is_quantized", False)
-            and (not rounds_alike or _shares_weights(model, reference))
-        ):
+        can_widen = reference and not getattr(language_model(reference), "is_quantized", False)
+        if reference and can_widen and (not rounds_alike or _shares_weights(model, reference)):
             widen_to_fp32(reference)
     if value_model is not None and trains_in_half_precision(value_model):
         widen_to_fp32(value_model)

@@ -53,7 +53,7 @@ def forward_with_imbalance(runner: ModelRunner, batch: MicroBatch) -> tuple[Forw
     (lanes, width), top_k = grid.shape, text_config(runner.model).num_experts_per_tok
     # Prompt tuning puts virtual tokens in front.
     by_block = (each.to(device).reshape(lanes, -1, each.shape[-1])[:, -width:] for each in logits)
-    routing = sum(_routing(each.flatten(0, 1), top_k) for each in by_block) / len(logits)
+    routing = torch.stack([_routing(each.flatten(0, 1), top_k) for each in by_block]).mean(0)
 
     lengths = np.array([len(each.prompt) + len(each.response) - 1 for each in batch.trajectories])
     slots = np.concatenate([own[:length] for own, length in zip(grid.slots, lengths, strict=True)])

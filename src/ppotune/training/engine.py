@@ -96,9 +96,10 @@ class Engine:
         paths = set(self.models.policy.paths | self._samplers.policy.runner.paths)
         if self.backend.bare_optimizer.defaults.get("fused"):
             paths.add(FastPath.FUSED_OPTIMIZER)
-        if not self._stages.needs_old_policy(1, self.kl_controller.value, is_off_policy=False):
+        kl_coef = self.kl_controller.value
+        if not self._stages.needs_old_policy(1, kl_coef, is_off_policy=False):
             paths.add(FastPath.SINGLE_PASS)
-        if self._skips_zero_advantages(self._stages):
+        if self._stages.skips_zero_advantages(kl_coef) and not self.backend.shards_weights:
             paths.add(FastPath.ZERO_ADVANTAGE)
         return [path for path in FastPath if path in paths]
 
@@ -183,22 +184,9 @@ class Engine:
         return self.backend.reading([], whole=[nn.ModuleList(models)])
 
     def _next_step(self, stages: Stages, meta: BatchMeta) -> Step:
-        kl_coef = self.kl_controller.value
-        return Step(
-            kl_coef=kl_coef,
-            has_old_logprobs=stages.needs_old_policy(
-                meta.rows, kl_coef, is_off_policy=meta.is_off_policy
-            ),
-            skips_zero_advantages=self._skips_zero_advantages(stages),
-            is_warming_up=self.steps < self.config.critic_warmup_steps,
-            starts_at_reference=self._is_at_reference(),
-        )
-
-    def _skips_zero_advantages(self, stages: Stages) -> bool:
-        # Ranks that share the weights must all make the same passes.
-        is_wanted = FastPath.ZERO_ADVANTAGE in self.config.wanted_paths
-        may_skip = is_wanted and not self.backend.shards_weights
-        return may_skip and stages.trains_on_advantages_alone(self.kl_controller.value)
+        kl_coef, warm_up = self.kl_controller.value, self.config.critic_warmup_steps
+        has_old = stages.needs_old_policy(meta.rows, kl_coef, is_off_policy=meta.is_off_policy)
+        return Step(kl_coef, has_old, self.steps < warm_up, self._is_at_reference())
 
     def _with_log_probs(
         self, rollout: Rollout | None, stages: Stages, step: Step

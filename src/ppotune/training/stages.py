@@ -42,8 +42,6 @@ class Step:
     kl_coef: float
     has_old_logprobs: bool
     """If not, the step has one update, during which the policy is still the old policy."""
-    skips_zero_advantages: bool
-    """If so, rows whose advantages are all zero get no backward pass."""
     is_warming_up: bool
     """If so, only the critic trains."""
     starts_at_reference: bool
@@ -107,11 +105,11 @@ class Stages:
         is_needed = config.has_critic or feeds_rewards or is_off_policy or not is_one_update
         return bool(is_needed or FastPath.SINGLE_PASS not in config.wanted_paths)
 
-    def trains_on_advantages_alone(self, kl_coef: float) -> bool:
-        """If so, a row whose advantages are zero has no gradient."""
-        config = self.config
-        has_kl = kl_coef and config.penalises_in_loss
-        return not (has_kl or config.has_critic or config.entropy_coef or self.models.router_coef)
+    def skips_zero_advantages(self, kl_coef: float) -> bool:
+        """A row without an advantage has no gradient, unless the loss has another term."""
+        config, has_kl = self.config, kl_coef and self.config.penalises_in_loss
+        has_other = has_kl or config.has_critic or config.entropy_coef or self.models.router_coef
+        return not has_other and FastPath.ZERO_ADVANTAGE in config.wanted_paths
 
     def compute_log_probs(self, rollout: Rollout, *, with_old_policy: bool) -> Rollout:
         if with_old_policy:

@@ -27,11 +27,9 @@ def capture(backend: Backend, scheduler: Any, shared: dict[str, Any], extra: Any
 def check_fit(backend: Backend, scheduler: Any, checkpoint: Checkpoint) -> None:
     saved = dict(checkpoint.own["make"])
     backend.config.check_kl_coef(checkpoint.state["kl_coef"], "The checkpoint's KL coefficient")
-    trained = {n: s for n, s in saved["trained weights"].items() if not n.startswith("reference.")}
     if backend.learner.reference is None:
-        saved["trained weights"] = trained
-    elif trained == saved["trained weights"]:
-        raise InputError("The checkpoint holds no reference. Load it with use_reference=False.")
+        shapes = saved["trained weights"].items()
+        saved["trained weights"] = {n: s for n, s in shapes if not n.startswith("reference.")}
     for aspect, own in _make(backend, scheduler).items():
         is_widened = aspect == "frozen weights" and saved[aspect] != own
         if saved[aspect] != (_frozen_checksum(backend, widened=True) if is_widened else own):

@@ -62,11 +62,12 @@ class Updater:
             outputs = backend.backward(passes, stages.idle_loss)
             # The metrics still cover every row.
             with torch.no_grad():
-                batches = stages.micro_batches(rollout, sorted(silent)) if silent else []
+                batches = stages.micro_batches(rollout, sorted(silent))
                 return outputs + [stages.loss(mini_batch, batch) for batch in batches]
 
     def _without_gradient(self, rollout: Rollout, rows: list[int]) -> set[int]:
-        if not self.step.skips_zero_advantages:
+        # Ranks that hold shards of the weights must all make the same passes.
+        if self.backend.shards_weights or not self.stages.skips_zero_advantages(self.step.kl_coef):
             return set()
         has_advantage = rollout.advantages.any(1).tolist()
         return {row for row in rows if not has_advantage[row]}
