@@ -27,8 +27,9 @@ from ppotune.rules import (
 KLPenalty = Literal["kl", "abs", "mse", "k3", "full"]
 AdvantageEstimator = Literal["gae", "grpo", "rloo", "reinforce++"]
 PolicyLoss = Literal["ppo", "gspo", "cispo"]
-LossAveraging = Literal["token", "sequence"]
+LossAveraging = Literal["token", "sequence", "constant"]
 _LARGEST_DEFAULT_MINI_BATCH = 128
+_DEFAULT_LOSS_LENGTH = 256
 
 
 class FastPath(StrEnum):
@@ -51,6 +52,7 @@ class FastPath(StrEnum):
     KEPT_PREFIX = "kept_prefix"
     SAMPLE_REUSE = "sample_reuse"
     SINGLE_PASS = "single_pass"
+    ZERO_ADVANTAGE = "zero_advantage"
     FUSED_OPTIMIZER = "fused_optimizer"
 
 
@@ -113,8 +115,14 @@ class PPOConfig:
     """The weight of the value loss."""
     entropy_coef: Weight = 0.0
     """The weight of a bonus for the policy's entropy."""
+    router_aux_loss_coef: Weight | None = None
+    """The weight of the loss that balances a mixture of experts. Unset: the model's own, if its
+    config asks for router logits."""
     loss_averaging: LossAveraging = "token"
-    """What counts equally in the loss: each token, or each response."""
+    """What counts equally in the loss: each token, or each response. constant divides each
+    response's sum by loss_length, as Dr. GRPO does."""
+    loss_length: Count | None = None
+    """The divisor of loss_averaging constant. Unset: max_new_tokens, or 256 in your own loop."""
     max_importance_weight: Limit = 2.0
     """The most that a token may weigh when step is given sampling_logprobs."""
     max_grad_norm: Limit | None = None
@@ -134,6 +142,9 @@ class PPOConfig:
     num_value_layers: Whole = 0
     """Give the critic its own copy of this many top blocks."""
 
+    use_reference: Switch | None = None
+    """Build the reference and measure KL against it. False needs an init_kl_coef of 0. Unset: in a
+    run, unless that is 0, and in your own loop always."""
     adap_kl_ctrl: Switch = True
     """Steer the KL coefficient so that KL approaches target."""
     init_kl_coef: Weight = 0.2
@@ -247,6 +258,7 @@ class PPOConfig:
             )
         if self.kl_in_loss and self.kl_penalty == "full":
             raise InputError('kl_in_loss needs a sampled penalty, not "full". Use kl_penalty="k3".')
+        self.check_kl_coef(self.init_kl_coef, "init_kl_coef")
         for name in _NEED_A_CRITIC:
             if getattr(self, name) and not self.has_critic:
                 raise InputError(
@@ -270,11 +282,20 @@ class PPOConfig:
                 "target_kl has no effect without early_stopping=True. The KL that the adaptive "
                 "controller aims at is named target."
             )
+        if self.loss_length and self.loss_averaging != "constant":
+            sentences.append('loss_length has no effect without loss_averaging="constant".')
         return sentences
 
     def check_each_field(self) -> None:
         """The checks that hold for a field whatever the others are."""
         check_fields(self)
+
+    def check_kl_coef(self, value: float, name: str) -> None:
+        if value and not self.has_reference:
+            raise InputError(
+                f"{name} is {value:g}, and without a reference there is no KL for it to weigh. "
+                "Set it to 0, or use_reference to True."
+            )
 
     def check_horizon(self, rows: int) -> None:
         """Raise if one step on this many rows could take the KL coefficient to zero or below."""
@@ -300,8 +321,17 @@ class PPOConfig:
         return self.cliprange, self.cliprange_high or self.cliprange
 
     @property
+    def constant_length(self) -> int:
+        """What `loss_averaging="constant"` divides by."""
+        return self.loss_length or _DEFAULT_LOSS_LENGTH
+
+    @property
     def has_critic(self) -> bool:
         return self.advantage_estimator == "gae"
+
+    @property
+    def has_reference(self) -> bool:
+        return self.use_reference is None or bool(self.use_reference)
 
     @property
     def compares_in_groups(self) -> bool:
@@ -309,6 +339,8 @@ class PPOConfig:
 
     @property
     def penalises_in_loss(self) -> bool:
+        if not self.has_reference:
+            return False
         if self.kl_in_loss is not None:
             return self.kl_in_loss
         # In the reward, the group's deviation would blow KL up wherever scores are equal.

@@ -104,6 +104,12 @@ class TRLMethods:
                 f'{self.config.advantage_estimator}". Use advantage_estimator="reinforce++" or '
                 '"gae" with it.'
             )
+        if engine.models.router_coef:
+            engine.notices.warn(
+                "balancing",
+                "TRL's overridable methods do not read the routers, so the balancing loss is left "
+                "out. Set router_aux_loss_coef=0, or do without the override or the collator.",
+            )
         return OverriddenStages(self.config, engine.models, self, engine.comm, overridden)
 
     def optional_peft_ctx(self) -> AbstractContextManager[Any]:
@@ -202,7 +208,7 @@ class TRLMethods:
         """The policy loss, the value loss times `vf_coef`, and statistics named without "ppo/"."""
         config, trained = self.config, mask.bool()
         entropy = entropy_from_logits((logits if config.entropy_coef else logits.detach())[trained])
-        weights = token_weights(trained, by_sequence=config.loss_averaging == "sequence")
+        weights = token_weights(trained, config)
         fixed = (old_logprobs, old_logprobs, values, advantages, returns, mask.float(), weights)
         now = logprobs[trained], entropy, vpreds[trained]
         inputs = LossInputs(*now, *(grid[trained] for grid in fixed), trained.nonzero()[:, 0])  # type: ignore[call-arg]

@@ -77,18 +77,23 @@ class OverriddenStages(Stages):
     _compared: tuple[Tensor, ...] = ()
     """What compute_rewards gets as the policy's and the reference's log-probs."""
 
-    def needs_old_policy(self, rows: int, *, is_off_policy: bool, kl_coef: float) -> bool:
+    def needs_old_policy(self, rows: int, kl_coef: float, *, is_off_policy: bool) -> bool:
         return True
+
+    def skips_zero_advantages(self, kl_coef: float) -> bool:
+        return False
 
     @torch.no_grad()
     def compute_log_probs(self, rollout: Rollout, *, with_old_policy: bool) -> Rollout:
         trainer, is_full = self.trainer, self.config.kl_penalty == "full"
         self._own = own = _Padded.of(trainer, rollout.trajectories)
         reference, rows = trainer.ref_model, list(range(len(rollout.trajectories)))
-        if not isinstance(reference, PreTrainedModelWrapper):
-            reference = type(trainer.model)(reference)
         logprobs, logits, values, mask = own.forward(trainer.model, rows, return_logits=is_full)
-        ref_logprobs, ref_logits, _, _ = own.forward(reference, rows, return_logits=is_full)
+        ref_logprobs, ref_logits = logprobs, logits
+        if reference is not None:
+            if not isinstance(reference, PreTrainedModelWrapper):
+                reference = type(trainer.model)(reference)
+            ref_logprobs, ref_logits, _, _ = own.forward(reference, rows, return_logits=is_full)
         self._compared = (logprobs, ref_logprobs)
         if is_full:
             self._compared = (logits.log_softmax(-1), ref_logits.log_softmax(-1))
@@ -149,16 +154,19 @@ class OverriddenStages(Stages):
         cells = ids.new_tensor(batch.rows)[ids], columns
         now = logprobs[mask], entropy_from_logits(logits.detach()[mask]), values[mask]
         inputs = mini_batch.loss_inputs(cells, ids, *now)
-        losses = compute_losses(inputs, self.config, mini_batch.kl_coef)
+        kl_coef = mini_batch.step.kl_coef
+        losses = compute_losses(inputs, self.config, kl_coef)
         # The method takes a mean over its own rows; this makes it one over the update's.
-        share = inputs.weights.sum()
+        share = len(own) / len(mini_batch.rows)
+        if self.config.loss_averaging == "token":
+            share = len(inputs.weights) / mini_batch.tokens
         # It never sees the reference, so a penalty in the loss is added here.
-        loss = share * (policy + value) + mini_batch.kl_coef * (inputs.weights * losses.kl).sum()
+        loss = share * (policy + value) + kl_coef * (inputs.weights * losses.kl).sum()
 
         sums = loss_sums(inputs, losses, self.config, mini_batch.tokens)
         sums |= sampler_gap_sums(inputs.logprobs, rollout.sampler_logprobs[cells])
         sums |= {
-            f"ppo/{name}": share * number.detach().reshape(()).to(share)
+            f"ppo/{name}": share * number.detach().reshape(()).to(inputs.weights)
             for name, metric in (flatten_dict(stats) | {"loss/policy": policy}).items()
             # A mean of the parts' variances would not be the variance.
             if (number := torch.as_tensor(metric)).numel() == 1 and not name.endswith("/var")

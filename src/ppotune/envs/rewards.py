@@ -67,6 +67,11 @@ class RewardOutput:
             _extend(whole.metrics, each.metrics)
         return whole
 
+    def of_rows(self, rows: Sequence[int]) -> "RewardOutput":
+        parts = {name: [totals[row] for row in rows] for name, totals in self.parts.items()}
+        extras = {new: self.extras[old] for new, old in enumerate(rows) if old in self.extras}
+        return RewardOutput([self.scores[row] for row in rows], parts, self.metrics, extras)
+
     @property
     def totals(self) -> list[float]:
         """NaN for a sample to which no reward applies."""

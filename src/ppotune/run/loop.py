@@ -25,6 +25,7 @@ from ppotune.run.plan import Plan
 from ppotune.run.report.history import History
 from ppotune.run.report.journal import Journal
 from ppotune.run.report.terminal import without_other_bars
+from ppotune.run.selection import Judged, select
 from ppotune.training.engine import Engine
 from ppotune.types import Metrics
 
@@ -133,8 +134,51 @@ class Run:
         seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
         set_seed(self._comm.own_seed(int(seed)))
         size, started = settings.global_batch_size // settings.group_size, time.perf_counter()
+        seconds = {"time/sample": 0.0, "time/reward": 0.0}
+        start = progress.iterations * size + progress.replaced_groups
+        chosen = select(lambda at, count: self._collect(start + at, count, seconds), size, settings)
+        batch, rewards, judged = chosen.batch, chosen.rewards, time.perf_counter()
+        if not rewards.scored_rows:
+            self._note_unscored_batch()
+        elif not chosen.has_trained_token:
+            self.engine.notices.warn(
+                "unfinished",
+                "Every response of an iteration was cut off, so mask_unfinished left it without an "
+                "update. Raise max_new_tokens.",
+            )
+        self._begin_writing()
+
+        with self._changing_state():
+            stats = self._learn(batch, rewards) if chosen.has_trained_token else {}
+            ended = time.perf_counter()
+            progress.iterations += 1
+            progress.replaced_groups += chosen.replaced_groups
+            plan.hooks.after_iteration(self)
+            tokens = sum(sum(sample.trajectory.trained) for sample in batch.samples)
+            metrics = reward_metrics(*chosen.first) | {
+                "tokens_per_second": tokens / (ended - started),
+                **seconds,
+                "time/train": ended - judged,
+            }
+            if settings.dynamic_sampling:
+                metrics["replaced_groups"] = chosen.replaced_groups
+            texts = text_records(batch, rewards)
+            scalars = {name: value for name, value in stats.items() if isinstance(value, float)}
+            if not settings.has_reference:
+                # Programs that read the log expect this key.
+                scalars["objective/kl"] = float("nan")
+            self._journal.log_iteration(self._stamp(), metrics | scalars, texts)
+        if texts := [texts[row] for row in rewards.scored_rows]:
+            table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
+            totals = [t["reward"] for t in texts]
+            self.engine.tracking.log(stats | metrics, table, totals, list(table))
+        self._journal.show_iteration(self.position)
+
+    def _collect(self, start: int, count: int, seconds: dict[str, float]) -> Judged:
+        """A judged group for each of these prompts. The time that it takes is added up."""
+        plan, settings, started = self.plan, self._settings, time.perf_counter()
         with interrupts.allowed():
-            distinct = plan.prompts.draw(progress.iterations * size, size, settings.seed)
+            distinct = plan.prompts.draw(start, count, settings.seed)
         self._comm.exchange("the next iteration", None)
         prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
         self.engine.release_sampler_memory()
@@ -142,31 +186,9 @@ class Run:
         batch = replace(batch, position=self.position, length=settings.length)
         sampled = time.perf_counter()
         rewards = self._collector.judge(batch)
-        judged = time.perf_counter()
-        if not (scored := rewards.scored_rows):
-            self._note_unscored_batch()
-        self._begin_writing()
-
-        with self._changing_state():
-            stats = self._learn(batch, rewards) if scored else {}
-            ended = time.perf_counter()
-            progress.iterations += 1
-            plan.hooks.after_iteration(self)
-            tokens = sum(sum(sample.trajectory.trained) for sample in batch.samples)
-            metrics = reward_metrics(batch, rewards) | {
-                "tokens_per_second": tokens / (ended - started),
-                "time/sample": sampled - started,
-                "time/reward": judged - sampled,
-                "time/train": ended - judged,
-            }
-            texts = text_records(batch, rewards)
-            scalars = {name: value for name, value in stats.items() if isinstance(value, float)}
-            self._journal.log_iteration(self._stamp(), metrics | scalars, texts)
-        if texts := [texts[row] for row in scored]:
-            table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
-            totals = [t["reward"] for t in texts]
-            self.engine.tracking.log(stats | metrics, table, totals, list(table))
-        self._journal.show_iteration(self.position)
+        seconds["time/sample"] += sampled - started
+        seconds["time/reward"] += time.perf_counter() - sampled
+        return batch, rewards
 
     def _note_unscored_batch(self) -> None:
         recent = self._journal.history.series("reward")[-_MOST_UNSCORED_ITERATIONS:]
@@ -180,13 +202,10 @@ class Run:
         )
 
     def _learn(self, batch: Batch, rewards: RewardOutput) -> Metrics:
-        """A row to which no reward applies is masked, which keeps it out of its group too."""
         scored, rows = rewards.scored_rows, [sample.trajectory for sample in batch.samples]
         shaped = self.plan.hooks.shape_scores([rewards.scores[row] for row in scored])
         scores = dict(zip(scored, shaped, strict=True))
         own = range(len(rows))[self._comm.share(len(rows))]
-        for row in set(own).difference(scored):
-            rows[row] = replace(rows[row], loss_mask=(False,) * len(rows[row].response))
         return self.engine.train_on(
             [rows[row] for row in own],
             [scores[row].tolist() if row in scores else [0.0] for row in own],

@@ -25,7 +25,6 @@ from ppotune.models.anatomy import (
     input_device,
     is_sharded,
     output_size,
-    text_config,
     vocabulary_size,
     without_peft,
 )
@@ -38,6 +37,7 @@ from ppotune.models.precision import (
 )
 from ppotune.models.reference import create_reference_model, freeze_lower_layers, has_same_weights
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model, wrapper_for
+from ppotune.training.balancing import check_routers, router_coef
 from ppotune.training.models import Models
 
 _CPU_TOKEN_BUDGET = 768
@@ -56,14 +56,12 @@ def checked_policy(
     config.check()
     for sentence in config.idle_settings():
         warn(sentence)
+    if ref_model is not None and not config.has_reference:
+        raise InputError("ref_model would lie idle. Leave it out, or set use_reference=True.")
     policy = _as_policy(model, config, value_model)
     _check_models(policy, ref_model, value_model)
     _check_value_model(value_model, config, policy, ref_model)
-    if getattr(text_config(policy.pretrained_model), "output_router_logits", False):
-        warn(
-            "The model's config asks for router logits, but its load-balancing loss is no part of "
-            "the update. Set output_router_logits=False to say that this is as you want it."
-        )
+    check_routers(config, policy.pretrained_model)
     return policy
 
 
@@ -149,18 +147,21 @@ def _require_fixed_reference(model: nn.Module, ref_model: nn.Module) -> None:
 def require_unchanged(config: PPOConfig, models: Models, learner: Learner) -> None:
     """Raise if something that the trainer was built around has changed since."""
     config.check()
-    _require_fixed_reference(learner.policy, learner.reference)
+    if learner.reference is not None:
+        _require_fixed_reference(learner.policy, learner.reference)
     keep_differentiable(models.policy.model)
     if models.policy.trunk is not None and not models.policy.trunk.is_frozen():
         raise InputError(
             "Blocks that were frozen when the trainer was built now require gradients, and "
             "would get none. Choose what trains first, then build the trainer."
         )
-    if config.has_critic != (models.value_head is not None):
-        raise InputError(
-            "advantage_estimator has gained or lost its critic since the trainer was built. "
-            "Build a new trainer."
-        )
+    has_changed = {
+        "whether advantage_estimator has a critic": config.has_critic != bool(models.value_head),
+        "use_reference": config.has_reference != bool(models.reference),
+        "router_aux_loss_coef": router_coef(config, models.policy.model) != models.router_coef,
+    }
+    for name in filter(has_changed.get, has_changed):
+        raise InputError(f"Since the trainer was built, {name} has changed. Build a new trainer.")
 
 
 def assembled(
@@ -188,7 +189,8 @@ def assembled(
     if has_bf16(runtime.device) and (has_half_weights(model) or model.compute_dtype):
         model.compute_dtype = model.compute_dtype or torch.bfloat16
         runtime.offer_autocast(model.compute_dtype)
-    reference = create_reference_model(model) if ref_model is None else ref_model
+    needs_copy = config.has_reference and ref_model is None
+    reference = create_reference_model(model) if needs_copy else ref_model
     if not runtime.keeps_master_weights:
         _widen(model, reference, value_model, runtime)
     if config.num_value_layers:
@@ -204,15 +206,15 @@ def _shares_weights(model: nn.Module, other: nn.Module) -> bool:
 
 
 def _widen(
-    model: nn.Module, reference: nn.Module, value_model: nn.Module | None, runtime: Runtime
+    model: nn.Module, reference: nn.Module | None, value_model: nn.Module | None, runtime: Runtime
 ) -> None:
     """Whole models are widened, so that the caller can still run them outside autocast."""
     if trains_in_half_precision(model):
         widen_to_fp32(model)
         # Under a GPU's autocast, half-precision weights round just as their fp32 copies do.
         rounds_alike = runtime.autocast is not None and runtime.device.type == "cuda"
-        is_quantized = getattr(language_model(reference), "is_quantized", False)
-        if not is_quantized and (not rounds_alike or _shares_weights(model, reference)):
+        can_widen = reference and not getattr(language_model(reference), "is_quantized", False)
+        if reference and can_widen and (not rounds_alike or _shares_weights(model, reference)):
             widen_to_fp32(reference)
     if value_model is not None and trains_in_half_precision(value_model):
         widen_to_fp32(value_model)
@@ -220,7 +222,8 @@ def _widen(
 
 def is_at_reference(backend: Backend) -> bool:
     """Whether the policy equals the reference, in the weights that this rank holds."""
-    policy, reference = map(language_model, (backend.learner.policy, backend.learner.reference))
+    learner: Any = backend.learner
+    policy, reference = map(language_model, (learner.policy, learner.reference))
     return has_same_weights(policy, reference, backend.local_part)
 
 
@@ -228,7 +231,11 @@ def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | N
     """A runner for each model, with every wanted fast path that it passes."""
     learner: Any = backend.learner
     wanted, compiler = config.wanted_paths - backend.barred_paths, Compiler()
-    model, fixed = learner.policy.pretrained_model, language_model(learner.reference)
+    model = learner.policy.pretrained_model
+    fixed = language_model(learner.reference) if config.has_reference else None
+    if balancing := router_coef(config, model):
+        # The last block's router must see the prompt too.
+        wanted -= {FastPath.LEAN_LAST_BLOCK}
 
     def runner(
         each: LanguageModel, trunk: Trunk | None, wanted: frozenset[FastPath]
@@ -250,7 +257,7 @@ def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | N
         own = Trunk.of(other, trunk.depth) if trunk and shares else None
         return runner(other, own, wanted - {FastPath.IN_PLACE_GRADIENTS})
 
-    reference = beside_the_policy(fixed)
+    reference = None if fixed is None else beside_the_policy(fixed)
     head, critic = learner.policy.v_head if config.has_critic else None, None
     if learner.critic is not None:
         parts = Critic.of(learner.critic, learner.policy)
@@ -258,7 +265,7 @@ def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | N
     budget = config.token_budget or _token_budget(
         config, learner, [policy, *filter(None, [critic])]
     )
-    return Models(policy, reference, critic, head, budget)
+    return Models(policy, reference, critic, head, budget, balancing)
 
 
 def _token_budget(config: PPOConfig, learner: Learner, trained: list[ModelRunner]) -> int:

@@ -4,7 +4,7 @@ import gc
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -17,27 +17,40 @@ from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ForwardOutput, ModelRunner
 from ppotune.models.anatomy import evaluating, vocabulary_size
 from ppotune.models.value_head import ValueHead
+from ppotune.training.balancing import forward_with_imbalance
 from ppotune.types import Rollout
 
 Result = TypeVar("Result")
 _SMALLEST_BUDGET = 16
 
 
+class Predictions(NamedTuple):
+    """With gradients. The first three have an entry for each response token."""
+
+    logprobs: Tensor
+    entropy: Tensor
+    values: Tensor
+    imbalance: Tensor | None
+    """Each row's balancing loss, if that is trained."""
+
+
 @dataclass
 class Models:
     policy: ModelRunner
-    reference: ModelRunner
+    reference: ModelRunner | None
     critic: ModelRunner | None
     """The model whose states the value head reads, unless that is the policy."""
     value_head: ValueHead | None
     """None where the estimator has no critic. Values are then zero."""
     token_budget: int
+    router_coef: float = 0.0
+    """The weight of the policy's balancing loss."""
 
     @property
     def runners(self) -> dict[str, ModelRunner]:
         """By the name of their field."""
-        critic = {} if self.critic is None else {"critic": self.critic}
-        return {"policy": self.policy, "reference": self.reference} | critic
+        roles = {"policy": self.policy, "reference": self.reference, "critic": self.critic}
+        return {role: runner for role, runner in roles.items() if runner is not None}
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -60,12 +73,14 @@ class Models:
             self.token_budget //= 2
             warn(f"Memory ran out, so token_budget is now {self.token_budget}.")
 
-    def forward(self, batch: MicroBatch, *, trains_entropy: bool) -> tuple[Tensor, Tensor, Tensor]:
-        """The log-prob, entropy and value at each response token, with gradients."""
-        output = self.policy.forward(batch)
+    def forward(self, batch: MicroBatch, *, trains_entropy: bool) -> Predictions:
+        if self.router_coef:
+            output, imbalance = forward_with_imbalance(self.policy, batch)
+        else:
+            output, imbalance = self.policy.forward(batch), None
         logprobs, entropy = output.log_probs(batch, trains_entropy=trains_entropy)
         values = self._values((self.critic.forward(batch) if self.critic else output).states)
-        return logprobs, entropy, values
+        return Predictions(logprobs, entropy, values, imbalance)
 
     def policy_values(self, states: Tensor) -> Tensor:
         """The values that the policy's own states give: zeros, unless the head reads those."""
@@ -105,6 +120,8 @@ class Models:
     @torch.no_grad()
     def with_reference(self, rollout: Rollout, *, exact: bool) -> Rollout:
         """Fills in `ref_logprobs` and, if `exact`, the KL over the vocabulary as `penalties`."""
+        if self.reference is None:
+            return replace(rollout, ref_logprobs=rollout.logprobs)
         logprobs, kl = torch.zeros_like(rollout.scores), torch.zeros_like(rollout.scores)
         rows, partner = dict(enumerate(rollout.trajectories)), self.policy if exact else None
         for batch in self.reference.split(rows, self.token_budget, partner):

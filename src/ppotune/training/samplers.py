@@ -5,7 +5,7 @@ from functools import cached_property
 
 from ppotune.config import FastPath, PPOConfig
 from ppotune.distributed.backend import Backend
-from ppotune.errors import warn
+from ppotune.errors import InputError, warn
 from ppotune.forward.compiler import repays_compiling
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.anatomy import block_stacks
@@ -24,6 +24,8 @@ class Samplers:
         self.policy = self._sampler(self._probed(models.policy, self._wanted))
         if config.torch_compile and self._is_sharded:
             warn("torch_compile has no effect under ZeRO stage 3, whose hooks cannot be compiled.")
+        elif config.torch_compile and models.router_coef:
+            warn("torch_compile has no effect beside the balancing loss, which reads the routers.")
 
     def at(self, version: int) -> LocalSampler:
         """The policy's, with the weights of this version, which must be the present one."""
@@ -36,6 +38,8 @@ class Samplers:
     def reference(self) -> LocalSampler:
         """Few runs sample from it, so it is probed on first use."""
         runner, wanted = self._models.reference, self._wanted - {FastPath.KEPT_PREFIX}
+        if runner is None:
+            raise InputError("generate_ref_response needs a reference. Set use_reference=True.")
         if self._is_sharded:
             # A probe would need every rank, and the first use may not come on all at once.
             return self._sampler(runner)
@@ -50,7 +54,7 @@ class Samplers:
 
     def consider_compiling(self, longest_response: int) -> None:
         runner, wish = self._models.policy, self._config.torch_compile
-        if runner.compiler.is_on or self._is_sharded:
+        if runner.compiler.is_on or self._is_sharded or self._models.router_coef:
             return
         if wish is None and runner.device.type == "cuda" and FastPath.PACKING in runner.paths:
             size = len(block_stacks(runner.model)[-1]), runner.model.num_parameters()

@@ -15,6 +15,7 @@ from torch import Tensor
 from ppotune.algorithm.advantages import (
     gae,
     grpo,
+    importance_weights,
     normalised_advantages,
     reinforce_plus_plus,
     rloo,
@@ -35,6 +36,18 @@ Cells = tuple[Tensor, Tensor]
 
 
 @dataclass(frozen=True)
+class Step:
+    """What is settled before a step's first forward pass."""
+
+    kl_coef: float
+    has_old_logprobs: bool
+    """If not, the step has one update, during which the policy is still the old policy."""
+    is_warming_up: bool
+    """If so, only the critic trains."""
+    starts_at_reference: bool
+
+
+@dataclass(frozen=True)
 class MiniBatch:
     """The rows of one optimizer update, on all ranks."""
 
@@ -43,21 +56,19 @@ class MiniBatch:
     weights: Tensor
     """Each token's share of the loss. It is set beforehand, so the split does not matter."""
     tokens: int
-    kl_coef: float
-    has_old_logprobs: bool
-    """If not, this is the step's only update, and the policy is still the old policy."""
+    step: Step
     is_at_reference: bool
     """Whether the policy still equals the reference, so that they differ by rounding alone."""
 
     def loss_inputs(
         self, cells: Cells, sequence_ids: Tensor, logprobs: Tensor, entropy: Tensor, values: Tensor
     ) -> LossInputs:
-        rollout = self.rollout
+        rollout, has_old = self.rollout, self.step.has_old_logprobs
         return LossInputs(
             logprobs=logprobs,
             entropy=entropy,
             values=values,
-            old_logprobs=rollout.logprobs[cells] if self.has_old_logprobs else logprobs.detach(),
+            old_logprobs=rollout.logprobs[cells] if has_old else logprobs.detach(),
             ref_logprobs=logprobs.detach() if self.is_at_reference else rollout.ref_logprobs[cells],
             old_values=rollout.values[cells],
             advantages=rollout.advantages[cells],
@@ -86,13 +97,19 @@ class Stages:
     config: PPOConfig
     models: Models
 
-    def needs_old_policy(self, rows: int, *, is_off_policy: bool, kl_coef: float) -> bool:
+    def needs_old_policy(self, rows: int, kl_coef: float, *, is_off_policy: bool) -> bool:
         """A step's only update can stand in for the old policy, if nothing needs that sooner."""
         config = self.config
         is_one_update = config.ppo_epochs == 1 and rows <= config.global_backward_batch_size
         feeds_rewards = config.kl_penalty == "full" or (kl_coef and not config.penalises_in_loss)
         is_needed = config.has_critic or feeds_rewards or is_off_policy or not is_one_update
         return bool(is_needed or FastPath.SINGLE_PASS not in config.wanted_paths)
+
+    def skips_zero_advantages(self, kl_coef: float) -> bool:
+        """A row without an advantage has no gradient, unless the loss has another term."""
+        config, has_kl = self.config, kl_coef and self.config.penalises_in_loss
+        has_other = has_kl or config.has_critic or config.entropy_coef or self.models.router_coef
+        return not has_other and FastPath.ZERO_ADVANTAGE in config.wanted_paths
 
     def compute_log_probs(self, rollout: Rollout, *, with_old_policy: bool) -> Rollout:
         if with_old_policy:
@@ -123,6 +140,11 @@ class Stages:
         advantages, returns = (torch.where(mask, x[:, None], 0) for x in (each, totals))
         return replace(rollout, advantages=advantages, returns=returns)
 
+    def with_importance(self, rollout: Rollout) -> Rollout:
+        theirs = torch.where(rollout.off_policy(), rollout.sampler_logprobs, torch.nan)
+        weights = importance_weights(rollout.logprobs, theirs, self.config.max_importance_weight)
+        return replace(rollout, importance=weights)
+
     def micro_batches(self, rollout: Rollout, rows: Sequence[int]) -> list[MicroBatch]:
         own, models = {row: rollout.trajectories[row] for row in rows}, self.models
         return models.policy.split(own, models.token_budget, models.critic)
@@ -138,21 +160,25 @@ class Stages:
 
         outputs = self.models.forward(batch, trains_entropy=bool(config.entropy_coef))
         inputs = mini_batch.loss_inputs(
-            (rows, columns), ids, *(x.to(device)[trained] for x in outputs)
+            (rows, columns), ids, *(x.to(device)[trained] for x in outputs[:3])
         )
-        losses = compute_losses(inputs, config, mini_batch.kl_coef)
+        losses = compute_losses(inputs, config, mini_batch.step.kl_coef)
 
         sums = loss_sums(inputs, losses, config, mini_batch.tokens)
         sums |= sampler_gap_sums(
             inputs.logprobs, mini_batch.rollout.sampler_logprobs[rows, columns]
         )
-        loss, logprobs = (inputs.weights * losses.total).sum(), outputs[0].detach().to(device)
+        loss, logprobs = (inputs.weights * losses.total).sum(), outputs.logprobs.detach().to(device)
+        if outputs.imbalance is not None:
+            imbalance = outputs.imbalance.sum().to(device) / len(mini_batch.rows)
+            loss = loss + self.models.router_coef * imbalance
+            sums |= {"ppo/loss/router": imbalance.detach(), "ppo/loss/total": loss.detach()}
         return LossOutput(loss, sums, (indices[0], indices[1]), logprobs)
 
     def idle_loss(self) -> Tensor:
         """A pass through the same modules, whose gradient is zero. It keeps other ranks company."""
         filler = MicroBatch([0], [Trajectory((1,), (1,))])
-        logprobs, _, values = self.models.forward(filler, trains_entropy=False)
+        logprobs, _, values, _ = self.models.forward(filler, trains_entropy=False)
         return 0 * (logprobs.to(values.device) + values).sum()
 
 

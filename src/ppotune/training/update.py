@@ -15,7 +15,7 @@ from ppotune.errors import warn
 from ppotune.forward.cpu import in_place_gradients
 from ppotune.forward.patches import checkpointed_blocks
 from ppotune.training.metrics import MEAN_RATIO, TokenRecord, Update, variances
-from ppotune.training.stages import LossOutput, MiniBatch, Stages
+from ppotune.training.stages import LossOutput, MiniBatch, Stages, Step
 from ppotune.types import Rollout
 
 
@@ -27,11 +27,8 @@ class Updater:
     stages: Stages
     backend: Backend
     shuffler: torch.Generator
-    kl_coef: float
-    has_old_logprobs: bool
+    step: Step
     is_at_reference: Callable[[], bool]
-    is_warming_up: bool
-    """If so, only the critic trains."""
     _outputs: list[LossOutput] = field(default_factory=list)
 
     def run(self, rollout: Rollout, after_update: Callable[[], bool]) -> list[Update]:
@@ -43,7 +40,9 @@ class Updater:
                 for mini_batch in self._mini_batches(rollout):
                     outputs = self._within_memory(self._accumulate, mini_batch, prepare_gradients)
                     metrics = self._summed(mini_batch, outputs)
-                    updates.append(Update(metrics, mini_batch.tokens, self._apply(metrics)))
+                    is_applied = self._apply(metrics)
+                    norm = self.backend.grad_norm if is_applied else None
+                    updates.append(Update(metrics, mini_batch.tokens, is_applied, norm))
                     if not after_update():
                         return updates
                 if self.config.early_stopping and self._has_strayed(updates[first:]):
@@ -54,13 +53,24 @@ class Updater:
         """Add up this rank's part of the gradient, one micro-batch at a time."""
         stages, backend, rollout = self.stages, self.backend, mini_batch.rollout
         own = [row for row in mini_batch.rows if rollout.ranks[row] == backend.comm.rank]
+        silent = self._without_gradient(rollout, own)
         backend.zero_grad()
         prepare()
         with self._differentiating():
-            passes = [
-                partial(stages.loss, mini_batch, m) for m in stages.micro_batches(rollout, own)
-            ]
-            return backend.backward(passes, stages.idle_loss)
+            batches = stages.micro_batches(rollout, [row for row in own if row not in silent])
+            passes = [partial(stages.loss, mini_batch, batch) for batch in batches]
+            outputs = backend.backward(passes, stages.idle_loss)
+            # The metrics still cover every row.
+            with torch.no_grad():
+                batches = stages.micro_batches(rollout, sorted(silent))
+                return outputs + [stages.loss(mini_batch, batch) for batch in batches]
+
+    def _without_gradient(self, rollout: Rollout, rows: list[int]) -> set[int]:
+        # Ranks that hold shards of the weights must all make the same passes.
+        if self.backend.shards_weights or not self.stages.skips_zero_advantages(self.step.kl_coef):
+            return set()
+        has_advantage = rollout.advantages.any(1).tolist()
+        return {row for row in rows if not has_advantage[row]}
 
     def _apply(self, metrics: dict[str, float]) -> bool:
         """Take the optimizer step, unless the gradient cannot be trusted."""
@@ -90,11 +100,11 @@ class Updater:
         return TokenRecord(*map(torch.cat, zip(*filter(None, parts), strict=True)))
 
     def _mini_batches(self, rollout: Rollout) -> Iterator[MiniBatch]:
-        by_sequence, counts = self.config.loss_averaging == "sequence", rollout.mask.sum(1).cpu()
+        counts = rollout.mask.sum(1).cpu()
         for rows in self._shuffled(rollout.ranks).split(self.config.global_backward_batch_size):
             weights, on_device = torch.zeros_like(rollout.scores), rows.to(rollout.mask.device)
-            weights[on_device] = token_weights(rollout.mask[on_device], by_sequence=by_sequence)
-            facts = self.kl_coef, self.has_old_logprobs, self.is_at_reference()
+            weights[on_device] = token_weights(rollout.mask[on_device], self.config)
+            facts = self.step, self.is_at_reference()
             yield MiniBatch(rollout, rows.tolist(), weights, int(counts[rows].sum()), *facts)
 
     def _shuffled(self, ranks: tuple[int, ...]) -> Tensor:
@@ -128,7 +138,7 @@ class Updater:
         policy = self.stages.models.policy
         with ExitStack() as contexts:
             contexts.callback(self.backend.zero_grad)
-            if self.is_warming_up:
+            if self.step.is_warming_up:
                 contexts.enter_context(_frozen(policy.model))
             if FastPath.IN_PLACE_GRADIENTS in policy.paths:
                 yield contexts.enter_context(in_place_gradients(policy.model))
