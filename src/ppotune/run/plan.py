@@ -1,5 +1,6 @@
 """What a run is made of, and the hooks by which its caller changes the loop."""
 
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -39,7 +40,10 @@ class Hooks:
         """Called inside an iteration, where no checkpoint can be written."""
 
     def after_iteration(self, run: "Run") -> None:
-        run.plan.scheduler.step()
+        with warnings.catch_warnings():
+            # The schedule counts iterations, those without an update too.
+            warnings.filterwarnings("ignore", "Detected call of")
+            run.plan.scheduler.step()
         run.request_checkpoint_if_due()
 
     def state_dict(self) -> dict[str, Any]:
