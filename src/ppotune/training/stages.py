@@ -178,8 +178,11 @@ class Stages:
     def idle_loss(self) -> Tensor:
         """A pass through the same modules, whose gradient is zero. It keeps other ranks company."""
         filler = MicroBatch([0], [Trajectory((1,), (1,))])
-        logprobs, _, values, _ = self.models.forward(filler, trains_entropy=False)
-        return 0 * (logprobs.to(values.device) + values).sum()
+        logprobs, _, values, imbalance = self.models.forward(filler, trains_entropy=False)
+        terms = [
+            each.to(values.device) for each in (logprobs, values, imbalance) if each is not None
+        ]
+        return 0 * torch.cat(terms).sum()
 
 
 def advantages_across_batch(
