@@ -31,7 +31,7 @@ class MicroBatch:
     def lengths(self) -> list[int]:
         return [len(each.response) for each in self.trajectories]
 
-    def cells(self) -> tuple[Indices, Indices]:
+    def token_index(self) -> tuple[Indices, Indices]:
         """The index of the response tokens in a (batch rows, longest response) tensor."""
         columns = np.concatenate([np.arange(length) for length in self.lengths])
         return np.repeat(self.rows, self.lengths), columns

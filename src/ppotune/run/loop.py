@@ -57,7 +57,7 @@ class Run:
         self._journal = Journal(folder, plan.settings, writes=self._comm.is_main)
         self._checkpoints = Checkpoints(plan, folder, self.engine)
         self._requested_checkpoint: int | None = None
-        self._is_whole = True
+        self._is_consistent = True
         """Whether the weights, the progress and the logs agree, so that they can be saved."""
 
     @property
@@ -137,7 +137,7 @@ class Run:
         seconds = {"time/sample": 0.0, "time/reward": 0.0}
         start = progress.iterations * size + progress.replaced_groups
         chosen = select(lambda at, count: self._collect(start + at, count, seconds), size, settings)
-        batch, rewards, judged = chosen.batch, chosen.rewards, time.perf_counter()
+        batch, rewards, judged_at = chosen.batch, chosen.rewards, time.perf_counter()
         if not rewards.scored_rows:
             self._note_unscored_batch()
         elif not chosen.has_trained_token:
@@ -155,10 +155,10 @@ class Run:
             progress.replaced_groups += chosen.replaced_groups
             plan.hooks.after_iteration(self)
             tokens = sum(sum(sample.trajectory.trained) for sample in batch.samples)
-            metrics = reward_metrics(*chosen.first) | {
+            metrics = reward_metrics(*chosen.unfiltered) | {
                 "tokens_per_second": tokens / (ended - started),
                 **seconds,
-                "time/train": ended - judged,
+                "time/train": ended - judged_at,
             }
             if settings.dynamic_sampling:
                 metrics["replaced_groups"] = chosen.replaced_groups
@@ -217,9 +217,9 @@ class Run:
     @contextmanager
     def _changing_state(self) -> Iterator[None]:
         """After a failure in here, there is no state that a checkpoint could hold."""
-        was_whole, self._is_whole = self._is_whole, False
+        was_consistent, self._is_consistent = self._is_consistent, False
         yield
-        self._is_whole = was_whole
+        self._is_consistent = was_consistent
 
     def _after_update(self) -> bool:
         """Whether the iteration's updates go on."""
@@ -306,6 +306,6 @@ class Run:
             return False
         if self._comm.world_size > 1 and not is_known_to_all(stop):
             return False
-        is_ready = self._is_whole and self._journal.has_begun
+        is_ready = self._is_consistent and self._journal.has_begun
         done = self._comm.exchange("stopping", self.progress.iterations if is_ready else 0)
         return 0 < min(done) == max(done)

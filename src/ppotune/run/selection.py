@@ -19,7 +19,7 @@ class Selection:
 
     batch: Batch
     rewards: RewardOutput
-    first: Judged
+    unfiltered: Judged
     """As it was drawn. Only its rewards are a fair sample of the policy's."""
     replaced_groups: int
 

@@ -31,7 +31,7 @@ def _steps_between_syncs(device: torch.device) -> int:
     return 1 if device.type == "cpu" else 8
 
 
-class BatchingSampler:
+class DecodeLoop:
     """Rows join as others end. Call `sample` while the runner is active."""
 
     def __init__(self, runner: ModelRunner, value_function: ValueFunction | None) -> None:

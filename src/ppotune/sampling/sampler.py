@@ -19,7 +19,7 @@ from ppotune.forward.probe import Probe, probe_rows
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.anatomy import decoder_start
 from ppotune.models.precision import has_only_fp32_weights
-from ppotune.sampling.batching import BatchingSampler
+from ppotune.sampling.batching import DecodeLoop
 from ppotune.sampling.decoder import ValueFunction
 from ppotune.sampling.fallback import TransformersSampler
 from ppotune.sampling.graphs import HostSyncError
@@ -64,7 +64,7 @@ class LocalSampler:
     ) -> None:
         self.runner, self._token_budget, self._may_retry = runner, token_budget, may_retry
         is_ours = FastPath.DECODE_LOOP in runner.paths
-        self._own = BatchingSampler(runner, value_function) if is_ours else None
+        self._own = DecodeLoop(runner, value_function) if is_ours else None
         self._half: HalfWeights | None = None
         self._version, self._most_rows, self._notices = 0, _MOST_ROWS, Notices()
 
@@ -95,7 +95,7 @@ class LocalSampler:
                     raise
                 warn(f"Sampling goes on without CUDA graphs, more slowly: {failure}.")
                 self.runner = replace(self.runner, paths=self.runner.paths - {FastPath.CUDA_GRAPHS})
-                self._own = BatchingSampler(self.runner, None)
+                self._own = DecodeLoop(self.runner, None)
                 continue
             except RuntimeError as failure:
                 if not is_out_of_memory(failure) or not self._may_retry:

@@ -57,8 +57,8 @@ class Scheduler:
         # In this order, each prompt follows the one with which it has the most in common.
         self._waiting = deque(sorted(enumerate(requests), key=lambda item: item[1].prompt))
         self._free_slots = list(reversed(range(slots)))
-        self._users = np.zeros(cells, np.int32)
-        self._users[0] = 1
+        self._refcounts = np.zeros(cells, np.int32)
+        self._refcounts[0] = 1
         self._cached = sorted(map(self._held, cached), key=lambda prefix: prefix.tokens)
         self._latest, self._retired = Prefix(), list[Prefix]()
         self.running: list[Row] = []
@@ -86,7 +86,7 @@ class Scheduler:
             if needed > len(free):
                 break
             cells, free = np.concatenate([self._latest.cells, free[:needed]]), free[needed:]
-            self._users[cells] += 1
+            self._refcounts[cells] += 1
             self._waiting.popleft()
             slot, shared = self._free_slots.pop(), len(self._latest.tokens)
             admitted.append(Row(index, request, slot, cells, shared))
@@ -98,7 +98,7 @@ class Scheduler:
         """The cells of its first tokens, `kept`, stay for a later call while there is room."""
         if kept:
             self._retired.append(self._held(Prefix(kept, row.cells[: len(kept)])))
-        self._users[row.cells] -= 1
+        self._refcounts[row.cells] -= 1
         self._free_slots.append(row.slot)
         self.running = [other for other in self.running if other is not row]
 
@@ -111,16 +111,16 @@ class Scheduler:
 
     def _free_cells(self, needed: int) -> Indices:
         """Prefixes that might be useful give way to a row that needs their cells."""
-        if np.count_nonzero(self._users == 0) < needed:
+        if np.count_nonzero(self._refcounts == 0) < needed:
             for prefix in (*self._cached, *self._retired):
-                self._users[prefix.cells] -= 1
+                self._refcounts[prefix.cells] -= 1
             self._cached, self._retired = [], []
-        return np.flatnonzero(self._users == 0)
+        return np.flatnonzero(self._refcounts == 0)
 
     def _held(self, prefix: Prefix) -> Prefix:
-        self._users[prefix.cells] += 1
+        self._refcounts[prefix.cells] += 1
         return prefix
 
     def _set_latest(self, prefix: Prefix) -> None:
-        self._users[self._latest.cells] -= 1
+        self._refcounts[self._latest.cells] -= 1
         self._latest = self._held(prefix)

@@ -60,7 +60,7 @@ def checked_rollout(
         )
     config.check_horizon(meta.rows)
     if config.compares_in_groups:
-        _require_company(config.advantage_estimator, metas, Counter(meta.groups))
+        _require_groups_of_two(config.advantage_estimator, metas, Counter(meta.groups))
     if not kept:
         return None, meta
     own_groups = [groups[row] for row in kept]
@@ -80,7 +80,9 @@ def _token_scores(row: int, numbers: Sequence[float], mask: Sequence[bool]) -> T
     return torch.from_numpy(scores).float()
 
 
-def _require_company(estimator: str, metas: list[BatchMeta], sizes: Counter[Hashable]) -> None:
+def _require_groups_of_two(
+    estimator: str, metas: list[BatchMeta], sizes: Counter[Hashable]
+) -> None:
     for rank, meta in enumerate(metas):
         for row, group in enumerate(meta.groups):
             if sizes[group] == 1:

@@ -28,7 +28,7 @@ from ppotune.training.guard import Guard
 from ppotune.training.optimizer import add_value_layers, check_optimizer, default_optimizer
 from ppotune.training.publishing import BestPublisher
 from ppotune.training.samplers import Samplers
-from ppotune.training.stages import Stages, Step
+from ppotune.training.stages import Stages, StepPlan
 from ppotune.training.tracking import Tracking, public_settings, tracker_names
 from ppotune.training.update import Updater
 from ppotune.types import Metrics, Rollout, Trajectory
@@ -187,13 +187,13 @@ class Engine:
         # transformers runs an encoder by itself, outside its model's forward.
         return self.backend.reading([], whole=[nn.ModuleList(models)])
 
-    def _next_step(self, stages: Stages, meta: BatchMeta) -> Step:
+    def _next_step(self, stages: Stages, meta: BatchMeta) -> StepPlan:
         kl_coef, warm_up = self.kl_controller.value, self.config.critic_warmup_steps
         has_old = stages.needs_old_policy(meta.rows, kl_coef, is_off_policy=meta.is_off_policy)
-        return Step(kl_coef, has_old, self.steps < warm_up, self._is_at_reference())
+        return StepPlan(kl_coef, has_old, self.steps < warm_up, self._is_at_reference())
 
     def _with_log_probs(
-        self, rollout: Rollout | None, stages: Stages, step: Step
+        self, rollout: Rollout | None, stages: Stages, step: StepPlan
     ) -> Rollout | None:
         models, backend = self.models, self.backend
         heads = [part for part in backend.learner.modules() if isinstance(part, ValueHead)]
@@ -220,7 +220,7 @@ class Engine:
             self._has_left_reference = not all(self.comm.exchange("comparing weights", is_same))
         return not self._has_left_reference
 
-    def _with_checked_kl(self, rollout: Rollout, step: Step) -> Rollout:
+    def _with_checked_kl(self, rollout: Rollout, step: StepPlan) -> Rollout:
         require_finite(rollout)
         if step.starts_at_reference:
             # What differs is rounding, which Adam would blow up into a step of full size.

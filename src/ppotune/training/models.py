@@ -143,5 +143,5 @@ class Models:
 
 
 def _fill(grid: Tensor, batch: MicroBatch, by_token: Tensor) -> None:
-    rows, columns = (to_device(index, grid.device) for index in batch.cells())
+    rows, columns = (to_device(index, grid.device) for index in batch.token_index())
     grid[rows, columns] = by_token.to(grid.device)

@@ -31,12 +31,12 @@ from ppotune.training.metrics import loss_sums, sampler_gap_sums
 from ppotune.training.models import Models
 from ppotune.types import Rollout, Trajectory
 
-Cells = tuple[Tensor, Tensor]
+TokenIndex = tuple[Tensor, Tensor]
 """The rows and the columns of some tokens in a rollout's tensors."""
 
 
 @dataclass(frozen=True)
-class Step:
+class StepPlan:
     """What is settled before a step's first forward pass."""
 
     kl_coef: float
@@ -56,25 +56,30 @@ class MiniBatch:
     weights: Tensor
     """Each token's share of the loss. It is set beforehand, so the split does not matter."""
     tokens: int
-    step: Step
+    step: StepPlan
     is_at_reference: bool
     """Whether the policy still equals the reference, so that they differ by rounding alone."""
 
     def loss_inputs(
-        self, cells: Cells, sequence_ids: Tensor, logprobs: Tensor, entropy: Tensor, values: Tensor
+        self,
+        index: TokenIndex,
+        sequence_ids: Tensor,
+        logprobs: Tensor,
+        entropy: Tensor,
+        values: Tensor,
     ) -> LossInputs:
         rollout, has_old = self.rollout, self.step.has_old_logprobs
         return LossInputs(
             logprobs=logprobs,
             entropy=entropy,
             values=values,
-            old_logprobs=rollout.logprobs[cells] if has_old else logprobs.detach(),
-            ref_logprobs=logprobs.detach() if self.is_at_reference else rollout.ref_logprobs[cells],
-            old_values=rollout.values[cells],
-            advantages=rollout.advantages[cells],
-            returns=rollout.returns[cells],
-            importance=rollout.importance[cells],
-            weights=self.weights[cells],
+            old_logprobs=rollout.logprobs[index] if has_old else logprobs.detach(),
+            ref_logprobs=logprobs.detach() if self.is_at_reference else rollout.ref_logprobs[index],
+            old_values=rollout.values[index],
+            advantages=rollout.advantages[index],
+            returns=rollout.returns[index],
+            importance=rollout.importance[index],
+            weights=self.weights[index],
             sequence_ids=sequence_ids,
         )
 
@@ -85,9 +90,9 @@ class LossOutput(NamedTuple):
     loss: Tensor
     sums: dict[str, Tensor]
     """Added up over all micro-batches of all ranks, these are the update's metrics."""
-    cells: Cells
+    index: TokenIndex
     logprobs: Tensor
-    """At `cells`, without gradient."""
+    """At `index`, without gradient."""
 
 
 @dataclass
@@ -154,7 +159,7 @@ class Stages:
         # Trained tokens are picked on the host, so that no pass waits for the device.
         picked = np.flatnonzero(np.concatenate([each.trained for each in batch.trajectories]))
         sequence_ids = np.repeat(np.arange(len(batch.rows)), batch.lengths)
-        indices = to_device(np.stack([*batch.cells(), sequence_ids]), device)
+        indices = to_device(np.stack([*batch.token_index(), sequence_ids]), device)
         trained = to_device(picked, device)
         rows, columns, ids = indices[:, trained]
 

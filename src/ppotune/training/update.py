@@ -15,7 +15,7 @@ from ppotune.errors import warn
 from ppotune.forward.cpu import in_place_gradients
 from ppotune.forward.patches import checkpointed_blocks
 from ppotune.training.metrics import MEAN_RATIO, TokenRecord, Update, variances
-from ppotune.training.stages import LossOutput, MiniBatch, Stages, Step
+from ppotune.training.stages import LossOutput, MiniBatch, Stages, StepPlan
 from ppotune.types import Rollout
 
 
@@ -27,7 +27,7 @@ class Updater:
     stages: Stages
     backend: Backend
     shuffler: torch.Generator
-    step: Step
+    step: StepPlan
     is_at_reference: Callable[[], bool]
     _outputs: list[LossOutput] = field(default_factory=list)
 
@@ -45,7 +45,7 @@ class Updater:
                     updates.append(Update(metrics, mini_batch.tokens, is_applied, norm))
                     if not after_update():
                         return updates
-                if self.config.early_stopping and self._has_strayed(updates[first:]):
+                if self.config.early_stopping and self._exceeds_target_kl(updates[first:]):
                     break
         return updates
 
@@ -53,16 +53,16 @@ class Updater:
         """Add up this rank's part of the gradient, one micro-batch at a time."""
         stages, backend, rollout = self.stages, self.backend, mini_batch.rollout
         own = [row for row in mini_batch.rows if rollout.ranks[row] == backend.comm.rank]
-        silent = self._without_gradient(rollout, own)
+        skipped = self._without_gradient(rollout, own)
         backend.zero_grad()
         prepare()
         with self._differentiating():
-            batches = stages.micro_batches(rollout, [row for row in own if row not in silent])
+            batches = stages.micro_batches(rollout, [row for row in own if row not in skipped])
             passes = [partial(stages.loss, mini_batch, batch) for batch in batches]
             outputs = backend.backward(passes, stages.idle_loss)
             # The metrics still cover every row.
             with torch.no_grad():
-                batches = stages.micro_batches(rollout, sorted(silent))
+                batches = stages.micro_batches(rollout, sorted(skipped))
                 return outputs + [stages.loss(mini_batch, batch) for batch in batches]
 
     def _without_gradient(self, rollout: Rollout, rows: list[int]) -> set[int]:
@@ -94,7 +94,7 @@ class Updater:
 
     def token_record(self, device: torch.device) -> TokenRecord:
         """Of all updates so far, on all ranks."""
-        own = [(*each.cells, each.logprobs) for each in self._outputs]
+        own = [(*each.index, each.logprobs) for each in self._outputs]
         joined = [torch.cat(column) for column in zip(*own, strict=True)]
         parts = self.backend.comm.exchange_tensors("the end of a step", joined, device)
         return TokenRecord(*map(torch.cat, zip(*filter(None, parts), strict=True)))
@@ -123,7 +123,7 @@ class Updater:
         sums = self.backend.comm.sum("the end of an update", [each.sums for each in outputs])
         return sums | {name: value.item() for name, value in fixed.items()}
 
-    def _has_strayed(self, epoch: list[Update]) -> bool:
+    def _exceeds_target_kl(self, epoch: list[Update]) -> bool:
         total = sum(each.metrics["ppo/policy/approxkl"] * each.tokens for each in epoch)
         return total / sum(each.tokens for each in epoch) > 1.5 * self.config.target_kl
 
