@@ -268,9 +268,8 @@ class PPOConfig:
 
     def idle_settings(self) -> list[str]:
         """A sentence on the settings that were changed, but have no effect beside the others."""
-        changed = {
-            n for n in (*_READ_BY, "target_kl") if getattr(self, n) != getattr(type(self), n)
-        }
+        names = (*_READ_BY, "target_kl", "cliprange")
+        changed = {name for name in names if getattr(self, name) != getattr(type(self), name)}
         estimator, sentences = self.advantage_estimator, []
         if unread := [n for n in _READ_BY if n in changed and estimator not in _READ_BY[n]]:
             sentences.append(
@@ -282,6 +281,8 @@ class PPOConfig:
                 "target_kl has no effect without early_stopping=True. The KL that the adaptive "
                 "controller aims at is named target."
             )
+        if "cliprange" in changed and self.policy_loss == "cispo" and self.cliprange_high:
+            sentences.append('Under policy_loss="cispo", cliprange_high alone has an effect.')
         if self.loss_length and self.loss_averaging != "constant":
             sentences.append('loss_length has no effect without loss_averaging="constant".')
         return sentences

@@ -55,7 +55,7 @@ class Rollout:
     """A batch on its way through a step. Each stage fills in more of it.
 
     Its tensors have the shape (rows, longest response). Entry [i, t] belongs to token t of
-    response i, and entries past a response's end are zero.
+    response i, and only entries within `mask` have a meaning.
     """
 
     trajectories: tuple[Trajectory, ...]

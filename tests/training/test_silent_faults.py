@@ -109,7 +109,7 @@ def assert_plain_step(name, adapter, prompt_lengths, new_tokens, estimator):
     ppo = tiny.trainer(model, sgd=0.05, batch_size=len(queries), advantage_estimator=estimator)
     tiny.jitter(model, 0.05)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "This model computes otherwise beyond")
+        warnings.filterwarnings("ignore", "This model changes its attention")
         responses = [
             r.cpu() for r in ppo.generate(queries, **SAMPLE | {"max_new_tokens": new_tokens})
         ]

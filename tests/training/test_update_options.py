@@ -131,3 +131,28 @@ def test_a_balancing_loss_that_cannot_apply_is_named():
 def test_a_loss_length_that_is_not_used_is_named():
     with pytest.warns(PPOWarning, match="loss_length has no effect"):
         tiny.trainer(loss_length=8)
+
+
+def test_rows_that_remain_are_split_evenly(monkeypatch):
+    sizes, loss = [], Stages.loss
+
+    def noting(self, mini_batch, micro_batch):
+        sizes.append(len(mini_batch.rows))
+        return loss(self, mini_batch, micro_batch)
+
+    monkeypatch.setattr(Stages, "loss", noting)
+    ppo = tiny.trainer(batch_size=8, mini_batch_size=4, ppo_epochs=1)
+    with pytest.warns(PPOWarning, match="left out"):
+        ppo.step([[1, 2]] * 8, [[3]] * 8, [1.0] * 8, [[0]] * 3 + [[1]] * 5)
+    assert sizes == [3, 2]
+
+
+def test_single_pass_is_listed_only_where_a_batch_is_one_update():
+    for size, is_listed in ((4, True), (2, False)):
+        ppo = tiny.trainer(batch_size=4, mini_batch_size=size, ppo_epochs=1, **GRPO)
+        assert ("single_pass" in ppo.fast_paths) == is_listed
+
+
+def test_a_clip_that_cispo_does_not_read_gets_a_warning():
+    with pytest.warns(PPOWarning, match="cliprange_high alone"):
+        tiny.trainer(policy_loss="cispo", cliprange=0.05, cliprange_high=0.3)

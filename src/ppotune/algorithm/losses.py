@@ -1,7 +1,8 @@
 """The losses, token by token, so that any split of a batch into whole rows sums to the same total.
 
 To add a policy loss, write a function like `ppo`, enter it in `POLICY_LOSSES`, and add its name to
-`PolicyLoss` in config.py.
+`PolicyLoss` in config.py. Its gradient must be zero where the advantage is, since such rows may be
+skipped. A term that does not vanish there belongs in `compute_losses`.
 """
 
 from collections.abc import Callable
@@ -41,7 +42,7 @@ class LossInputs(NamedTuple):
 class ClippedLoss(NamedTuple):
     loss: Tensor
     clipped: Tensor
-    """Where the clip took effect."""
+    """Where the clip took effect. All False for a loss without one."""
 
 
 class Losses(NamedTuple):

@@ -14,7 +14,9 @@ from ppotune.types import Tokens, Trajectory
 class Episode:
     """As it stands it has one turn. A subclass goes on by giving observations."""
 
-    def __init__(self, prompt: Sequence[int], max_turns: int, max_tokens: int | None) -> None:
+    def __init__(
+        self, prompt: Sequence[int], max_turns: int = 1, max_tokens: int | None = None
+    ) -> None:
         self.ids: Tokens = tuple(prompt)
         """All so far, and so the prompt of the next turn."""
         self.turns: list[Trajectory] = []

@@ -22,7 +22,7 @@ from ppotune.training.engine import Engine
 from ppotune.training.inputs import InputChecker
 from ppotune.types import Trajectory
 
-_IDLE_REQUEST = Request((1,), 0, 1)
+_IDLE_REQUEST = Request((1,), min_new_tokens=0, max_new_tokens=1)
 
 
 def prompt_encoder(plan: Plan) -> PromptEncoder:
@@ -62,7 +62,7 @@ class Collector:
                 self._play(opened, params)
                 return dialogues.close(opened)
             encoded = [self._encoder(prompt) for prompt in prompts]
-            episodes = [Episode(each.ids, 1, None) for each in encoded]
+            episodes = [Episode(each.ids) for each in encoded]
             self._play(episodes, params)
         is_causal, stops = not plan.policy.is_encoder_decoder, plan.settings.stop_sequences
         return [
@@ -136,7 +136,7 @@ class Collector:
             ids = (dialogues.open([first])[0] if dialogues else self._encoder(first)).ids
             for params in both:
                 # No tool or step runs, since it may be slow or have effects.
-                self._play([Episode(ids, 1, None)], params)
+                self._play([Episode(ids)], params)
 
     def _options(self, is_training: bool) -> dict[str, Any]:
         settings = self._plan.settings

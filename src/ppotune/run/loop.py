@@ -62,6 +62,7 @@ class Run:
 
     @property
     def position(self) -> int:
+        """In the unit of `settings.length`: iterations, unless the hooks count otherwise."""
         return self.plan.hooks.position(self)
 
     @property
@@ -119,6 +120,7 @@ class Run:
                 checkpoints.write(progress, self._requested_checkpoint)
                 self._requested_checkpoint = None
             elif checkpoints.is_spare_due():
+                # It guards against a crash, and the next checkpoint replaces it.
                 checkpoints.write_spare(progress, self.position)
         # With a checkpoint first, resuming can repeat a save that is killed.
         if checkpoints.are_kept(progress):
@@ -208,6 +210,7 @@ class Run:
         own = range(len(rows))[self._comm.share(len(rows))]
         return self.engine.train_on(
             [rows[row] for row in own],
+            # `select` has masked the rows without a score, so their zero is never read.
             [scores[row].tolist() if row in scores else [0.0] for row in own],
             # By place, since rows with equal prompts may differ in the columns that a reward reads.
             groups=[row // self._settings.group_size for row in own],

@@ -83,7 +83,7 @@ class DecodeLoop:
         if graphs is not None:
             graphs.follow(model, self._decoder, self._runner.compiler.is_on)
         passes = max(request.max_new_tokens for request in requests)
-        packs = FastPath.CPU_MATMUL in self._paths
+        uses_onednn = FastPath.CPU_MATMUL in self._paths
         cells = self._affordable_cells(requests, len(requests) if params.will_continue else slots)
         kept: list[Prefix] = []
         try:
@@ -91,7 +91,7 @@ class DecodeLoop:
             scheduler = Scheduler(requests, slots, cells, self._prefixes)
             with (
                 self._cache.attached(),
-                self._packed.in_use(model, passes, slots) if packs else nullcontext(),
+                self._packed.in_use(model, passes, slots) if uses_onednn else nullcontext(),
             ):
                 yield scheduler, graphs
             if FastPath.KEPT_PREFIX in self._paths:
@@ -117,7 +117,7 @@ class DecodeLoop:
         return max(min(needed, affordable), self._cache.capacity)
 
     def _keep(self, prefixes: list[Prefix]) -> None:
-        """Give back all of the cache's memory but that of these."""
+        """Give back all of the cache's memory but that of these, and of the idle cell 0."""
         cells = np.unique(np.concatenate([prefix.cells for prefix in (Prefix(), *prefixes)]))
         self._prefixes = []
         self._cache.resize(1 + len(cells), cells)

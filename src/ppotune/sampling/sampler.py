@@ -131,8 +131,9 @@ class LocalSampler:
         if is_long := limit is not None and request.max_length > limit:
             self._notices.warn(
                 "length",
-                f"This model computes otherwise beyond {limit} tokens, so rows that may grow past "
-                "that are sampled by transformers, more slowly. A lower max_new_tokens avoids it.",
+                f"This model changes its attention or position scaling beyond {limit} tokens, so "
+                "rows that may grow past that are sampled by transformers, more slowly. A lower "
+                "max_new_tokens avoids it.",
             )
         return not is_long
 

@@ -58,7 +58,7 @@ class Scheduler:
         self._waiting = deque(sorted(enumerate(requests), key=lambda item: item[1].prompt))
         self._free_slots = list(reversed(range(slots)))
         self._refcounts = np.zeros(cells, np.int32)
-        self._refcounts[0] = 1
+        self._refcounts[0] = 1  # Cell 0 takes the writes of idle slots.
         self._cached = sorted(map(self._held, cached), key=lambda prefix: prefix.tokens)
         self._latest, self._retired = Prefix(), list[Prefix]()
         self.running: list[Row] = []

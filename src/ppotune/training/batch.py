@@ -68,7 +68,7 @@ def checked_rollout(
 
 
 def _token_scores(row: int, numbers: Sequence[float], mask: Sequence[bool]) -> Tensor:
-    """A score for each token. That of a masked token goes to the trained token before it."""
+    """A score for each token. A masked token's goes to the trained one before, or to the first."""
     if len(numbers) not in (1, len(mask)):
         raise InputError(
             f"scores[{row}] holds {len(numbers)} numbers. Give one for the response, or one for "
@@ -98,7 +98,9 @@ def joined(own: Rollout | None, comm: Comm, device: torch.device) -> Rollout:
     """The rows of all ranks, in order. Only this one's keep their trunk states."""
     if own is not None and comm.world_size == 1:
         return own
-    parts = comm.exchange_tensors("the end of scoring", own and own.without_states(), device)
+    parts = comm.exchange_tensors(
+        "the end of the log-probs' pass", own and own.without_states(), device
+    )
     parts[comm.rank] = own
     return Rollout.joined([part for part in parts if part is not None])
 

@@ -80,7 +80,8 @@ class Engine:
             if config.adap_kl_ctrl
             else FixedKLController(config.init_kl_coef)
         )
-        self.moments, self.steps, self._mean_score = RunningMoments(), 0, 0.0
+        self.moments = RunningMoments()
+        self.steps, self._mean_score = 0, 0.0
         self.version = 0
         """Of the policy's weights."""
         self.tracking = Tracking(config, self.accelerator, self.notices)
@@ -96,8 +97,8 @@ class Engine:
         paths = set(self.models.policy.paths | self._samplers.policy.runner.paths)
         if self.backend.bare_optimizer.defaults.get("fused"):
             paths.add(FastPath.FUSED_OPTIMIZER)
-        kl_coef = self.kl_controller.value
-        if not self._stages.needs_old_policy(1, kl_coef, is_off_policy=False):
+        rows, kl_coef = self.config.global_batch_size, self.kl_controller.value
+        if not self._stages.needs_old_policy(rows, kl_coef, is_off_policy=False):
             paths.add(FastPath.SINGLE_PASS)
         if self._stages.skips_zero_advantages(kl_coef) and not self.backend.shards_weights:
             paths.add(FastPath.ZERO_ADVANTAGE)
@@ -128,8 +129,9 @@ class Engine:
             groups: Trajectories that have this in common are compared, across ranks too.
             after_update: Called after each optimizer update. False ends the step there.
         """
-        config, comm, timed = self.config, self.comm, metrics.Stopwatch()
-        stages, rate = stages or self._stages, self.backend.bare_optimizer.param_groups[0]["lr"]
+        config, comm, stages = self.config, self.comm, stages or self._stages
+        rate = self.backend.bare_optimizer.param_groups[0]["lr"]
+        timed = metrics.Stopwatch()
         with comm.sharing_failures(may_block_others=False):
             assembly.require_unchanged(config, self.models, self.backend.learner)
             config.check_kl_coef(self.kl_controller.value, "kl_ctl.value")
@@ -165,7 +167,7 @@ class Engine:
             self.scheduler.step()
 
     def release_sampler_memory(self) -> None:
-        """Rows that find a prefix in the KV cache round otherwise than rows that do not."""
+        """Drop cached prefixes, so that rounding does not depend on earlier calls."""
         self._samplers.policy.release_memory()
 
     def note_new_weights(self) -> None:
@@ -214,7 +216,7 @@ class Engine:
             return rollout
 
     def _is_at_reference(self) -> bool:
-        """A policy without a reference counts as its own, which makes every penalty zero."""
+        """Whether the weights equal the reference's, or there is none. Every rank must call it."""
         if self.config.has_reference and not self._has_left_reference:
             is_same = assembly.is_at_reference(self.backend)
             self._has_left_reference = not all(self.comm.exchange("comparing weights", is_same))
@@ -244,8 +246,9 @@ class Engine:
     def _rollout_metrics(self, rollout: Rollout, updater: Updater) -> Metrics:
         step, record = updater.step, updater.token_record(self.device)
         if not step.has_old_logprobs:
-            # The step's only update has stood in for the old policy's pass.
-            rollout = replace(rollout, logprobs=rollout.logprobs.index_put(record[:2], record[2]))
+            # With one update, the old log-probs are those that the update computed.
+            logprobs = rollout.logprobs.index_put((record.rows, record.columns), record.logprobs)
+            rollout = replace(rollout, logprobs=logprobs)
             rollout = self._with_checked_kl(updater.stages.with_penalties(rollout), step)
         return metrics.rollout_metrics(self.config, rollout, record, step.kl_coef)
 

@@ -9,7 +9,7 @@ from ppotune.errors import InputError, warn
 from ppotune.forward.compiler import repays_compiling
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.anatomy import block_stacks
-from ppotune.sampling.sampler import LocalSampler, chosen_sampler_paths
+from ppotune.sampling.sampler import LocalSampler, Sampler, chosen_sampler_paths
 from ppotune.training.models import Models
 
 
@@ -27,7 +27,7 @@ class Samplers:
         elif config.torch_compile and models.router_coef:
             warn("torch_compile has no effect beside the balancing loss, which reads the routers.")
 
-    def at(self, version: int) -> LocalSampler:
+    def at(self, version: int) -> Sampler:
         """The policy's, with the weights of this version, which must be the present one."""
         if version != self._synced:
             self.policy.sync_weights(version)
@@ -35,7 +35,7 @@ class Samplers:
         return self.policy
 
     @cached_property
-    def reference(self) -> LocalSampler:
+    def reference(self) -> Sampler:
         """Few runs sample from it, so it is probed on first use."""
         runner, wanted = self._models.reference, self._wanted - {FastPath.KEPT_PREFIX}
         if runner is None:

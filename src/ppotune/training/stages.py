@@ -1,6 +1,6 @@
 """What a step computes: log-probs, rewards, advantages and the loss.
 
-The engine calls these in that order. `compat/trl_methods.py` has a variant for subclasses of
+The engine calls these in that order. `compat/trl_stages.py` has a variant for subclasses of
 `PPOTrainer` that override TRL's methods.
 """
 
@@ -103,7 +103,7 @@ class Stages:
     models: Models
 
     def needs_old_policy(self, rows: int, kl_coef: float, *, is_off_policy: bool) -> bool:
-        """A step's only update can stand in for the old policy, if nothing needs that sooner."""
+        """A lone update computes the old log-probs itself, unless something needs them sooner."""
         config = self.config
         is_one_update = config.ppo_epochs == 1 and rows <= config.global_backward_batch_size
         feeds_rewards = config.kl_penalty == "full" or (kl_coef and not config.penalises_in_loss)
@@ -154,16 +154,16 @@ class Stages:
         own, models = {row: rollout.trajectories[row] for row in rows}, self.models
         return models.policy.split(own, models.token_budget, models.critic)
 
-    def loss(self, mini_batch: MiniBatch, batch: MicroBatch) -> LossOutput:
+    def loss(self, mini_batch: MiniBatch, micro_batch: MicroBatch) -> LossOutput:
         config, device = self.config, mini_batch.weights.device
         # Trained tokens are picked on the host, so that no pass waits for the device.
-        picked = np.flatnonzero(np.concatenate([each.trained for each in batch.trajectories]))
-        sequence_ids = np.repeat(np.arange(len(batch.rows)), batch.lengths)
-        indices = to_device(np.stack([*batch.token_index(), sequence_ids]), device)
+        picked = np.flatnonzero(np.concatenate([each.trained for each in micro_batch.trajectories]))
+        sequence_ids = np.repeat(np.arange(len(micro_batch.rows)), micro_batch.lengths)
+        indices = to_device(np.stack([*micro_batch.token_index(), sequence_ids]), device)
         trained = to_device(picked, device)
         rows, columns, ids = indices[:, trained]
 
-        outputs = self.models.forward(batch, trains_entropy=bool(config.entropy_coef))
+        outputs = self.models.forward(micro_batch, trains_entropy=bool(config.entropy_coef))
         inputs = mini_batch.loss_inputs(
             (rows, columns), ids, *(x.to(device)[trained] for x in outputs[:3])
         )
@@ -181,7 +181,7 @@ class Stages:
         return LossOutput(loss, sums, (indices[0], indices[1]), logprobs)
 
     def idle_loss(self) -> Tensor:
-        """A pass through the same modules, whose gradient is zero. It keeps other ranks company."""
+        """A pass whose gradient is zero, so that all ranks run equal numbers of collectives."""
         filler = MicroBatch([0], [Trajectory((1,), (1,))])
         logprobs, _, values, imbalance = self.models.forward(filler, trains_entropy=False)
         terms = [

@@ -1,5 +1,6 @@
 """PPO's epochs of optimizer updates."""
 
+import math
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -58,6 +59,7 @@ class Updater:
         prepare()
         with self._differentiating():
             batches = stages.micro_batches(rollout, [row for row in own if row not in skipped])
+            # The back end calls each pass, since under DDP only the last may exchange gradients.
             passes = [partial(stages.loss, mini_batch, batch) for batch in batches]
             outputs = backend.backward(passes, stages.idle_loss)
             # The metrics still cover every row.
@@ -101,9 +103,12 @@ class Updater:
 
     def _mini_batches(self, rollout: Rollout) -> Iterator[MiniBatch]:
         counts = rollout.mask.sum(1).cpu()
-        for rows in self._shuffled(rollout.ranks).split(self.config.global_backward_batch_size):
+        # Where rows were left out, no few that remain may get a whole update to themselves.
+        updates = math.ceil(len(counts) / self.config.global_backward_batch_size)
+        for rows in self._shuffled(rollout.ranks).tensor_split(updates):
             weights, on_device = torch.zeros_like(rollout.scores), rows.to(rollout.mask.device)
             weights[on_device] = token_weights(rollout.mask[on_device], self.config)
+            # Asked anew each time, since an update may leave the weights as they were.
             facts = self.step, self.is_at_reference()
             yield MiniBatch(rollout, rows.tolist(), weights, int(counts[rows].sum()), *facts)
 
