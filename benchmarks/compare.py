@@ -75,17 +75,17 @@ def measure(pythons, name, arguments, *options):
 
 
 def machine_gflops():
-    """The rate of a large matrix product on the CPU."""
+    """The rate of a large matmul on the CPU."""
     matrix, out = torch.randn(2048, 2048), torch.empty(2048, 2048)
     seconds = min(timeit.repeat(lambda: torch.mm(matrix, matrix, out=out), number=1, repeat=10))
     return 2 * 2048**3 / seconds / 1e9
 
 
 def peer(arguments):
-    """Speed is compared in tokens a second, since sampled replies differ in length."""
+    """Speed is compared in tokens a second, since sampled responses differ in length."""
     rate = machine_gflops()
-    print(f"A large product runs at {rate:.0f} GFLOP/s.\n")
-    times = ["TRL, s", "ppotune, s", "Times as fast", "Share of the limit"]
+    print(f"A large matmul runs at {rate:.0f} GFLOP/s.\n")
+    times = ["TRL, s", "ppotune, s", "Times as fast", "Matmul utilisation"]
     yield ["Workload", *times, "TRL, GB", "ppotune, GB", "Share of TRL's memory"]
     for name in arguments.workloads:
         ours, theirs = measure({"ppotune": sys.executable, "trl": arguments.peer}, name, arguments)
@@ -134,8 +134,8 @@ def scale(arguments):
     for label, (batch, length) in sizes.items():
         options = "--batch-times", batch, "--length-times", length
         (found,) = measure({"ppotune": sys.executable}, "full", arguments, *options)
-        figures = (f"{found[name]:.0f}" for name in ("tokens", "seconds", "tokens_per_s"))
-        yield [label, *figures, f"{found['peak_gb']:.2f}"]
+        cells = (f"{found[name]:.0f}" for name in ("tokens", "seconds", "tokens_per_s"))
+        yield [label, *cells, f"{found['peak_gb']:.2f}"]
 
 
 def main():

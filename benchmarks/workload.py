@@ -35,7 +35,7 @@ class Workload:
     sample_only: bool = False
     one_at_a_time: bool = False
     needed_gflop: int | None = None
-    """The matrix products over real tokens, each once for every pass that PPO requires."""
+    """The matmuls over real tokens, each once for every pass that PPO requires."""
 
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -48,7 +48,7 @@ WORKLOADS = {
     ),
     # A chat model with LoRA and one system prompt.
     "lora": Workload(SMOL, 8, 4, (10, 90), (4, 24), 40, lora=True, needed_gflop=1446),
-    # Sampling alone: four answers a prompt, each ending at a stop token.
+    # Sampling alone: four responses to a prompt, each ending at a stop token.
     "sample": Workload(SMOL, 32, 32, (10, 90), (1, 48), 40, 4, sample_only=True, needed_gflop=185),
     # Longer texts in one large minibatch: read the peak memory.
     "memory": Workload(
