@@ -90,9 +90,9 @@ class LossOutput(NamedTuple):
     loss: Tensor
     sums: dict[str, Tensor]
     """Added up over all micro-batches of all ranks, these are the update's metrics."""
-    index: TokenIndex
+    token_index: TokenIndex
     logprobs: Tensor
-    """At `index`, without gradient."""
+    """At `token_index`, without gradient."""
 
 
 @dataclass

@@ -96,7 +96,7 @@ class Updater:
 
     def token_record(self, device: torch.device) -> TokenRecord:
         """Of all updates so far, on all ranks."""
-        own = [(*each.index, each.logprobs) for each in self._outputs]
+        own = [(*each.token_index, each.logprobs) for each in self._outputs]
         joined = [torch.cat(column) for column in zip(*own, strict=True)]
         parts = self.backend.comm.exchange_tensors("the end of a step", joined, device)
         return TokenRecord(*map(torch.cat, zip(*filter(None, parts), strict=True)))
