@@ -13,6 +13,7 @@ import pytest
 import runs
 import tiny
 import torch
+from torch._subclasses import FakeTensor
 
 import ppotune
 from ppotune import AutoModelForCausalLMWithValueHead, InputError
@@ -30,6 +31,8 @@ def test_memory_is_flat_over_500_iterations():
             ppo.log_stats(ppo.step(queries, responses, scores), {}, scores)
         gc.collect()
         tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+        # Tracing in earlier tests leaves tensors that have symbolic sizes and no memory.
+        tensors = [each for each in tensors if not isinstance(each, FakeTensor)]
         return len(tensors), sum(tensor.numel() for tensor in tensors), sys.getallocatedblocks()
 
     early, late = iterate(range(50)), iterate(range(50, 500))

@@ -35,7 +35,7 @@ CASES = {
     ),
     # For this loss alone, TRL's epsilon_high is the cap itself.
     "cispo": (
-        {"policy_loss": "cispo", "cliprange_high": 0.1},
+        {"policy_loss": "cispo", "cliprange": 0.2, "cliprange_high": 0.1},
         {"loss_type": "cispo", "epsilon_high": 1.1},
     ),
 }
