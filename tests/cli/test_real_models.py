@@ -10,8 +10,10 @@ from ppotune.cli.main import main
 pytestmark = pytest.mark.slow
 
 
-def test_the_demo_learns_and_still_writes_english(tmp_path):
+def test_the_demo_learns_and_still_writes_english(tmp_path, request):
     torch.set_num_threads(2)
+    # Later tests compare bits with a process of one thread.
+    request.addfinalizer(lambda: torch.set_num_threads(1))
     main(["demo", "--output-dir", str(tmp_path)])
     before, after = runs.log(tmp_path, "evaluations")
     assert before["metrics/share positive"] < 0.6
