@@ -154,3 +154,13 @@ def test_a_decode_step_compiles_once_for_all_blocks_and_sizes(kernel_sampler, mo
     sampler.sample(requests, SamplingParams(do_sample=True))
     # The step's inputs, a block, and the choice of tokens.
     assert len(graphs) == 3
+
+
+def test_sampling_in_half_precision_keeps_the_nodes_that_ddp_hooks():
+    ppo = tiny.trainer(tiny.policy("llama"), accelerator_kwargs={"mixed_precision": "bf16"})
+    assert "half_weights" in ppo.fast_paths
+    weights = list(ppo.model.parameters())
+    nodes = [torch.autograd.graph.get_gradient_edge(weight).node for weight in weights]
+    ppo.generate([[1, 2]], max_new_tokens=2)
+    for weight, node in zip(weights, nodes, strict=True):
+        assert torch.autograd.graph.get_gradient_edge(weight).node is node

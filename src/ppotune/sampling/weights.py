@@ -75,6 +75,13 @@ class HalfWeights:
         for weight in {*self._originals, *biases} - self._copies.keys():
             if weight.dtype == torch.float32:
                 self._copies[weight] = torch.empty_like(weight.data, dtype=dtype)
+        stand_ins = {p: nn.Parameter(copy, p.requires_grad) for p, copy in self._copies.items()}
+        self._swaps = [
+            (module, name, weight, stand_ins[weight])
+            for module in model.modules()
+            for name, weight in module.named_parameters(recurse=False)
+            if weight in stand_ins
+        ]
         self.refresh()
 
     def fits(self, model: LanguageModel) -> bool:
@@ -87,17 +94,17 @@ class HalfWeights:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        originals = {weight: weight.data for weight in self._copies}
+        """Swaps whole parameters, since `.data` of another dtype would detach DDP's hooks."""
         try:
             for layer, attributes in self._parts.items():
                 layer.__class__ = _PartOfJoined
                 vars(layer).update(attributes)
-            for weight, copy in self._copies.items():
-                weight.data = copy
+            for module, name, _, stand_in in self._swaps:
+                setattr(module, name, stand_in)
             yield
         finally:
-            for weight, original in originals.items():
-                weight.data = original
+            for module, name, original, _ in self._swaps:
+                setattr(module, name, original)
             for layer in self._parts:
                 layer.__class__ = nn.Linear
                 del vars(layer)["joined"], vars(layer)["is_first"]
