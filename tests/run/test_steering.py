@@ -5,6 +5,7 @@ import runs
 import tiny
 import torch
 import yaml
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 from transformers import AutoModelForCausalLM
 
 from ppotune import AutoModelForCausalLMWithValueHead, InputError
@@ -58,6 +59,46 @@ def test_a_measurement_that_says_nothing_changes_nothing(kl):
     assert set(steered_rates(lambda *_: kl, 3)) == {1e-6}
 
 
+@pytest.mark.parametrize("warm_up", [1, 0.25])
+@pytest.mark.parametrize(
+    ("of_target", "change"), [(0.01, 10), (1e-9, 32), (4, 1), (0, 1), (float("nan"), 1)]
+)
+def test_a_forecast_can_only_raise_the_rate_and_does_so_at_once(of_target, change, warm_up):
+    optimizer = torch.optim.SGD([torch.zeros(1, requires_grad=True)], lr=1e-6)
+    schedule = SteeredLR(optimizer, lambda _: warm_up)
+    schedule.leave_start(of_target * step_kl_target(20, 1) * warm_up**2, tokens=20)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(1e-6 * warm_up * change)
+    assert schedule.measurements == (change > 1)
+
+
+@pytest.fixture
+def rates_of_updates():
+    rates = []
+    with register_optimizer_step_pre_hook(lambda o, *_: rates.append(o.param_groups[0]["lr"])):
+        yield rates
+
+
+def test_only_the_first_update_of_a_run_is_spent_at_the_starting_rate(
+    model_folder, rates_of_updates
+):
+    lines = runs.train(model_folder, "run", iterations=2, ppo_epochs=2, **STEERED).metrics
+    first, second = (line["ppo/learning_rate"] for line in lines)
+    assert rates_of_updates == pytest.approx([1e-6] + [first] * 3 + [second] * 4)
+    assert first > 1e-5
+
+
+def test_a_lone_update_is_logged_with_the_rate_that_it_had(model_folder, rates_of_updates):
+    lines = runs.train(model_folder, "run", iterations=2, mini_batch_size=4, **STEERED).metrics
+    assert rates_of_updates == [line["ppo/learning_rate"] for line in lines]
+    assert rates_of_updates[0] == pytest.approx(1e-6)
+
+
+def test_the_rate_leaves_its_start_once_the_critics_warm_up_is_over(model_folder, rates_of_updates):
+    runs.train(model_folder, "run", iterations=2, critic_warmup_steps=1, **STEERED)
+    assert rates_of_updates[:3] == pytest.approx([1e-6] * 3)
+    assert rates_of_updates[3] > 1e-5
+
+
 def test_the_steps_kl_is_that_of_the_saved_model(model_folder, tmp_path):
     seen = []
 
@@ -81,8 +122,7 @@ def test_the_steps_kl_is_that_of_the_saved_model(model_folder, tmp_path):
 def test_a_steered_run_resumes_exactly(model_folder, tmp_path):
     whole = runs.train(model_folder, tmp_path / "whole", **STEERED)
     rates = [line["ppo/learning_rate"] for line in whole.metrics]
-    assert rates[0] == pytest.approx(1e-6)
-    assert rates[0] < rates[1] < rates[2]
+    assert 1e-6 < rates[0] < rates[1]
     runs.train(model_folder, tmp_path / "parts", iterations=2, checkpoint_every=2, **STEERED)
     runs.train(model_folder, tmp_path / "parts", resume=True, **STEERED)
     assert runs.log(tmp_path / "parts") == runs.log(tmp_path / "whole")

@@ -592,7 +592,7 @@ def steered_rate(folder):
 
     def rates(name, **options):
         options |= {"learning_rate": None, "checkpoint_every": 2, "mini_batch_size": 4}
-        options |= {"eval_size": 0, "max_new_tokens": 3}
+        options |= {"eval_size": 0, "max_new_tokens": 3, "ppo_epochs": 2}
         metrics = runs.train(folder.parents[1] / "model", folder / name, high_words, **options)
         return [record["ppo/learning_rate"] for record in metrics.metrics]
 

@@ -185,7 +185,7 @@ class Run:
             ended = time.perf_counter()
             progress.iterations += 1
             progress.replaced_groups += chosen.replaced_groups
-            tokens = sum(sum(sample.trajectory.trained) for sample in batch.samples)
+            tokens = _trained_tokens(batch)
             if STEP_KL in stats:
                 plan.scheduler.steer(stats[STEP_KL], tokens / len(batch.samples))
             plan.hooks.after_iteration(self)
@@ -265,6 +265,9 @@ class Run:
         shaped = self.plan.hooks.shape_scores([rewards.scores[row] for row in scored])
         scores = dict(zip(scored, shaped, strict=True))
         own = range(len(rows))[self._comm.share(len(rows))]
+        scheduler, on_forecast = self.plan.scheduler, None
+        if self._settings.steers_rate and not scheduler.measurements:
+            on_forecast = partial(scheduler.leave_start, tokens=_trained_tokens(batch) / len(rows))
         return self.engine.train_on(
             [rows[row] for row in own],
             # `select` has masked the rows without a score, so their zero is never read.
@@ -272,6 +275,7 @@ class Run:
             # By place, since rows with equal prompts may differ in the columns that a reward reads.
             groups=[row // self._settings.group_size for row in own],
             after_update=self._after_update,
+            on_forecast=on_forecast,
         )
 
     @contextmanager
@@ -372,3 +376,7 @@ class Run:
         is_ready = self._is_consistent and self._journal.has_begun
         done = self._comm.exchange("stopping", self.progress.iterations if is_ready else 0)
         return 0 < min(done) == max(done)
+
+
+def _trained_tokens(batch: Batch) -> int:
+    return sum(sum(sample.trajectory.trained) for sample in batch.samples)

@@ -47,9 +47,20 @@ class SteeredLR(torch.optim.lr_scheduler.LambdaLR):
         self.highest = float(self.base_lrs[0])
         self.lowest = _LOWEST_SHARE_OF_START * self.highest
 
+    def leave_start(self, forecast_kl: float, tokens: float) -> None:
+        """Steer in the middle of the first iteration, so that its other updates are not wasted.
+
+        A forecast errs on the high side, and most under bf16. So it can only raise the rate.
+        """
+        group, base = self.optimizer.param_groups[0], float(self.base_lrs[0])
+        share = float(group["lr"]) / base
+        if forecast_kl < step_kl_target(tokens, 1) * share**2:
+            self.steer(forecast_kl, tokens)
+            group["lr"] = share * self.base_lrs[0]
+
     def steer(self, step_kl: float, tokens: float) -> None:
         """Call it between an iteration and `step`, with the same numbers on every rank."""
-        base, used = float(self.base_lrs[0]), float(self.get_last_lr()[0])
+        base, used = float(self.base_lrs[0]), float(self.optimizer.param_groups[0]["lr"])
         if not (0 < step_kl < math.inf and used):
             return
         self.measurements += 1

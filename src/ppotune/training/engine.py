@@ -128,6 +128,7 @@ class Engine:
         *,
         stages: Stages | None = None,
         after_update: Callable[[], bool] = lambda: True,
+        on_forecast: Callable[[float], None] | None = None,
     ) -> Metrics:
         """One step, on every rank at once. A call that is refused changes nothing.
 
@@ -135,10 +136,11 @@ class Engine:
             scores: For each trajectory, one number, or one for each token of its response.
             groups: Trajectories that have this in common are compared, across ranks too.
             after_update: Called after each optimizer update. False ends the step there.
+            on_forecast: Given the step's KL as its first update foretells it, if more are to come.
+                It may change the learning rate, and the new one is logged.
         """
         config, comm, stages = self.config, self.comm, stages or self._stages
-        rate = self.backend.bare_optimizer.param_groups[0]["lr"]
-        timed = metrics.Stopwatch()
+        rate, timed = self._rate, metrics.Stopwatch()
         with comm.sharing_failures(may_block_others=False):
             assembly.require_unchanged(config, self.models, self.backend.learner)
             config.check_kl_coef(self.kl_controller.value, "kl_ctl.value")
@@ -163,13 +165,13 @@ class Engine:
                 updater = Updater(
                     config, stages, self.backend, self._shuffler, step, self._is_at_reference
                 )
-                updates = updater.run(rollout, partial(self._after_update, after_update))
+                goes_on = partial(self._after_update, after_update)
+                updates = updater.run(rollout, goes_on, on_forecast)
             with timed("calc_stats"):
-                has_moved = any(update.is_applied for update in updates)
-                found = self._rollout_metrics(rollout, updater, has_moved=has_moved)
+                found = self._rollout_metrics(rollout, updater, updates)
                 found |= metrics.update_metrics(updates)
         self._finish_step(found.get("objective/kl"), len(rollout.trajectories))
-        return found | {"ppo/learning_rate": float(rate)} | timed.metrics()
+        return found | {"ppo/learning_rate": self._rate if on_forecast else rate} | timed.metrics()
 
     def advance_schedule(self) -> None:
         if isinstance(self.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -188,6 +190,10 @@ class Engine:
     def sharing_sampling_failures(self) -> AbstractContextManager[None]:
         """Only ranks that hold shards of the weights sample together."""
         return self.comm.sharing_failures() if self.backend.shards_weights else nullcontext()
+
+    @property
+    def _rate(self) -> float:
+        return float(self.backend.bare_optimizer.param_groups[0]["lr"])
 
     @cached_property
     def _stages(self) -> Stages:
@@ -245,7 +251,9 @@ class Engine:
             scores = scores.clamp(-config.score_clip, config.score_clip)
         return replace(rollout, scores=scores)
 
-    def _rollout_metrics(self, rollout: Rollout, updater: Updater, *, has_moved: bool) -> Metrics:
+    def _rollout_metrics(
+        self, rollout: Rollout, updater: Updater, updates: list[metrics.Update]
+    ) -> Metrics:
         step, record = updater.step, updater.token_record(self.device)
         if not step.has_old_logprobs:
             # With one update, the old log-probs are those that the update computed.
@@ -254,9 +262,7 @@ class Engine:
             require_finite(rollout)
             rollout = self._with_checked_kl(rollout, step)
         found = metrics.rollout_metrics(self.config, rollout, record, step.kl_coef)
-        # A step without signal, or whose updates were all skipped, says nothing about the rate.
-        has_moved = has_moved and not step.is_warming_up
-        if self.config.steers_rate and has_moved and rollout.advantages.any():
+        if self.config.steers_rate and measuring.tells_of_rate(rollout, step, updates):
             found |= measuring.step_kl(self.models, self.backend, rollout)
         return found
 

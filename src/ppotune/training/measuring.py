@@ -11,7 +11,9 @@ from ppotune.distributed.backend import Backend
 from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ForwardOutput
 from ppotune.models.value_head import Standardisation
+from ppotune.training.metrics import Update
 from ppotune.training.models import Models
+from ppotune.training.stages import StepPlan
 from ppotune.types import Rollout
 
 STEP_KL = "ppo/policy/step_kl"
@@ -22,6 +24,12 @@ _ROWS_TO_STANDARDISE_BY = 16
 def measured_rows(rows: int) -> int:
     """How many of a step's rows its KL is measured on."""
     return min(rows, max(_FEWEST_ROWS, rows // _ROWS_FOR_EACH_MEASURED))
+
+
+def tells_of_rate(rollout: Rollout, step: StepPlan, updates: list[Update]) -> bool:
+    """A step without signal, or whose updates were all skipped, says nothing about the rate."""
+    has_moved = any(update.is_applied for update in updates) and not step.is_warming_up
+    return has_moved and bool(rollout.advantages.any())
 
 
 @torch.no_grad()

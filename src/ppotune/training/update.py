@@ -16,6 +16,7 @@ from ppotune.errors import warn
 from ppotune.forward.cpu import in_place_gradients
 from ppotune.forward.patches import checkpointed_blocks
 from ppotune.training.batch import own_rows
+from ppotune.training.measuring import STEP_KL, step_kl, tells_of_rate
 from ppotune.training.metrics import MEAN_RATIO, TokenRecord, Update, variances
 from ppotune.training.stages import LossOutput, MiniBatch, Stages, StepPlan
 from ppotune.types import Rollout
@@ -33,7 +34,12 @@ class Updater:
     is_at_reference: Callable[[], bool]
     _outputs: list[LossOutput] = field(default_factory=list)
 
-    def run(self, rollout: Rollout, after_update: Callable[[], bool]) -> list[Update]:
+    def run(
+        self,
+        rollout: Rollout,
+        after_update: Callable[[], bool],
+        on_forecast: Callable[[float], None] | None = None,
+    ) -> list[Update]:
         """`after_update` is asked each time whether to go on."""
         updates, within_memory = list[Update](), self.stages.models.within_memory
         with self._training() as prepare_gradients:
@@ -48,9 +54,22 @@ class Updater:
                     updates.append(Update(metrics, mini_batch.tokens, is_applied, norm))
                     if not after_update():
                         return updates
+                    if on_forecast and len(updates) == 1:
+                        self._forecast(rollout, updates, on_forecast)
                 if self.config.early_stopping and self._exceeds_target_kl(updates[first:]):
                     break
         return updates
+
+    def _forecast(
+        self, rollout: Rollout, first: list[Update], tell: Callable[[float], None]
+    ) -> None:
+        """The step's KL if all its updates go the way of the first. It grows with their square."""
+        planned = self.config.ppo_epochs * self._updates_in_epoch(rollout)
+        if planned > 1 and tells_of_rate(rollout, self.step, first):
+            tell(step_kl(self.stages.models, self.backend, rollout)[STEP_KL] * planned**2)
+
+    def _updates_in_epoch(self, rollout: Rollout) -> int:
+        return math.ceil(len(rollout.mask) / self.config.global_backward_batch_size)
 
     def _accumulate(self, mini_batch: MiniBatch, prepare: Callable[[], None]) -> list[LossOutput]:
         """Add up this rank's part of the gradient, one micro-batch at a time."""
@@ -107,8 +126,7 @@ class Updater:
     def _mini_batches(self, rollout: Rollout) -> Iterator[MiniBatch]:
         counts = rollout.mask.sum(1).cpu()
         # Where rows were left out, no few that remain may get a whole update to themselves.
-        updates = math.ceil(len(counts) / self.config.global_backward_batch_size)
-        for rows in self._shuffled(rollout.ranks).tensor_split(updates):
+        for rows in self._shuffled(rollout.ranks).tensor_split(self._updates_in_epoch(rollout)):
             weights, on_device = torch.zeros_like(rollout.scores), rows.to(rollout.mask.device)
             weights[on_device] = token_weights(rollout.mask[on_device], self.config)
             # Asked anew each time, since an update may leave the weights as they were.
