@@ -105,7 +105,7 @@ def row(model, case, seeds):
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=FIXED_RATES, default=list(FIXED_RATES))
-    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     arguments = parser.parse_args()
     head = ["Model", "What trains", "Median rate", "KL after one iteration", "Skipped updates"]
     head += ["Reward", "Best fixed rate", "Steering's lead over it", "Critic explains"]
