@@ -86,8 +86,8 @@ def column(histories, name):
     return np.array([[record[name] for record in history] for history in histories])
 
 
-def spread(values, digits=2):
-    return f"{np.mean(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
+def spread(values, digits=2, middle=np.mean):
+    return f"{middle(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def on_reaching(history, share):
@@ -95,7 +95,7 @@ def on_reaching(history, share):
     for number, (record, following) in enumerate(pairwise(history), 1):
         if record["held_out"] >= share:
             return number, record["seconds"], following["kl"]
-    return (np.nan,) * 3
+    return (np.inf,) * 3
 
 
 def reward_at(histories, low, high):
@@ -123,7 +123,8 @@ def report(_):
     print(f"\n| {' | '.join(head)} |\n{'|---' * len(head)}|")
     for name in PLOTS["Beside TRL"]:
         reached = zip(*(on_reaching(history, 0.9) for history in results[name]), strict=True)
-        cells = [spread(values, 1) for values in reached]
+        # Unlike a mean, a median can count a run that never gets there.
+        cells = [spread(values, 1, np.median) for values in reached]
         cells += [reward_at(results[name], *band) for band in bands]
         print(f"| {name} | {' | '.join(cells)} |")
     draw(results)
