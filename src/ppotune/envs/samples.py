@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
+from statistics import fmean
 from typing import Any
 
 from ppotune.data.rows import Prompt
@@ -53,6 +54,10 @@ class Batch:
     position: int = 0
     length: int = 0
     """How far the run is, and how far it will go."""
+
+    @property
+    def mean_trained_tokens(self) -> float:
+        return fmean(sum(sample.trajectory.trained) for sample in self.samples)
 
     def joined(self, prompt: str, response: str) -> str:
         return prompt + response if self.is_causal else f"{prompt} {response}"

@@ -185,12 +185,12 @@ class Run:
             ended = time.perf_counter()
             progress.iterations += 1
             progress.replaced_groups += chosen.replaced_groups
-            tokens = _trained_tokens(batch)
+            tokens = batch.mean_trained_tokens
             if STEP_KL in stats:
-                plan.scheduler.steer(stats[STEP_KL], tokens / len(batch.samples))
+                plan.scheduler.steer(stats[STEP_KL], tokens)
             plan.hooks.after_iteration(self)
             metrics = reward_metrics(*chosen.unfiltered) | {
-                "tokens_per_second": tokens / (ended - started),
+                "tokens_per_second": tokens * len(batch.samples) / (ended - started),
                 **seconds,
                 "time/train": ended - judged_at,
             }
@@ -267,7 +267,7 @@ class Run:
         own = range(len(rows))[self._comm.share(len(rows))]
         scheduler, on_forecast = self.plan.scheduler, None
         if self._settings.steers_rate and not scheduler.measurements:
-            on_forecast = partial(scheduler.leave_start, tokens=_trained_tokens(batch) / len(rows))
+            on_forecast = partial(scheduler.leave_start, tokens=batch.mean_trained_tokens)
         return self.engine.train_on(
             [rows[row] for row in own],
             # `select` has masked the rows without a score, so their zero is never read.
@@ -376,7 +376,3 @@ class Run:
         is_ready = self._is_consistent and self._journal.has_begun
         done = self._comm.exchange("stopping", self.progress.iterations if is_ready else 0)
         return 0 < min(done) == max(done)
-
-
-def _trained_tokens(batch: Batch) -> int:
-    return sum(sum(sample.trajectory.trained) for sample in batch.samples)

@@ -19,7 +19,7 @@ def reward_metrics(batch: Batch, rewards: RewardOutput) -> Record:
         **{f"reward/{name}": _known_mean(scores) for name, scores in rewards.parts.items()},
         **{f"metrics/{name}": _known_mean(values) for name, values in rewards.metrics.items()},
         "unscored": len(batch.samples) - len(totals),
-        "reply_tokens": fmean(sum(sample.trajectory.trained) for sample in batch.samples),
+        "reply_tokens": batch.mean_trained_tokens,
         "unfinished": fmean(not sample.finished for sample in batch.samples),
         **batch.episode_metrics(),
     }

@@ -159,7 +159,7 @@ class _Check:
     def _show_endings(self, batch: Batch) -> None:
         settings, samples, episodes = self._settings, batch.samples, batch.episode_metrics()
         cut = fmean(not each.finished for each in samples)
-        tokens = fmean(sum(each.trajectory.trained) for each in samples)
+        tokens = batch.mean_trained_tokens
         say(f"\n{len(samples)} responses of {tokens:.0f} tokens on average: {cut:.0%} cut off.")
         if episodes:
             turns, calls, errors = (episodes[f"episode/{name}"] for name in _OF_EPISODES)
