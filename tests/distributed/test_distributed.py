@@ -140,7 +140,7 @@ def test_an_error_within_an_update_ends_the_launch(launch, mode, name):
 def test_a_steered_rate_is_the_same_on_all_ranks_and_in_all_modes(launch, mode, name):
     folder, (first, second) = results(launch, mode, name)
     assert first == second
-    assert 1e-5 < first[0] != first[1] != first[2] != first[3]
+    assert 1e-5 < first[0] < first[1] != first[2] != first[3]
     expected_folder, (expected, _) = results(launch, "ddp", name)
     assert first == pytest.approx(expected, rel=1e-2)
     heads = [load_file(each / "whole" / VALUE_HEAD_FILE) for each in (folder, expected_folder)]

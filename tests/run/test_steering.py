@@ -122,7 +122,7 @@ def test_the_steps_kl_is_that_of_the_saved_model(model_folder, tmp_path):
 def test_a_steered_run_resumes_exactly(model_folder, tmp_path):
     whole = runs.train(model_folder, tmp_path / "whole", **STEERED)
     rates = [line["ppo/learning_rate"] for line in whole.metrics]
-    assert 1e-6 < rates[0] < rates[1]
+    assert 1e-6 < rates[0] < rates[1] < rates[2]
     runs.train(model_folder, tmp_path / "parts", iterations=2, checkpoint_every=2, **STEERED)
     runs.train(model_folder, tmp_path / "parts", resume=True, **STEERED)
     assert runs.log(tmp_path / "parts") == runs.log(tmp_path / "whole")
