@@ -3,9 +3,8 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -30,7 +29,7 @@ from ppotune.run.records import reward_metrics, text_records
 from ppotune.run.report.history import History
 from ppotune.run.report.journal import Journal
 from ppotune.run.report.terminal import without_other_bars
-from ppotune.run.selection import Judged, select
+from ppotune.run.supply import Supply
 from ppotune.training.engine import Engine
 from ppotune.training.measuring import STEP_KL
 from ppotune.types import Metrics
@@ -62,12 +61,11 @@ class Run:
             planned_steps=plan.settings.length,
         )
         self._comm, self._collector = self.engine.comm, Collector(plan, self._encoder, self.engine)
+        self._supply = Supply(plan, self._collector, self.engine)
         self._journal = Journal(folder, plan.settings, writes=self._comm.is_main)
         self._checkpoints = Checkpoints(plan, folder, self.engine)
         self._requested_checkpoint: int | None = None
         self._is_called_off = False
-        self._ahead: Callable[[], Batch] | None = None
-        """Under `overlap`, it gives the next iteration's batch. No checkpoint counts that one."""
         self._is_consistent = True
         """Whether the weights, the progress and the logs agree, so that they can be saved."""
 
@@ -159,16 +157,8 @@ class Run:
         # An iteration's randomness follows from its number, so a broken one can be run again.
         seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
         set_seed(self._comm.own_seed(int(seed)))
-        size, started = settings.global_batch_size // settings.group_size, time.perf_counter()
-        seconds = {"time/sample": 0.0, "time/reward": 0.0}
-        seconds |= {"time/sync": 0.0} if settings.sampler_url else {}
-        start = progress.iterations * size + progress.replaced_groups
-        if not self._ahead:
-            self._sync(seconds)
-        chosen = select(lambda at, count: self._collect(start + at, count, seconds), size, settings)
-        if settings.overlap and self.position + 1 < settings.length:
-            self._sync(seconds)
-            self._ahead = self._begin(start + size + chosen.replaced_groups, size, seconds)
+        started = time.perf_counter()
+        chosen = self._supply.take(progress, self.position)
         batch, rewards, judged_at = chosen.batch, chosen.rewards, time.perf_counter()
         if not rewards.scored_rows:
             self._note_unscored_batch()
@@ -191,7 +181,7 @@ class Run:
             plan.hooks.after_iteration(self)
             metrics = reward_metrics(*chosen.unfiltered) | {
                 "tokens_per_second": tokens * len(batch.samples) / (ended - started),
-                **seconds,
+                **self._supply.seconds,
                 "time/train": ended - judged_at,
             }
             if settings.dynamic_sampling:
@@ -218,36 +208,6 @@ class Run:
                 raise InputError(f"{name} raised {described(result)}.") from result
             ends |= (result.item() if getattr(result, "ndim", None) == 0 else result) is True
         return ends
-
-    def _sync(self, seconds: dict[str, float]) -> None:
-        if self._settings.sampler_url:
-            started = time.perf_counter()
-            self._collector.sync()
-            took = time.perf_counter() - started
-            seconds["time/sync"] += took
-            seconds["time/sample"] += took
-
-    def _begin(self, start: int, count: int, seconds: dict[str, float]) -> Callable[[], Batch]:
-        plan, settings, started = self.plan, self._settings, time.perf_counter()
-        with interrupts.allowed():
-            distinct = plan.prompts.draw(start, count, settings.seed)
-        self._comm.exchange("the next iteration", None)
-        prompts = [prompt for prompt in distinct for _ in range(settings.group_size)]
-        self.engine.release_sampler_memory()
-        finish = self._collector.begin(prompts, plan.prompts.columns, is_training=True)
-        seconds["time/sample"] += time.perf_counter() - started
-        return finish
-
-    def _collect(self, start: int, count: int, seconds: dict[str, float]) -> Judged:
-        """A judged group for each of these prompts. The time that it takes is added up."""
-        finish, self._ahead = self._ahead or self._begin(start, count, seconds), None
-        started = time.perf_counter()
-        batch = replace(finish(), position=self.position, length=self._settings.length)
-        sampled = time.perf_counter()
-        rewards = self._collector.judge(batch)
-        seconds["time/sample"] += sampled - started
-        seconds["time/reward"] += time.perf_counter() - sampled
-        return batch, rewards
 
     def _note_unscored_batch(self) -> None:
         recent = self._journal.history.series("reward")[-_MOST_UNSCORED_ITERATIONS:]
@@ -316,9 +276,7 @@ class Run:
         if prompts is None or not is_due or progress.evaluated_at == self.position:
             return
         started = time.perf_counter()
-        if self._ahead:
-            # The evaluation syncs the weights, which must not happen in the middle of a batch.
-            self._ahead()
+        self._supply.wait()
         self.engine.release_sampler_memory()
         metrics, batch, rewards = evaluate(self.plan, self._collector, prompts, self.position)
         self._begin_writing()
