@@ -22,7 +22,7 @@ from matplotlib.figure import Figure
 HERE = Path(__file__).parent
 RESULTS = HERE / "learning.json"
 SEEDS, TIMED_SEEDS = range(3), range(5)
-TIMED = {"iterations": 14, "eval_every": 1}
+TIMED = {"iterations": 12, "eval_every": 1, "eval_repeats": 4}
 # Short enough that a quicker learner is still ahead.
 VARIANT_ITERATIONS = 10
 TAMED = {"use_score_scaling": True, "use_score_norm": True, "score_clip": 0.5}

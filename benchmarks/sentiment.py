@@ -4,8 +4,8 @@
     python sentiment.py trl '[{"seed": 0}]'        # in an environment with trl 0.11.4
 
 A run's entries go on top of SETTINGS. Beside PPOConfig's fields it may have `iterations`,
-`eval_every`, `repeats` (responses to a prompt), `reward_times` and `lion`. With `defaults`, it is
-a run of `ppotune.train` that is given none of SETTINGS.
+`eval_every`, `eval_repeats` and `repeats` (responses to a prompt), `reward_times` and `lion`. With
+`defaults`, it is a run of `ppotune.train` that is given none of SETTINGS.
 """
 
 import importlib
@@ -74,10 +74,10 @@ class Task:
         negative, positive = self.judge(**encoded).logits.T
         return (positive - negative) / 2
 
-    def evaluate(self, trainer):
+    def evaluate(self, trainer, repeats, seed):
         with torch.random.fork_rng():
-            torch.manual_seed(1234)
-            return self.play(trainer, HELD_OUT)[2]
+            torch.manual_seed(1234 + seed)
+            return self.play(trainer, HELD_OUT * repeats)[2]
 
 
 def build_trainer(library, task, lion, settings):
@@ -97,7 +97,8 @@ def build_trainer(library, task, lion, settings):
     )
 
 
-def run(library, task, iterations=16, eval_every=None, repeats=1, reward_times=1, **settings):
+def run(library, task, iterations=16, eval_every=None, eval_repeats=1, repeats=1, **settings):
+    reward_times = settings.pop("reward_times", 1)
     trainer = build_trainer(library, task, settings.pop("lion", False), SETTINGS | settings)
     rng, seconds, history = random.Random(settings["seed"]), 0.0, []
     for iteration in range(1, iterations + 1):
@@ -109,12 +110,13 @@ def run(library, task, iterations=16, eval_every=None, repeats=1, reward_times=1
         record = {"reward": rewards.mean().item(), "kl": float(stats["objective/kl"])}
         record |= {"entropy": fmean(torch.tensor(stats["ppo/policy/entropy"]).view(-1).tolist())}
         if iteration % (eval_every or iterations) == 0:
-            record["held_out"] = (task.evaluate(trainer) > 0).float().mean().item()
+            held_out = task.evaluate(trainer, eval_repeats, settings["seed"])
+            record["held_out"] = (held_out > 0).float().mean().item()
         history.append({k: round(v, 3) for k, v in (record | {"seconds": seconds}).items()})
     return history
 
 
-def run_defaults(library, task, iterations, eval_every, seed):
+def run_defaults(library, task, iterations, eval_every, eval_repeats, seed):
     def reward(prompts, outputs, log_metric):
         rewards = task.reward(prompts, outputs)
         log_metric("positive", (rewards > 0).float().mean().item())
@@ -122,6 +124,7 @@ def run_defaults(library, task, iterations, eval_every, seed):
 
     settings = {"iterations": iterations, "eval_every": eval_every, "seed": seed}
     settings |= {"num_layers_unfrozen": 2, "max_new_tokens": NEW_TOKENS, "eval_prompts": HELD_OUT}
+    settings |= {"eval_samples_per_prompt": eval_repeats}
     with TemporaryDirectory() as folder:
         result = library.train(
             MODEL, TRAINING, reward, output_dir=folder, keep_best=False, progress=False, **settings
