@@ -13,7 +13,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from itertools import pairwise, product
+from itertools import product, zip_longest
 from pathlib import Path
 
 import numpy as np
@@ -87,12 +87,14 @@ def column(histories, name):
 
 
 def spread(values, digits=2, middle=np.mean):
+    values = [each for each in values if not np.isnan(each)]
     return f"{middle(values):.{digits}f} ({min(values):.{digits}f} to {max(values):.{digits}f})"
 
 
 def on_reaching(history, share):
     """Iterations, seconds and KL. An iteration's KL is that of the policy before its updates."""
-    for number, (record, following) in enumerate(pairwise(history), 1):
+    pairs = zip_longest(history, history[1:], fillvalue={"kl": np.nan})
+    for number, (record, following) in enumerate(pairs, 1):
         if record["held_out"] >= share:
             return number, record["seconds"], following["kl"]
     return (np.inf,) * 3
