@@ -5,7 +5,7 @@
 
 A run's entries go on top of SETTINGS. Beside PPOConfig's fields it may have `iterations`,
 `eval_every`, `eval_repeats` and `repeats` (responses to a prompt), `reward_times` and `lion`. With
-`defaults`, it is a run of `ppotune.train` that is given none of SETTINGS.
+`defaults`, it is a run of `ppotune.train` that is given its entries and none of SETTINGS.
 """
 
 import importlib
@@ -116,13 +116,12 @@ def run(library, task, iterations=16, eval_every=None, eval_repeats=1, repeats=1
     return history
 
 
-def run_defaults(library, task, iterations, eval_every, eval_repeats, seed):
+def run_defaults(library, task, eval_repeats=1, **settings):
     def reward(prompts, outputs, log_metric):
         rewards = task.reward(prompts, outputs)
         log_metric("positive", (rewards > 0).float().mean().item())
         return rewards
 
-    settings = {"iterations": iterations, "eval_every": eval_every, "seed": seed}
     settings |= {"num_layers_unfrozen": 2, "max_new_tokens": NEW_TOKENS, "eval_prompts": HELD_OUT}
     settings |= {"eval_samples_per_prompt": eval_repeats}
     with TemporaryDirectory() as folder:
