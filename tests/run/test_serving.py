@@ -131,6 +131,11 @@ def test_training_refuses_options_under_which_it_gets_no_log_probs(serve, train)
         train(serve(), temperature=0.7)
 
 
+def test_the_last_iteration_of_an_overlap_logs_that_it_did_not_sync(serve, train):
+    lines = train(serve(lora=True), lora=True, overlap=True).metrics
+    assert [line["time/sync"] > 0 for line in lines] == [True, False]
+
+
 def test_overlap_samples_during_the_update_with_weights_one_step_old(serve, train, monkeypatch):
     server, steps, original = serve(lora=True), [], Stages.with_importance
     arrived, updating = threading.Semaphore(0), threading.Semaphore(0)

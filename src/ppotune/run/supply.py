@@ -27,6 +27,7 @@ class Supply:
         """The batch of the iteration that follows this progress. Every rank must call it."""
         settings = self._settings
         self.seconds = {"time/sample": 0.0, "time/reward": 0.0}
+        self.seconds |= {"time/sync": 0.0} if settings.sampler_url else {}
         size = settings.global_batch_size // settings.group_size
         start = progress.iterations * size + progress.replaced_groups
         if not self._ahead:
