@@ -1,8 +1,6 @@
 """Supplies each iteration with its judged batch. Under `overlap`, it begins the next one too."""
 
-import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import replace
 
 from ppotune import interrupts
@@ -12,6 +10,7 @@ from ppotune.run.collector import Collector
 from ppotune.run.plan import Plan
 from ppotune.run.selection import Judged, Selection, select
 from ppotune.training.engine import Engine
+from ppotune.training.metrics import Stopwatch
 
 
 class Supply:
@@ -20,14 +19,18 @@ class Supply:
         self._collector, self._engine = collector, engine
         self._ahead: Callable[[], Batch] | None = None
         """Under `overlap`, it gives the next iteration's batch. No checkpoint counts that one."""
-        self.seconds: dict[str, float] = {}
+        self._timed = Stopwatch()
+
+    @property
+    def seconds(self) -> dict[str, float]:
         """What the latest `take` spent, by the names of the metrics."""
+        return self._timed.seconds
 
     def take(self, progress: Progress, position: int) -> Selection:
         """The batch of the iteration that follows this progress. Every rank must call it."""
         settings = self._settings
-        self.seconds = {"time/sample": 0.0, "time/reward": 0.0}
-        self.seconds |= {"time/sync": 0.0} if settings.sampler_url else {}
+        syncing = ["time/sync"] if settings.sampler_url else []
+        self._timed = Stopwatch("time/sample", "time/reward", *syncing)
         size = settings.global_batch_size // settings.group_size
         start = progress.iterations * size + progress.replaced_groups
         if not self._ahead:
@@ -65,9 +68,3 @@ class Supply:
             batch = replace(finish(), position=position, length=self._settings.length)
         with self._timed("time/reward"):
             return batch, self._collector.judge(batch)
-
-    @contextmanager
-    def _timed(self, name: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.seconds[name] = self.seconds.get(name, 0.0) + time.perf_counter() - started

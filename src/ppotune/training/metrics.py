@@ -38,20 +38,20 @@ class TokenRecord(NamedTuple):
 
 
 class Stopwatch:
-    """Times the stages of a step."""
+    """Adds up the time of each stage. Those that are named here count even if they never run."""
 
-    def __init__(self) -> None:
+    def __init__(self, *stages: str) -> None:
         self._started = time.perf_counter()
-        self._seconds: dict[str, float] = {}
+        self.seconds = dict.fromkeys(stages, 0.0)
 
     @contextmanager
     def __call__(self, stage: str) -> Iterator[None]:
         started = time.perf_counter()
         yield
-        self._seconds[stage] = time.perf_counter() - started
+        self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - started
 
     def metrics(self) -> Metrics:
-        seconds = self._seconds | {"total": time.perf_counter() - self._started}
+        seconds = self.seconds | {"total": time.perf_counter() - self._started}
         return {f"time/ppo/{stage}": value for stage, value in seconds.items()}
 
 
