@@ -122,8 +122,8 @@ def run_defaults(library, task, eval_repeats=1, **settings):
         log_metric("positive", (rewards > 0).float().mean().item())
         return rewards
 
-    settings |= {"num_layers_unfrozen": 2, "max_new_tokens": NEW_TOKENS, "eval_prompts": HELD_OUT}
-    settings |= {"eval_samples_per_prompt": eval_repeats}
+    of_task = {"num_layers_unfrozen": 2, "max_new_tokens": NEW_TOKENS, "eval_prompts": HELD_OUT}
+    settings = of_task | {"eval_samples_per_prompt": eval_repeats} | settings
     with TemporaryDirectory() as folder:
         result = library.train(
             MODEL, TRAINING, reward, output_dir=folder, keep_best=False, progress=False, **settings
