@@ -12,7 +12,7 @@ from formats import write
 
 from ppotune import AutoModelForCausalLMWithValueHead
 
-VERSIONS = sorted(Path(write.__file__).parent.glob("v*"))
+VERSIONS = sorted(file.parent for file in Path(write.__file__).parent.glob("*/expected.json"))
 pytestmark = [
     pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name),
     pytest.mark.filterwarnings("ignore:KL is negative"),

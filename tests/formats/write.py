@@ -1,7 +1,8 @@
 """Writes what users store, as this version does, into a new folder beside this file.
 
-    PYTHONPATH=tests/support python tests/formats/write.py v3
+    PYTHONPATH=tests/support python tests/formats/write.py NAME
 
+The name is the format's version, or the commit of the release that wrote the folder.
 v2 holds sharded checkpoints, which need a launch:
 
     ACCELERATE_USE_CPU=true PYTHONPATH=tests/support accelerate launch --num_processes 2 \\
@@ -55,10 +56,14 @@ def main(folder):
     steered = {"iterations": 2, "checkpoint_every": 2, "learning_rate": None}
     runs.train("base", "run", keep_best=False, exp_name="run", **steered)
     if not RANK:
-        Path("run/report.html").unlink()
-        manifest = Path("run/ppotune-run.json")
-        elsewhere = json.loads(manifest.read_text()) | {"working_directory": "/project"}
-        manifest.write_text(json.dumps(elsewhere) + "\n")
+        make_portable(Path("run"))
+
+
+def make_portable(run):
+    (run / "report.html").unlink()
+    manifest = run / "ppotune-run.json"
+    elsewhere = json.loads(manifest.read_text()) | {"working_directory": "/project"}
+    manifest.write_text(json.dumps(elsewhere) + "\n")
 
 
 if __name__ == "__main__":
