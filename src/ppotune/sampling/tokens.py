@@ -11,6 +11,8 @@ from ppotune.sampling.params import SamplingParams
 
 # The vocabulary is cut into blocks of this size. See `_draw`.
 _BLOCK = 512
+_DIGITS, _WHOLE_MASS = 2**16, 2.0**48
+_INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
 class Rules(NamedTuple):
@@ -51,28 +53,63 @@ def choose_tokens(
         numbers: The temperature, top_p and min_p.
     """
     fix_width(logits)
+    logits = logits if logits.itemsize in _INTEGERS else logits.float()
     temperature, top_p, min_p = numbers.unbind()
     scores = own = logits.float() / temperature
     if rules.has_minimum:
-        scores = scores.masked_fill(is_early[:, None] & is_stop, -torch.inf)
-    if rules.top_k or rules.has_top_p or rules.has_min_p:
-        scores = scores.masked_fill(scores < _lowest_kept(scores, top_p, min_p, rules), -torch.inf)
+        logits = logits.masked_fill(is_early[:, None] & is_stop, -torch.inf)
+        scores = logits.float() / temperature
+    if rules.top_k:
+        lowest = _lowest_of_top_k(scores, rules.top_k, top_p if rules.has_top_p else None)
+        scores = scores.masked_fill(scores < lowest, -torch.inf)
+    elif rules.has_top_p:
+        scores = scores.masked_fill(logits < _lowest_of_top_p(logits, scores, top_p), -torch.inf)
+    if rules.has_min_p:
+        scores = scores.masked_fill(scores < scores.amax(1, keepdim=True) + min_p.log(), -torch.inf)
     tokens, log_total = (scores.argmax(1), None) if rules.is_greedy else _draw(scores, noise)
     if log_total is None or scores is not own:
         log_total = own.logsumexp(1)
     return tokens, own.gather(1, tokens[:, None])[:, 0] - log_total
 
 
-def _lowest_kept(scores: Tensor, top_p: Tensor, min_p: Tensor, rules: Rules) -> Tensor:
-    """(rows, 1): the least score that passes top-k, then top-p, then min-p."""
-    lowest = scores.amax(1, keepdim=True) + min_p.log()
-    if not rules.top_k and not rules.has_top_p:
-        return lowest
-    best = scores.topk(rules.top_k).values if rules.top_k else scores.sort(descending=True).values
-    if not rules.has_top_p:
-        return lowest.maximum(best[:, -1:])
-    last = (best.softmax(1).cumsum(1) < top_p).sum(1, keepdim=True).clamp(max=best.shape[1] - 1)
-    return lowest.maximum(best.gather(1, last))
+def _lowest_of_top_k(scores: Tensor, top_k: int, top_p: Tensor | None) -> Tensor:
+    """(rows, 1): the least score that passes top-k, and then any top-p."""
+    best = scores.topk(top_k).values
+    if top_p is None:
+        return best[:, -1:]
+    last = (best.softmax(1).cumsum(1) < top_p).sum(1, keepdim=True).clamp(max=top_k - 1)
+    return best.gather(1, last)
+
+
+def _lowest_of_top_p(logits: Tensor, scores: Tensor, top_p: Tensor) -> Tensor:
+    """(rows, 1): the largest logit that has `top_p` of the probability at or above it.
+
+    This is radix selection, in place of a sort. A histogram of the probability over the logits'
+    first 16 bits gives those bits of the answer. That is all of them in half precision, and fp32
+    takes a second round.
+    """
+    integer = _INTEGERS[logits.itemsize]
+    least = torch.iinfo(integer).min
+    ranks = _sortable((-logits).view(integer)).long() - least
+    # Integers add up to the same in any order, so a GPU's atomic sums are repeatable.
+    masses = (scores.softmax(1) * _WHOLE_MASS).long()
+    missing = (masses.sum(1, keepdim=True) * top_p).long().clamp(min=1)
+    found = torch.zeros_like(missing)
+    for shift in range(8 * logits.itemsize - 16, -1, -16):
+        digits = ranks if logits.itemsize == 2 else (ranks >> shift) & (_DIGITS - 1)
+        bins = masses.new_zeros(len(masses), _DIGITS).scatter_add_(1, digits, masses)
+        so_far = bins.cumsum(1)
+        digit = torch.searchsorted(so_far, missing.minimum(so_far[:, -1:])).clamp(max=_DIGITS - 1)
+        found += digit << shift
+        if shift:
+            missing = missing - (so_far.gather(1, digit) - bins.gather(1, digit))
+            masses = masses * (digits == digit)
+    return -_sortable((found + least).to(integer)).view(logits.dtype)
+
+
+def _sortable(bits: Tensor) -> Tensor:
+    """Turns floats' bits into integers that are in the floats' order, and those back."""
+    return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
 
 
 def _draw(scores: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
