@@ -3,24 +3,25 @@ import os
 import shutil
 import tempfile
 
+import torch
+
 # Libraries read these when they are imported.
 os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"
 os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
 os.environ["TRACKIO_DIR"] = tempfile.mkdtemp()
+os.environ["TRITON_INTERPRET"] = "0" if torch.cuda.is_available() else "1"
 os.environ["WANDB_ERROR_REPORTING"] = "false"
 os.environ["WANDB_MODE"] = "offline"
 
 import hub_server
 import pytest
 import tiny
-import torch
 from accelerate.state import AcceleratorState
 from huggingface_hub import constants, hf_api
 from transformers.utils import hub as transformers_hub
 
 from ppotune import set_seed
-from ppotune.forward import head
 
 # Tiny models gain nothing from threads, and the tests run in parallel.
 torch.set_num_threads(1)
@@ -94,4 +95,4 @@ def at_a_tiny_scale(monkeypatch):
     monkeypatch.setattr("ppotune.forward.cpu.MOST_PACKED_WEIGHTS", 6000)
     monkeypatch.setattr("ppotune.forward.cpu._PASSES_THAT_PAY_FOR_A_COPY", 2)
     monkeypatch.setattr("ppotune.forward.attention._PADDING_PAIRS", 0)
-    monkeypatch.setitem(head._LOGITS_IN_A_BLOCK, "cpu", 7 * tiny.VOCABULARY)
+    monkeypatch.setattr("ppotune.forward.head._LOGITS_IN_A_CPUS_CACHE", 7 * tiny.VOCABULARY)

@@ -28,6 +28,10 @@ KLPenalty = Literal["kl", "abs", "mse", "k3", "full"]
 AdvantageEstimator = Literal["gae", "grpo", "rloo", "reinforce++"]
 PolicyLoss = Literal["ppo", "gspo", "cispo"]
 LossAveraging = Literal["token", "sequence", "constant"]
+NF4: dict[str, Any] = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
+"""What `load_in_4bit` means, as in the QLoRA paper."""
+FP4: dict[str, Any] = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
+"""What it means to transformers, and so in what ppotune stored up to 0.2."""
 _LARGEST_DEFAULT_MINI_BATCH = 128
 _DEFAULT_LOSS_LENGTH = 256
 
@@ -45,6 +49,7 @@ class FastPath(StrEnum):
     CPU_MATMUL = "cpu_products"
     IN_PLACE_GRADIENTS = "in_place_gradients"
     FUSED_ACTIVATIONS = "fused_activations"
+    FUSED_ADAPTERS = "fused_adapters"
     DECODE_LOOP = "decode_loop"
     HALF_WEIGHTS = "half_weights"
     GATHERED_WEIGHTS = "gathered_weights"
@@ -177,7 +182,8 @@ class PPOConfig:
     """Tokens in one forward pass: it sets peak memory and leaves the update as it is. Unset: 768
     on a CPU, and on a GPU what keeps it busy and fits its free memory."""
     gradient_checkpointing: Switch = False
-    """Recompute each block in the backward pass instead of keeping its activations."""
+    """Recompute each block in the backward pass instead of keeping its activations. It comes
+    on by itself for rows that would not fit otherwise."""
     optimize_device_cache: Switch = False
     """Hand cached device memory back after each step."""
     optimize_cuda_cache: bool | None = None

@@ -2,25 +2,69 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import psutil
 import torch
 from torch import Tensor
 
 
-def has_bf16(device: torch.device) -> bool:
-    """Whether it is a GPU with bf16 units, and so with flash attention: Ampere or later."""
-    return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0)
+class Hardware(NamedTuple):
+    """The facts about a device that decide which code runs on it."""
+
+    kind: str
+    capability: tuple[int, int] = (0, 0)
+    """CUDA's compute capability, such as (7, 5) for a T4."""
+    memory: int = 0
+    """The bytes of a CUDA device that this process may use."""
+
+    @classmethod
+    def of(cls, device: torch.device) -> "Hardware":
+        if device.type != "cuda":
+            return cls(device.type)
+        card = torch.cuda.get_device_properties(device)
+        index = torch.cuda.current_device() if device.index is None else device.index
+        share = torch.cuda.get_per_process_memory_fraction(index)
+        return cls("cuda", (card.major, card.minor), int(share * card.total_memory))
+
+    @property
+    def is_cpu(self) -> bool:
+        return self.kind == "cpu"
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.kind == "cuda"
+
+    @property
+    def has_bf16(self) -> bool:
+        """Whether it has bf16 tensor cores, and with them flash attention: Ampere or later."""
+        return self.capability >= (8, 0)
 
 
 def free_bytes(device: torch.device) -> int:
     """Memory that a new tensor can have. Apple's GPUs share the host's."""
-    module = torch.get_device_module(device)
+    hardware = Hardware.of(device)
+    module = torch.cuda if hardware.is_cuda else torch.get_device_module(device)
     if not hasattr(module, "mem_get_info"):
         return int(psutil.virtual_memory().available)
-    cached = module.memory_reserved(device) - module.memory_allocated(device)
-    return int(module.mem_get_info(device)[0] + cached)
+    free, reserved = module.mem_get_info(device)[0], module.memory_reserved(device)
+    cached = reserved - module.memory_allocated(device)
+    if hardware.is_cuda:
+        free, cached = min(free, hardware.memory - reserved), cached - _held_for_graphs(device)
+    return int(free + cached)
+
+
+def _held_for_graphs(device: torch.device) -> int:
+    """The unallocated bytes in private pools, which only a replay of a CUDA graph may use."""
+    # cudaMallocAsync, the other allocator, has no snapshots.
+    if torch.cuda.get_allocator_backend() != "native":
+        return 0
+    index = torch.cuda.current_device() if device.index is None else device.index
+    return sum(
+        segment["total_size"] - segment["allocated_size"]
+        for segment in torch.cuda.memory_snapshot()
+        if segment["device"] == index and any(segment["segment_pool_id"])
+    )
 
 
 def is_out_of_memory(failure: BaseException) -> bool:

@@ -135,6 +135,10 @@ class Rollout:
         each = [numbers.setdefault(group, len(numbers)) for group in self.groups]
         return torch.tensor(each, device=self.mask.device)
 
+    @property
+    def longest_row(self) -> int:
+        return max(each.length for each in self.trajectories)
+
     def off_policy(self) -> Tensor:
         """The trained tokens that another policy drew and gave its log-probs for."""
         rows = self.mask.new_tensor([each.policy_version is None for each in self.trajectories])

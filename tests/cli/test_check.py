@@ -102,7 +102,7 @@ def test_it_shows_what_a_run_would_see_and_writes_nothing(check, classifier_fold
     assert sorted([*on.split(", "), *reasons]) == sorted(FastPath)
     assert reasons["kept_prefix"] == "your settings turn it off"
     assert reasons["frozen_trunk"] == "no lower blocks are frozen"
-    assert reasons["half_weights"] == "no fp32 weights compute in half precision"
+    assert reasons["half_weights"] == "the model does not compute under autocast"
     assert "this launch" not in off
     assert re.search(r"Memory: about [\d.]+ GB", findings)
     assert re.search(r"Time: about \d:\d\d:\d\d .* for 7 iterations", findings)

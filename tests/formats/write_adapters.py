@@ -13,9 +13,9 @@ from pathlib import Path
 import runs
 import tiny
 import torch
+from formats import write
 
 import ppotune
-from formats import write
 
 LOADING = {"lora": {"dtype": torch.bfloat16}, "qlora": {"load_in_4bit": True}}
 RUN = {"lora": True, "lora_rank": 2, "load_in_4bit": True, "keep_best": False, "exp_name": "run"}

@@ -7,6 +7,7 @@ import tiny
 import torch
 import transformers as hf
 
+from ppotune.devices import Hardware
 from ppotune.forward.packing import MicroBatch
 from ppotune.run.check import memory
 from ppotune.run.check.memory import Estimator, Lengths
@@ -87,7 +88,7 @@ def test_activations_are_what_autograd_keeps(architecture, tmp_path):
         runner.forward(MicroBatch([0], [row], is_packed=True))
     for weight in ppo.model.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
-    expected = 40 * Shape.of(str(tmp_path), TRUST).kept_by_blocks(2, 4, is_checkpointed=False)
+    expected = 40 * Shape.of(str(tmp_path), TRUST).block.bytes_a_token(2, 4, is_checkpointed=False)
     assert expected == pytest.approx(sum(each.nbytes() for each in kept.values()), rel=0.25)
 
 
@@ -97,7 +98,7 @@ def test_every_architecture_has_a_shape(tmp_path):
         model.config.save_pretrained(tmp_path)
         shape = Shape.of(str(tmp_path), TRUST)
         assert shape.parameters == model.num_parameters(), type(model)
-        assert min(shape.blocks, shape.block_width, shape.cached) > 0
+        assert min(shape.blocks, shape.block.width, shape.cached) > 0
 
 
 @pytest.fixture
@@ -109,7 +110,7 @@ def on_a_gpu(tmp_path, monkeypatch):
         heads = {"num_attention_heads": 28, "num_key_value_heads": 4, "vocab_size": 152064}
         hf.Qwen2Config(dtype="bfloat16", **sizes, **heads, **config).save_pretrained(tmp_path)
         monkeypatch.setattr(memory, "free_bytes", lambda _: free * GB)
-        monkeypatch.setattr(memory, "has_bf16", lambda _: True)
+        monkeypatch.setattr(Hardware, "of", lambda _: Hardware("cuda", (8, 0), free * GB))
         settings = RunSettings(model=str(tmp_path))
         return Estimator(settings, torch.device("cuda")), settings
 
@@ -137,8 +138,8 @@ def test_the_cache_gives_way_and_each_saving_fits_with_nothing_to_spare(on_a_gpu
     assert GB < parts["KV cache"] < 512 * 3000 * 28 * 1024 * 2 / 10
     assert estimator.fits(parts)
     changes = [change for change, _ in estimator.savings(settings, lengths)]
-    assert {"gradient_checkpointing": True, "lora": True} in changes
-    assert {"lora": True} not in changes
+    # Checkpointing comes on by itself.
+    assert {"lora": True} in changes
     assert not any(a.keys() < b.keys() for a in changes for b in changes)
 
 

@@ -118,7 +118,8 @@ def test_a_quantised_base(is_stored_so, model_folder):
     # Left alone, bitsandbytes may pick a CPU kernel that computes in bf16.
     adapted = foreign_adapter(base, **options)
     keep_differentiable(adapted)
-    merge("adapter --output-dir out" + " --load-in-4bit" * (not is_stored_so))
+    flags = " --load-in-4bit --bnb-4bit-quant-type fp4 --no-bnb-4bit-use-double-quant"
+    merge("adapter --output-dir out" + flags * (not is_stored_so))
     assert_merged(adapted, tolerance=1e-3)
     assert "quantization_config" not in json.loads(Path("out/config.json").read_text())
 

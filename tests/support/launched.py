@@ -96,8 +96,7 @@ EXPECTED_WARNINGS = {
     "from_one_process": ["The checkpoint's 1 processes are now 2"],
     "half_precision_base": ["Rows [0, 1] are left out"],
     "main_alone": ["The table of texts lacks"],
-    # Under fp16 the loss scale starts too high.
-    **{name: ["Skipped an update: its gradient"] for name in ("overflow", "learning", "resuming")},
+    "overflow": ["Skipped an update: its gradient"],
 }
 
 

@@ -33,7 +33,7 @@ NEED_PACKING = {"packing", *(path for path, needs in NEEDS.items() if "decode_lo
 NEED_PACKING = NEED_PACKING - {"cpu_products"} | {"decode_loop"}
 # These need half precision, one update a batch or no critic, and have tests of their own.
 NOT_HERE = {"flash_attention", "half_weights", "single_pass", "zero_advantage"}
-NOT_HERE |= {"gathered_weights"}
+NOT_HERE |= {"gathered_weights", "fused_adapters"}
 if torch.cuda.is_available():
     NOT_HERE |= {"cpu_products", "in_place_gradients", "sample_reuse"}
 else:
@@ -220,9 +220,7 @@ def test_the_balancing_loss_however_rows_are_packed_or_split(settings):
 
 @pytest.mark.parametrize("architecture", [*tiny.MAIN_ARCHITECTURES, "phi", "cohere"])
 def test_a_head_in_many_chunks(architecture, monkeypatch):
-    monkeypatch.setattr(
-        head, "LOGITS_IN_A_CHUNK", dict.fromkeys(("cpu", "cuda"), 11 * tiny.VOCABULARY)
-    )
+    monkeypatch.setattr(head, "logits_in_a_chunk", lambda _: 11 * tiny.VOCABULARY)
     compare(architecture, steps=1, kl_penalty="full", entropy_coef=0.2)
 
 

@@ -173,7 +173,7 @@ def test_running_out_of_memory_halves_the_budget_and_keeps_the_update(monkeypatc
     ppo, score, calls = tiny.trainer(sgd=1, token_budget=40), Models.forward, []
 
     def fail_second_pass(scorer, group, **options):
-        calls.append(scorer.token_budget)
+        calls.append(scorer.budget.tokens)
         if len(calls) == 2:
             raise torch.OutOfMemoryError("CUDA out of memory.")
         return score(scorer, group, **options)

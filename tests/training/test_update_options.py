@@ -80,7 +80,7 @@ def test_which_rows_get_a_backward_pass(settings, expected, monkeypatch):
 
     def watched(self, mini_batch, batch):
         output = loss(self, mini_batch, batch)
-        rows.update(batch.rows if output.loss.requires_grad else ())
+        rows.update(batch.rows if output[0].requires_grad else ())
         return output
 
     monkeypatch.setattr(Stages, "loss", watched)

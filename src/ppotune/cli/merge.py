@@ -30,6 +30,12 @@ def main(arguments: list[str]) -> None:
         default="float32",
     )
     add("load_in_4bit", "merge into the base as rounding to 4 bits leaves it")
+    add("bnb_4bit_quant_type", "default: the adapter's own, or else nf4", choices=["nf4", "fp4"])
+    add(
+        "bnb_4bit_use_double_quant",
+        "default: as the adapter's",
+        action=argparse.BooleanOptionalAction,
+    )
     add("load_in_8bit", "merge into the base as rounding to 8 bits leaves it")
     add("base", "the base model, if it is not where the adapter says", metavar="NAME")
     add("tokenizer", "default: the adapter's, or else the base's", metavar="NAME")

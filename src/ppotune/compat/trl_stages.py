@@ -145,7 +145,7 @@ class OverriddenStages(Stages):
         parts = (list(rows[start : start + size]) for start in range(0, len(rows), size))
         return [MicroBatch(some, [rollout.trajectories[row] for row in some]) for some in parts]
 
-    def loss(self, mini_batch: MiniBatch, batch: MicroBatch) -> LossOutput:
+    def loss(self, mini_batch: MiniBatch, batch: MicroBatch) -> tuple[Tensor, LossOutput]:
         trainer, rollout = self.trainer, mini_batch.rollout
         own = [row - self._first_own(rollout) for row in batch.rows]
         logprobs, logits, values, _ = self._own.forward(trainer.model, own, return_logits=True)
@@ -176,7 +176,7 @@ class OverriddenStages(Stages):
             if (number := torch.as_tensor(metric)).numel() == 1 and not name.endswith("/var")
         }
         sums["ppo/loss/total"] = loss.detach()
-        return LossOutput(loss, sums, cells, inputs.logprobs.detach())
+        return loss, LossOutput(sums, cells, inputs.logprobs.detach())
 
     def idle_loss(self) -> Tensor:
         filler = _Padded.of(self.trainer, [Trajectory((1,), (1,))])

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, ClassVar, Protocol, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -16,13 +16,11 @@ from ppotune.models.anatomy import LanguageModel
 from ppotune.models.saving import Gather, already_whole
 from ppotune.models.wrappers import PreTrainedModelWrapper
 
+Record = TypeVar("Record")
+Pass = Callable[[], tuple[Tensor, Record]]
+"""A forward pass. It gives its loss, and a record that holds no part of the graph."""
 
-class HasLoss(Protocol):
-    @property
-    def loss(self) -> Tensor: ...
-
-
-Output = TypeVar("Output", bound=HasLoss)
+_OVERFLOW_BACKOFF = 4
 
 
 class Learner(nn.Module):
@@ -87,25 +85,25 @@ class Backend:
         """In the order in which the optimizer's state dict numbers them."""
         return [p for group in self.optimizer.param_groups for p in group["params"]]
 
-    def backward(
-        self, passes: Sequence[Callable[[], Output]], idle: Callable[[], Tensor]
-    ) -> list[Output]:
+    def backward(self, passes: Sequence[Pass[Record]], idle: Callable[[], Tensor]) -> list[Record]:
         """Run each pass and add its loss's gradient. Those of all ranks are summed.
 
         `idle` gives a loss of zero, for a rank that must make more passes than it has work for.
         """
-        outputs: list[Output] = []
+        records: list[Record] = []
 
-        def loss_of(work: Callable[[], Output]) -> Tensor:
-            outputs.append(work())
+        def loss_of(work: Pass[Record]) -> Tensor:
+            # The loss is not kept: 8-bit layers hold their inputs for as long as its graph lives.
+            loss, record = work()
+            records.append(record)
             # The other back ends divide by the number of ranks.
-            return outputs[-1].loss * self.comm.world_size
+            return loss * self.comm.world_size
 
         losses: list[Callable[[], Tensor]] = [partial(loss_of, work) for work in passes]
         losses += [idle] * (self._passes_to_make(len(passes)) - len(passes))
         for number, loss in enumerate(losses, 1):
             self._backward(loss, is_last=number == len(losses))
-        return outputs
+        return records
 
     def _passes_to_make(self, own: int) -> int:
         """Ranks that shard anything send gradients in every pass, so all must make as many."""
@@ -138,9 +136,23 @@ class Backend:
             nn.utils.clip_grads_with_norm_(parameters, self.config.max_grad_norm, norm)
         if is_finite:
             self.optimizer.step()
-        elif self.accelerator.scaler is not None:
-            self.accelerator.scaler.update()
         return is_finite
+
+    def attempts(self) -> Iterator[None]:
+        """Yields once for an update, and again each time that `step` fails while fp16 may be why.
+
+        An RL run has few updates, so none is given up while the loss scale finds its level.
+        """
+        yield
+        if (scaler := self.accelerator.scaler) is None:
+            return
+        scale = start = scaler.get_scale()
+        while scale > 1:
+            scale /= _OVERFLOW_BACKOFF
+            scaler.update(scale)
+            yield
+        # It was no overflow, and so low a scale would round later gradients away.
+        scaler.update(start)
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
         return nn.utils.get_total_norm(gradients)

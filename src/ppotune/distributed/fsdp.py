@@ -12,7 +12,7 @@ from torch.distributed.fsdp import FSDPModule
 
 from ppotune.config import PPOConfig
 from ppotune.distributed import dtensors
-from ppotune.distributed.backend import Output
+from ppotune.distributed.backend import Pass, Record
 from ppotune.distributed.fsdp_units import Units
 from ppotune.distributed.sharded import Sharded
 from ppotune.errors import InputError
@@ -70,9 +70,7 @@ class FullySharded(Sharded):
         # accelerate's `prepare` would want to shard a model itself.
         return learner, self.accelerator.prepare_optimizer(optimizer, device_placement=False)
 
-    def backward(
-        self, passes: Sequence[Callable[[], Output]], idle: Callable[[], Tensor]
-    ) -> list[Output]:
+    def backward(self, passes: Sequence[Pass[Record]], idle: Callable[[], Tensor]) -> list[Record]:
         reshards = parse_flag_from_env("FSDP_RESHARD_AFTER_FORWARD", default=True)
         with self._keeping([*self._units.outer, *([] if reshards else self._units.blocks)]):
             return super().backward(passes, idle)

@@ -44,7 +44,7 @@ class Runtime:
             self._kind = Zero3 if stage == 3 else zero.Zero
         elif accelerator.mixed_precision == "fp16" and self.device.type == "cpu":
             # accelerate would pass over the setting, though torch can do it.
-            accelerator.native_amp, accelerator.scaler = True, torch.amp.GradScaler("cpu")
+            accelerator.native_amp = True
         self.autocast: torch.dtype | None = None
         """What the models compute in, unless that is their weights' own dtype."""
         if accelerator.native_amp and not issubclass(self._kind, zero.Zero):
@@ -52,18 +52,20 @@ class Runtime:
                 torch.float16 if accelerator.mixed_precision == "fp16" else torch.bfloat16
             )
 
-    def offer_autocast(self, dtype: torch.dtype) -> None:
-        """Compute in this dtype, unless the launch or the settings have chosen a precision."""
-        is_chosen = (
+    @property
+    def is_precision_chosen(self) -> bool:
+        """Whether the launch or the settings name one. DeepSpeed's config always does."""
+        return bool(
             self._config.accelerator_kwargs.get("mixed_precision")
             or "ACCELERATE_MIXED_PRECISION" in os.environ
             or self.accelerator.mixed_precision != "no"
             or issubclass(self._kind, zero.Zero)
         )
-        if not is_chosen:
-            self.autocast = dtype
-            if dtype == torch.float16:
-                self.accelerator.scaler = torch.amp.GradScaler(self.device.type)
+
+    def scale_losses(self) -> None:
+        """Call it before `backend`. accelerate does it only for fp16 autocast on an accelerator."""
+        if self.accelerator.scaler is None and not issubclass(self._kind, zero.Zero):
+            self.accelerator.scaler = torch.amp.GradScaler(self.device.type)
 
     @property
     def device(self) -> torch.device:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from ppotune import interrupts
 from ppotune.config import FastPath
 from ppotune.devices import free_bytes
-from ppotune.distributed.backend import Backend, Output
+from ppotune.distributed.backend import Backend, Pass, Record
 from ppotune.distributed.lockstep import in_lockstep
 from ppotune.errors import warn
 from ppotune.models.anatomy import LanguageModel, decoder_start
@@ -35,6 +35,8 @@ class Sharded(Backend, ABC):
             # These keep whole copies of weights during the update.
             FastPath.CPU_MATMUL,
             FastPath.HALF_WEIGHTS,
+            # It reads weights outside their modules.
+            FastPath.FUSED_ADAPTERS,
             # The sampler's copy has no value head.
             FastPath.SAMPLE_REUSE,
         }
@@ -62,9 +64,7 @@ class Sharded(Backend, ABC):
     def settle(self) -> None:
         self._copy = None
 
-    def backward(
-        self, passes: Sequence[Callable[[], Output]], idle: Callable[[], Tensor]
-    ) -> list[Output]:
+    def backward(self, passes: Sequence[Pass[Record]], idle: Callable[[], Tensor]) -> list[Record]:
         self._copy = None
         return super().backward(passes, idle)
 

@@ -10,11 +10,12 @@ from peft import PeftModel
 from torch import nn
 
 from ppotune.config import FastPath
-from ppotune.devices import has_bf16, is_out_of_memory
+from ppotune.devices import Hardware, is_out_of_memory
 from ppotune.errors import warn
 from ppotune.forward import cpu
 from ppotune.forward.attention import KEYWORD, AttentionLayer, Survey
 from ppotune.forward.head import ChunkedHead
+from ppotune.forward.lora import plain_adapter
 from ppotune.forward.packing import Layout
 from ppotune.forward.patches import feed_forward_of, nonzero_adapters
 from ppotune.forward.probe import Probe, probe_rows
@@ -62,7 +63,8 @@ def chosen_runner(
         return replace(plain, paths=paths, trunk=own_trunk, layers=layers, length_limit=limit)
 
     model, adapter = plain.model, _adapter_obstacle(plain.model)
-    on_cpu = plain.device.type == "cpu"
+    on_cpu = Hardware.of(plain.device).is_cpu
+    fuses_adapters = plain.autocast is not None and any(map(plain_adapter, model.modules()))
     obstacles = {
         FastPath.BATCHING: None,
         FastPath.PACKING: no_attention,
@@ -73,6 +75,7 @@ def chosen_runner(
         FastPath.CPU_MATMUL: None if cpu.is_available(model) else "the model is on no x86 CPU",
         FastPath.IN_PLACE_GRADIENTS: None if on_cpu else "an accelerator reuses its memory anyway",
         FastPath.FUSED_ACTIVATIONS: None,
+        FastPath.FUSED_ADAPTERS: None if fuses_adapters else "no LoRA layer runs under autocast",
         FastPath.FROZEN_TRUNK: None if trunk else "no lower blocks are frozen",
     }
     # Sharded weights can be neither edited nor differentiated outside their back end.
@@ -187,7 +190,7 @@ def _length_limit(model: LanguageModel, layers: Iterable[AttentionLayer]) -> int
 
 
 def _flash_obstacle(device: torch.device, layers: Iterable[AttentionLayer]) -> str | None:
-    if not has_bf16(device):
+    if not Hardware.of(device).has_bf16:
         return "it needs an NVIDIA GPU from Ampere on"
     for layer in layers:
         if layer.dtype not in (torch.bfloat16, torch.float16):

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from ppotune.devices import Hardware
 from ppotune.forward.patches import replaced_forward
 from ppotune.models.anatomy import LanguageModel, checksum
 
@@ -29,7 +30,7 @@ _TYPICAL_ROWS = 16
 
 def is_available(model: LanguageModel) -> bool:
     is_x86 = torch.backends.cpu.get_cpu_capability().startswith("AVX")
-    is_on_cpu = all(p.device.type == "cpu" for p in model.parameters())
+    is_on_cpu = all(Hardware.of(p.device).is_cpu for p in model.parameters())
     return is_x86 and is_on_cpu and torch.backends.mkldnn.is_available()
 
 

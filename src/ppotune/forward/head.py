@@ -9,16 +9,35 @@ from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 from ppotune.core import entropy_from_logits, logprobs_from_logits
+from ppotune.devices import Hardware
 from ppotune.forward.compiler import Compiler, fix_width
 from ppotune.models.anatomy import LanguageModel, text_config
 
-# A GPU's chunk holds a whole micro-batch as a rule, so its logits are computed only once.
-LOGITS_IN_A_CHUNK = {"cpu": 2**24, "cuda": 2**30}
-# Uncompiled elementwise work makes several fp32 temporaries. A CPU's should stay in its cache.
-_LOGITS_IN_A_BLOCK = {"cpu": 2**18, "cuda": 2**26}
+_LOGITS_IN_A_CHUNK = 2**24
+_MOST_LOGITS_IN_A_CHUNK = 2**30
+_LOGITS_IN_A_CPUS_CACHE = 2**18
 
 
-def chunks(tokens: int, vocabulary: int, most_logits: int = 2**24) -> list[slice]:
+def logits_in_a_chunk(device: torch.device) -> int:
+    """How many logits the head holds at once.
+
+    On a large GPU that is a whole micro-batch as a rule, so they are computed only once. On a
+    small one they take a sixteenth of the memory, in half precision.
+    """
+    hardware = Hardware.of(device)
+    if not hardware.is_cuda:
+        return _LOGITS_IN_A_CHUNK
+    return min(hardware.memory // 32, _MOST_LOGITS_IN_A_CHUNK)
+
+
+def _logits_in_a_block(device: torch.device) -> int:
+    """Uncompiled elementwise work makes several fp32 temporaries of this size."""
+    if Hardware.of(device).is_cpu:
+        return _LOGITS_IN_A_CPUS_CACHE
+    return max(logits_in_a_chunk(device) // 16, _LOGITS_IN_A_CHUNK)
+
+
+def chunks(tokens: int, vocabulary: int, most_logits: int = _LOGITS_IN_A_CHUNK) -> list[slice]:
     """Even slices of the tokens, each small enough that its logits are cheap to hold."""
     count = -(-tokens * vocabulary // most_logits)
     size = -(-tokens // count)
@@ -96,11 +115,7 @@ class ChunkedHead:
     def blocks(self, outputs: Tensor) -> list[slice]:
         if self.compiler.is_on and not self.compiler.failed:
             return [slice(None)]
-        return chunks(len(outputs), outputs.shape[1], _size(_LOGITS_IN_A_BLOCK, outputs))
-
-
-def _size(sizes: dict[str, int], tensor: Tensor) -> int:
-    return sizes.get(tensor.device.type, LOGITS_IN_A_CHUNK["cpu"])
+        return chunks(len(outputs), outputs.shape[1], _logits_in_a_block(outputs.device))
 
 
 def _logits(outputs: Tensor, scale: float, cap: float | None) -> Tensor:
@@ -168,7 +183,7 @@ class _LogProbs(torch.autograd.Function):
         head: ChunkedHead,
     ) -> tuple[Tensor, Tensor]:
         ctx.head, parts = head, []
-        ctx.chunks = chunks(len(features), len(weight), _size(LOGITS_IN_A_CHUNK, features))
+        ctx.chunks = chunks(len(features), len(weight), logits_in_a_chunk(features.device))
         for chunk in ctx.chunks:
             ctx.last = None  # So that two chunks are never held at once.
             ctx.last = head.linear(features[chunk], weight, bias)

@@ -2,16 +2,17 @@
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from ppotune.devices import Hardware
 from ppotune.forward.attention import KEYWORD
 from ppotune.forward.compiler import Compiler
-from ppotune.models.anatomy import LanguageModel, block_stacks
+from ppotune.models.anatomy import LanguageModel, block_stacks, input_device
 
 # Each spells out the tanh approximation of GELU in several operations.
 _UNFUSED_GELUS = ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu")
@@ -32,6 +33,33 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 
 
 @contextmanager
+def mixed_in(module: nn.Module, mixin: Any, **attributes: Any) -> Iterator[None]:
+    """Like `replaced_forward`, for modules within a compiled block.
+
+    The compiler would tell each block's own `forward` functions apart, and compile each anew.
+    """
+    own: Any = type(module)
+    module.__class__ = _subclass(mixin, own)
+    vars(module).update(attributes)
+    try:
+        yield
+    finally:
+        module.__class__ = own
+        for name in attributes:
+            del vars(module)[name]
+
+
+@cache
+def _subclass(mixin: type, own: type) -> Any:
+    return type(own.__name__, (mixin, own), {})
+
+
+def is_hooked(module: nn.Module) -> bool:
+    """Whether calling it does more than its class's `forward`."""
+    return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))  # noqa: SLF001
+
+
+@contextmanager
 def fused_activations(model: LanguageModel) -> Iterator[None]:
     gelu = partial(nn.functional.gelu, approximate="tanh")
     with ExitStack() as patches:
@@ -46,10 +74,11 @@ def fp32_residuals(model: LanguageModel) -> Iterator[None]:
     """Under autocast, half-precision weights then give the numbers of their fp32 copies."""
 
     def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
-        # A CPU's norms refuse fp32 inputs beside half-precision weights.
-        return output.float() if output.is_cuda or not has_half_norms else output
+        return output.float() if takes_fp32 else output
 
+    # Only CUDA's autocast lets a norm take fp32 inputs beside half-precision weights.
     has_half_norms = any(p.ndim == 1 and p.itemsize == 2 for p in model.parameters())
+    takes_fp32 = Hardware.of(input_device(model)).is_cuda or not has_half_norms
     with model.get_input_embeddings().register_forward_hook(widen):
         yield
 

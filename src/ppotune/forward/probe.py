@@ -16,7 +16,7 @@ from ppotune.errors import InputError
 from ppotune.forward import cpu
 from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import LanguageModel, context_length, vocabulary_size
+from ppotune.models.anatomy import LanguageModel, context_length, decoder_start, vocabulary_size
 from ppotune.types import Trajectory
 
 _FP32_TOLERANCE = 2e-3
@@ -57,7 +57,10 @@ class Probe:
     ) -> None:
         self._plain, self._rows = runner.plain(), dict(enumerate(rows))
         self._differentiated = _small_parameters(runner.model) if with_gradient else {}
-        self._expected = self._observe(self._plain, self._plain.split(self._rows, 0))
+        # An encoder reads the prompt, so there the response must stay whole.
+        ends = map(_last_tokens, rows) if decoder_start(runner.model) is None else rows
+        self._plain_batches = self._plain.split(dict(enumerate(ends)), 0)
+        self._expected = self._observe(self._plain, self._plain_batches)
 
     def fault(self, runner: ModelRunner, batches: Sequence[MicroBatch] = ()) -> str | None:
         """How the runner departs from the plain forward, if it does.
@@ -122,7 +125,7 @@ class Probe:
             return (output * (1 + size * wave)).to(output.dtype)
 
         with self._plain.model.get_input_embeddings().register_forward_hook(nudge):
-            return self._errors(self._observe(self._plain, self._plain.split(self._rows, 0)))
+            return self._errors(self._observe(self._plain, self._plain_batches))
 
     def _observe(self, runner: ModelRunner, batches: Sequence[MicroBatch]) -> Observation:
         seen: Observation = {}
@@ -162,6 +165,12 @@ class Probe:
         with torch.autocast(self._plain.device.type, enabled=False):
             gradients = torch.autograd.grad(total, parameters, materialize_grads=True)
         return torch.cat([each.flatten().float().to(self._plain.device) for each in gradients])
+
+
+def _last_tokens(row: Trajectory) -> Trajectory:
+    """The row with only these as its response, so that the others' logits are not copied."""
+    prompt, response = row.prompt + row.response[:-_LAST_TOKENS], row.response[-_LAST_TOKENS:]
+    return Trajectory(prompt, response, temperature=row.temperature)
 
 
 def _small_parameters(model: LanguageModel) -> dict[str, nn.Parameter]:

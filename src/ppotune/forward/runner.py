@@ -22,6 +22,7 @@ from ppotune.forward.attention import (
 )
 from ppotune.forward.compiler import Compiler
 from ppotune.forward.head import ChunkedHead, Head, PlainHead
+from ppotune.forward.lora import fused_adapters
 from ppotune.forward.packing import (
     Layout,
     MicroBatch,
@@ -41,6 +42,7 @@ from ppotune.models.anatomy import (
     last_hidden_state,
     text_config,
 )
+from ppotune.models.precision import set_four_bit_dtype
 from ppotune.types import Trajectory, TrunkStates
 
 
@@ -88,6 +90,8 @@ class ModelRunner:
 
     @classmethod
     def of(cls, model: LanguageModel, autocast: torch.dtype | None = None) -> "ModelRunner":
+        if autocast is not None:
+            set_four_bit_dtype(model, autocast)
         own = _attention_of(model)
         # A flash kernel takes no fp32.
         is_fp32 = autocast is None and model.dtype == torch.float32
@@ -117,6 +121,8 @@ class ModelRunner:
                 # Cached casts would outlive a change of the weights, or a captured graph.
                 enter(torch.autocast(self.device.type, self.autocast, cache_enabled=False))
                 enter(patches.fp32_residuals(self.model))
+            if FastPath.FUSED_ADAPTERS in self.paths:
+                enter(fused_adapters(self.model))
             if FastPath.FUSED_ACTIVATIONS in self.paths:
                 enter(patches.fused_activations(self.model))
             if self.compiler.is_on:

@@ -1,5 +1,6 @@
 """Opens a model by name or folder: full or adapter, with or without a value head."""
 
+import json
 import logging
 import os
 from collections.abc import Iterator
@@ -19,10 +20,12 @@ from transformers import (
 from transformers.integrations import deepspeed
 from transformers.models.auto import modeling_auto
 
+from ppotune.config import FP4, NF4
 from ppotune.errors import InputError
 from ppotune.models.adapters import load_adapter
 from ppotune.models.anatomy import LanguageModel
-from ppotune.models.options import current_options, with_default_dtype
+from ppotune.models.manifest import MANIFEST_FILE
+from ppotune.models.options import current_options, leaves_quantization_open, with_default_dtype
 from ppotune.models.placement import is_fsdp_launch, mark_if_placed, own_device
 from ppotune.models.precision import widen_when_sharded
 from ppotune.models.saved_head import INLINE_HEAD, Weights, read_head, read_inline_head
@@ -34,7 +37,7 @@ def load_model(
 ) -> tuple[LanguageModel, Weights | None]:
     """The model, and its value head's weights if it was saved with any."""
     source = Source.of(name, options)
-    head, options = read_head(source), current_options(options)
+    head, options = read_head(source), current_options(with_default_quantization(name, options))
     # In its stored dtype, a model stays mapped from its files until each rank reads its shards.
     if is_widened_later := is_fsdp_launch() and with_default_dtype(options) is not options:
         options["dtype"] = "auto"
@@ -48,6 +51,16 @@ def load_model(
     if head is None and (inline_head or isinstance(model, PeftModel)):
         head = read_inline_head(source)
     return model, head
+
+
+def with_default_quantization(name: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """`load_in_4bit` means NF4, unless this is an adapter that was trained on another kind."""
+    if not leaves_quantization_open(options):
+        return options
+    source = Source.of(name, options) if isinstance(name, str | os.PathLike) else None
+    manifest = source.file(MANIFEST_FILE) if source and source.is_adapter() else None
+    trained_on = json.loads(manifest.read_bytes()).get("quantization", FP4) if manifest else None
+    return (trained_on or NF4) | options
 
 
 def load_pretrained(

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Collection, Iterable
 from pathlib import Path, PurePosixPath
+from typing import Any
 
 FORMAT_VERSION = 1
 MANIFEST_FILE = "ppotune.json"
@@ -30,11 +31,13 @@ def files_in(folder: Path) -> list[str]:
     return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
 
 
-def write_manifest(folder: Path, without: Collection[str] = ()) -> None:
+def write_manifest(folder: Path, without: Collection[str] = (), **facts: Any) -> None:
     """The card is left out, since it has a mark of its own that the user may remove."""
+    file = folder / MANIFEST_FILE
+    facts = (json.loads(file.read_bytes()) if file.is_file() else {}) | facts
     files = [name for name in files_in(folder) if name not in (MANIFEST_FILE, CARD_FILE, *without)]
-    manifest = json.dumps({"format_version": FORMAT_VERSION, "files": files})
-    (folder / MANIFEST_FILE).write_text(manifest + "\n", encoding="utf-8")
+    manifest = json.dumps(facts | {"format_version": FORMAT_VERSION, "files": files})
+    file.write_text(manifest + "\n", encoding="utf-8")
 
 
 def entries(manifest: Path) -> list[str] | None:

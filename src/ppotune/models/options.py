@@ -3,9 +3,12 @@
 from typing import Any
 
 import torch
+from torch import nn
 from transformers import BitsAndBytesConfig
 
+from ppotune.config import NF4
 from ppotune.errors import InputError, optional_import
+from ppotune.models.precision import four_bit_layers
 
 
 def current_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -27,6 +30,19 @@ def current_options(options: dict[str, Any]) -> dict[str, Any]:
     elif bits and not getattr(options["quantization_config"], bits[0], False):
         raise InputError(f"{bits[0]}=True contradicts quantization_config. Give one of the two.")
     return options
+
+
+def leaves_quantization_open(options: dict[str, Any]) -> bool:
+    """Whether they ask for 4 bits without saying exactly which kind."""
+    is_given = options.get("quantization_config") or NF4.keys() <= options.keys()
+    return bool(options.get("load_in_4bit")) and not is_given
+
+
+def four_bit_options(model: nn.Module) -> dict[str, Any]:
+    """The options that quantise as this model is quantised. Empty unless that is to 4 bits."""
+    weights = [layer.weight for layer in four_bit_layers(model)]
+    values = [weights[0].quant_type, bool(weights[0].compress_statistics)] if weights else []
+    return dict(zip(NF4, values, strict=False))
 
 
 def with_default_dtype(options: dict[str, Any]) -> dict[str, Any]:

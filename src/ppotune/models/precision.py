@@ -27,6 +27,29 @@ def widen_to_fp32(model: nn.Module) -> None:
             tensor.data = tensor.data.float()
 
 
+def narrow_to_fp16(model: nn.Module) -> None:
+    """Convert bf16 weights in place. That is exact but for weights below 1e-5."""
+    for weight in model.parameters():
+        # Packed 4-bit weights may be stored under any dtype.
+        if weight.dtype == torch.bfloat16 and type(weight) is nn.Parameter:
+            weight.data = weight.data.half()
+
+
+def four_bit_layers(model: nn.Module) -> list[Any]:
+    """bitsandbytes' layers, found without importing it. PEFT's wrappers have the same name."""
+    return [
+        module
+        for module in model.modules()
+        if type(module).__name__ == "Linear4bit" and hasattr(module, "compute_type_is_set")
+    ]
+
+
+def set_four_bit_dtype(model: nn.Module, dtype: torch.dtype) -> None:
+    """bitsandbytes does not follow autocast, and computes in fp32 unless it is told otherwise."""
+    for layer in four_bit_layers(model):
+        layer.compute_dtype, layer.compute_type_is_set = dtype, True
+
+
 def widen_when_sharded(model: nn.Module) -> None:
     """Leave it to FSDP2's sharding, so that no process makes the whole fp32 model."""
     setattr(model, _WIDENS, True)

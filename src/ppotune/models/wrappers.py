@@ -27,6 +27,7 @@ from ppotune.models.anatomy import (
 from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
 from ppotune.models.loading import load_model, own_tokenizer, silence_8bit_casts
 from ppotune.models.manifest import write_manifest
+from ppotune.models.options import four_bit_options, leaves_quantization_open
 from ppotune.models.precision import keep_differentiable
 from ppotune.models.reward_adapter import attach_reward_adapter, reward_scores
 from ppotune.models.saving import (
@@ -75,9 +76,11 @@ class PreTrainedModelWrapper(nn.Module):
         self.score: nn.Linear | None = None
         self.reward_adapter_name = "reward_adapter"
         self.wants_gradient_checkpointing = False
+        self.has_default_quantization = False
+        """If so, a checkpoint that names no quantisation was trained on another."""
         self.training_notes = TrainingNotes()
         self.compute_dtype: torch.dtype | None = None
-        """The half precision to compute in, once it has been asked for or chosen."""
+        """The dtype to compute in on a GPU, once it has been asked for or chosen."""
         self.while_saving: Callable[[Any], AbstractContextManager[Gather | None]] = _as_sole_writer
         """Gives None unless this process writes. A trainer of several processes replaces it."""
         self.training = pretrained_model.training
@@ -125,6 +128,8 @@ class PreTrainedModelWrapper(nn.Module):
         if (options.get("dtype") or options.get("torch_dtype")) in (torch.float16, "float16"):
             wrapper.compute_dtype = torch.float16
         wrapper.wants_gradient_checkpointing = bool(wants_checkpointing)
+        is_by_name = model is not source
+        wrapper.has_default_quantization = is_by_name and leaves_quantization_open(options)
         if head is not None:
             wrapper.v_head.restore(head)
         if reward_adapter is not None:
@@ -257,7 +262,7 @@ class PreTrainedModelWrapper(nn.Module):
         write_model(folder, self, gather, **options)
         if (tokenizer := notes.tokenizer or own_tokenizer(model)) is not None:
             tokenizer.save_pretrained(folder)
-        write_manifest(folder)
+        write_manifest(folder, quantization=four_bit_options(model))
         card = card_text(model, notes, Path(location).resolve().name, location)
         (folder / CARD_FILE).write_text(card, encoding="utf-8")
 

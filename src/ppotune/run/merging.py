@@ -20,9 +20,8 @@ from ppotune.models.source import Source
 from ppotune.models.wrappers import wrapper_for
 from ppotune.run.folder import RunFolder
 from ppotune.run.policy import check_loading, load_tokenizer, loading_options
-from ppotune.run.resume import holds_run
+from ppotune.run.resume import holds_run, settings_that_trained
 from ppotune.run.settings import RunSettings
-from ppotune.run.settings_file import SETTINGS_FILE, read_yaml
 
 _LANGUAGE_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
 # Of the largest logit. Rounding in fp32 stays far below it.
@@ -99,15 +98,14 @@ def _check_folder(folder: Path, inputs: list[Path], settings: RunSettings) -> No
 
 
 def _mention_quantization(adapter: Path, settings: RunSettings) -> None:
-    for file in (adapter / SETTINGS_FILE, adapter.resolve().parent / SETTINGS_FILE):
-        stored = read_yaml(file) if holds_run(file.parent) and file.is_file() else {}
-        for bits in ("load_in_4bit", "load_in_8bit"):
-            if stored.get(bits) and not getattr(settings, bits):
-                logging.getLogger(__name__).warning(
-                    "The run trained on a quantised base, and this merges into the original "
-                    "weights. For the very model that it trained, add --%s.",
-                    bits.replace("_", "-"),
-                )
+    stored = settings_that_trained(adapter)
+    for bits in ("load_in_4bit", "load_in_8bit"):
+        if stored.get(bits) and not getattr(settings, bits):
+            logging.getLogger(__name__).warning(
+                "The run trained on a quantised base, and this merges into the original weights. "
+                "For the very model that it trained, add --%s.",
+                bits.replace("_", "-"),
+            )
 
 
 def _dequantized(model: LanguageModel) -> LanguageModel:

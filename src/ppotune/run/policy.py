@@ -19,11 +19,12 @@ from ppotune.models.loading import (
     load_pretrained,
     model_config,
     named_tokenizer,
+    with_default_quantization,
 )
 from ppotune.models.reference import freeze_lower_layers
 from ppotune.models.source import Source
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model, wrapper_for
-from ppotune.run.settings import LOADING, RunSettings
+from ppotune.run.settings import RunSettings
 
 Adapter = PeftConfig | dict[str, Any] | None
 
@@ -57,7 +58,7 @@ def load_policy(
 def check_loading(model: Any, settings: RunSettings) -> None:
     """Raise if a setting for loading cannot act on this model."""
     if not isinstance(model, str | os.PathLike):
-        for name in filter(vars(settings).get, LOADING):
+        for name in settings.loading:
             raise InputError(
                 f"{name} has no effect on a model that is loaded already. Give it where the model "
                 "is loaded, or give the model's name."
@@ -68,10 +69,10 @@ def check_loading(model: Any, settings: RunSettings) -> None:
 
 def loading_options(settings: RunSettings) -> dict[str, Any]:
     """For transformers' `from_pretrained`."""
-    options = {name: value for name in LOADING if (value := getattr(settings, name))}
+    options = settings.loading | {"trust_remote_code": settings.trust_remote_code}
     if settings.load_in_4bit and settings.dtype not in (None, "auto"):
         options["bnb_4bit_compute_dtype"] = settings.dtype
-    return options | {"trust_remote_code": settings.trust_remote_code}
+    return with_default_quantization(settings.model, options)
 
 
 def _wrapped(

@@ -63,6 +63,14 @@ def holds_run(folder: Path) -> bool:
     return b"format_version:" in text and b"compare_steps:" in text
 
 
+def settings_that_trained(model: Path) -> dict[str, Any]:
+    """Those of the run whose folder, or whose best/, this is. Empty for any other model."""
+    for folder in (model, model.resolve().parent):
+        if holds_run(folder) and (folder / SETTINGS_FILE).is_file():
+            return read_settings(folder / SETTINGS_FILE)
+    return {}
+
+
 def resumed_values(given: Mapping[str, Any]) -> dict[str, Any]:
     """What `given` goes on top of: if it resumes a run, that run's own settings."""
     place = given.get("output_dir")
@@ -127,7 +135,8 @@ def require_same_settings(folder: Path, settings: RunSettings) -> None:
     free = _MAY_CHANGE | ({"iterations", "steps"} if settings.schedule == "constant" else set())
     if settings.model is None:
         # A loaded model brings its precision along, and may bring its adapter.
-        free |= {name for name in (*LOADING, "peft_config") if not now[name]}
+        free |= {*LOADING} - settings.loading.keys()
+        free |= set() if now["peft_config"] else {"peft_config"}
     changed = [name for name in saved if name not in free and now.get(name) != saved[name]]
     if not (folder / RUN_MANIFEST).is_file():
         # The checkpoints of earlier versions do not describe the inputs, so names must do.

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field, fields
 from typing import Annotated, Any, Literal
 
-from ppotune.config import PPOConfig
+from ppotune.config import NF4, PPOConfig
 from ppotune.errors import InputError
 from ppotune.rules import (
     COUNT,
@@ -33,7 +33,7 @@ FOR_SCRIPTS = {
     "remove_unused_columns": None,
 }
 """Fields of PPOConfig that only a script's own loop reads, and what a run has in their place."""
-LOADING = ("revision", "dtype", "load_in_4bit", "load_in_8bit")
+LOADING = ("revision", "dtype", "load_in_4bit", *NF4, "load_in_8bit")
 """The settings that act only on a model that is given by name."""
 _DEFAULT_GROUP_SIZE = 4
 _SET_BY_THE_RUN = {"num_return_sequences", "max_new_tokens", "max_length"}
@@ -42,6 +42,7 @@ _NEEDS = {
     "reward_form": "reward_label",
     "reward_batch_size": "reward_model",
     "reward_truncation_side": "reward_model",
+    **dict.fromkeys(NF4, "load_in_4bit"),
     "lora_rank": "lora",
     "lora_alpha": "lora",
     "lora_targets": "lora",
@@ -142,6 +143,10 @@ class _Run:
     on a CPU."""
     load_in_4bit: Switch = False
     """Quantise the model to 4 bits with bitsandbytes. Only an adapter on it can train."""
+    bnb_4bit_quant_type: Literal["nf4", "fp4"] | None = None
+    """The 4-bit number format. Unset: nf4, or what a saved adapter was trained on."""
+    bnb_4bit_use_double_quant: Switch | None = None
+    """Quantise the scales too, which saves 0.4 bits a weight. Unset: yes, or as the adapter was."""
     load_in_8bit: Switch = False
     """Quantise the model to 8 bits with bitsandbytes. Only an adapter on it can train."""
     ref_model: Text | None = None
@@ -323,6 +328,11 @@ class RunSettings(PPOConfig, _Run):
                 f"batch_size ({self.batch_size}) must be a multiple of samples_per_prompt "
                 f"({self.group_size}). Change one of the two."
             )
+
+    @property
+    def loading(self) -> dict[str, Any]:
+        """The settings for loading the model that are not at their defaults."""
+        return {n: value for n in LOADING if (value := getattr(self, n)) != getattr(_Run, n)}
 
     @property
     def group_size(self) -> int:

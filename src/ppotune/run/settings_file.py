@@ -9,6 +9,7 @@ from typing import Any
 
 import yaml
 
+from ppotune.config import FP4
 from ppotune.data.decoding import read_text
 from ppotune.data.yaml_text import Dumper, parse_yaml
 from ppotune.errors import InputError
@@ -36,6 +37,9 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
         if (name := str(key).replace("-", "_")) in values:
             raise InputError(f"{path}: {name} stands twice, in two spellings. Remove one.")
         values[name] = value
+    if "format_version" in values and values.get("load_in_4bit"):
+        # A run saved this file, and names the quantisation unless it had transformers' default.
+        values = FP4 | values
     if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{path} is in format {version}, which is unknown here. Upgrade ppotune.")
     require_known(values, _field_names(), f"{path} has")

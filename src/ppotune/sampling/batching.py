@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ppotune.config import FastPath
-from ppotune.devices import free_bytes
+from ppotune.devices import Hardware, free_bytes
 from ppotune.errors import InputError
 from ppotune.forward.cpu import PackedWeights
 from ppotune.forward.runner import ModelRunner
@@ -28,7 +28,7 @@ _WIDTH_STEP = 256
 
 def _steps_between_syncs(device: torch.device) -> int:
     """Seeing which rows have ended makes the host wait for an accelerator."""
-    return 1 if device.type == "cpu" else 8
+    return 1 if Hardware.of(device).is_cpu else 8
 
 
 class DecodeLoop:

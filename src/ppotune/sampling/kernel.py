@@ -6,6 +6,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ppotune.devices import Hardware
+
 # A few long rows would leave most of the GPU idle, so their keys are split among programs.
 _PROGRAMS_THAT_FILL_A_GPU = 512
 _FEWEST_KEYS_IN_A_SPLIT = 1024
@@ -42,11 +44,16 @@ def decode_attention(
             SIZE=size,
             PADDED_SHARING=max(16, triton.next_power_of_2(heads // key_heads)),
             PADDED_SIZE=padded_size,
-            BLOCK=max(16, min(128, 2**14 // (padded_size * query.itemsize))),
-            num_warps=4,
-            num_stages=3,
+            **_tuning(padded_size * query.itemsize, query.device),
         )
     return output[0] if splits == 1 else (output * log_totals.softmax(0)).sum(0).to(query.dtype)
+
+
+def _tuning(key_bytes: int, device: torch.device) -> dict[str, int]:
+    # Before Ampere, Triton multiplies without tensor cores, so registers are short.
+    if Hardware.of(device).capability < (8, 0):
+        return {"BLOCK": 16, "num_warps": 4 if key_bytes < 256 else 8, "num_stages": 3}
+    return {"BLOCK": max(16, min(128, 2**14 // key_bytes)), "num_warps": 4, "num_stages": 3}
 
 
 @triton.jit

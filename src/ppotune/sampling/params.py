@@ -162,8 +162,8 @@ class SamplingParams:
     ) -> Trajectory:
         if logprobs is not None and logprobs.isnan().any():
             raise InputError(
-                "The model gives NaN logits, so nothing can be sampled. Check its weights, and if "
-                "it is in float16, load it in bfloat16 or float32."
+                "The model gives NaN logits, so nothing can be sampled. Check its weights. If it "
+                "computes in fp16, as on a T4, load it with dtype=float32."
             )
         return Trajectory(
             request.prompt,

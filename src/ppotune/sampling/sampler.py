@@ -11,7 +11,7 @@ from typing import Protocol
 import torch
 
 from ppotune.config import FastPath
-from ppotune.devices import free_bytes, is_out_of_memory
+from ppotune.devices import Hardware, free_bytes, is_out_of_memory
 from ppotune.errors import InputError, Notices, warn
 from ppotune.forward.choice import Paths, Reasons, choose
 from ppotune.forward.patches import nonzero_adapters
@@ -24,7 +24,7 @@ from ppotune.sampling.decoder import ValueFunction
 from ppotune.sampling.fallback import TransformersSampler
 from ppotune.sampling.graphs import CaptureError
 from ppotune.sampling.params import Request, SamplingParams
-from ppotune.sampling.weights import HalfWeights, fp32_matrices
+from ppotune.sampling.weights import HalfWeights, matrices_to_cast
 from ppotune.types import Trajectory
 
 _MOST_ROWS = 1024
@@ -61,8 +61,8 @@ class LocalSampler:
         may_retry: bool = True,
     ) -> None:
         self.runner, self._token_budget, self._may_retry = runner, token_budget, may_retry
-        is_ours = FastPath.DECODE_LOOP in runner.paths
-        self._own = DecodeLoop(runner, value_function) if is_ours else None
+        self._value_function = value_function
+        self._own = self._new_loop()
         self._half: HalfWeights | None = None
         self._version, self._most_rows, self._notices = 0, _MOST_ROWS, Notices()
 
@@ -71,8 +71,13 @@ class LocalSampler:
         self.release_memory()
         if self._half is not None and self._half.fits(self.runner.model):
             self._half.refresh()
-        else:
-            self._half = None
+        elif self._half is not None:
+            # The loop's graphs have the addresses of the old copies built in.
+            self._half, self._own = None, self._new_loop()
+
+    def _new_loop(self) -> DecodeLoop | None:
+        is_ours = FastPath.DECODE_LOOP in self.runner.paths
+        return DecodeLoop(self.runner, self._value_function) if is_ours else None
 
     def release_memory(self) -> None:
         if self._own is not None:
@@ -91,7 +96,7 @@ class LocalSampler:
                     raise
                 warn(f"Sampling goes on without CUDA graphs, more slowly: {failure}.")
                 self.runner = replace(self.runner, paths=self.runner.paths - {FastPath.CUDA_GRAPHS})
-                self._own = DecodeLoop(self.runner, None)
+                self._own = self._new_loop()
                 continue
             except RuntimeError as failure:
                 if not is_out_of_memory(failure) or not self._may_retry:
@@ -161,7 +166,7 @@ class LocalSampler:
 
 
 def prompts_at_once(device: torch.device) -> int:
-    return 512 if device.type == "cuda" else 64
+    return 512 if Hardware.of(device).is_cuda else 64
 
 
 def chosen_sampler_paths(
@@ -171,7 +176,9 @@ def chosen_sampler_paths(
     model, device = runner.model, runner.device
     is_whole = all(p.device == device for p in model.parameters())
     spread = None if is_whole else "the model is offloaded, or spread over several devices"
-    is_exact = runner.autocast is None and has_only_fp32_weights(model) and device.type == "cpu"
+    is_exact = (
+        runner.autocast is None and has_only_fp32_weights(model) and Hardware.of(device).is_cpu
+    )
     obstacles = {
         FastPath.DECODE_LOOP: spread,
         FastPath.HALF_WEIGHTS: spread or _half_obstacle(runner),
@@ -211,18 +218,18 @@ def _probe_requests(runner: ModelRunner) -> list[Request]:
 
 
 def _half_obstacle(runner: ModelRunner) -> str | None:
-    size = 2 * sum(p.numel() for p in fp32_matrices(runner.model))
-    if runner.autocast is None or not size:
-        return "no fp32 weights compute in half precision"
+    if runner.autocast is None:
+        return "the model does not compute under autocast"
+    size = 2 * sum(p.numel() for p in matrices_to_cast(runner.model, runner.autocast))
     # Their gradients and Adam's moments come first.
     reserved = 12 * sum(p.numel() for p in runner.model.parameters() if p.requires_grad)
-    fits = size <= (free_bytes(runner.device) - reserved) / 2
+    fits = size <= max(free_bytes(runner.device) - reserved, 0) / 2
     return None if fits else f"a copy of {size / 2**30:.1f} GB would leave the update no room"
 
 
 def _kernel_obstacle(runner: ModelRunner) -> str | None:
-    if runner.device.type != "cuda" or find_spec("triton") is None:
-        return "it needs an NVIDIA GPU and Triton"
+    if Hardware.of(runner.device).capability < (7, 0) or find_spec("triton") is None:
+        return "it needs Triton, and an NVIDIA GPU from Volta on"
     if any(n.key_size != n.value_size or n.dtype == torch.float64 for n in runner.layers):
         return "the kernel does not take this model's heads"
     return None

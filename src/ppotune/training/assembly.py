@@ -8,7 +8,6 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ppotune.config import FastPath, PPOConfig
-from ppotune.devices import free_bytes, has_bf16
 from ppotune.distributed.backend import Backend, Learner
 from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError, warn
@@ -19,30 +18,27 @@ from ppotune.forward.runner import ModelRunner
 from ppotune.forward.trunk import Trunk
 from ppotune.models.anatomy import (
     LanguageModel,
-    block_stacks,
     decoder_start,
-    hidden_size,
     input_device,
     is_sharded,
     output_size,
-    vocabulary_size,
     without_peft,
 )
 from ppotune.models.critic import Critic, own_parameters, with_own_top_blocks
 from ppotune.models.precision import (
-    has_half_weights,
     keep_differentiable,
-    trains_in_half_precision,
 )
 from ppotune.models.reference import freeze_lower_layers, frozen_copy, has_same_weights
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model, wrapper_for
-from ppotune.training.models import CPU_TOKEN_BUDGET, Models
+from ppotune.training.budget import Budget
+from ppotune.training.models import Models
+from ppotune.training.precision import (
+    choose_precision,
+    computes_in_fp16,
+    convert_weights,
+    shares_weights,
+)
 from ppotune.training.router_loss import check_routers, router_coef
-
-# Tokens times width. More than this makes a pass larger, but no faster for each token.
-_STATES_THAT_FILL_A_GPU = 2**23
-_BUDGET_STEP = 256
-_ACTIVATIONS_SHARE_OF_FREE_MEMORY = 0.6
 
 
 def checked_policy(
@@ -178,19 +174,17 @@ def assembled(
             raise InputError(
                 f"num_shared_layers={num_shared_layers} leaves nothing to train. Share fewer."
             )
-        if ref_model is not None and not _shares_weights(model, ref_model):
+        if ref_model is not None and not shares_weights(model, ref_model):
             warn(
                 "num_shared_layers freezes the policy's lower blocks, but they are not shared with "
                 "ref_model, so they are stored and run twice. Pass ref_model=None to share them."
             )
     keep_differentiable(model.pretrained_model)
-    if has_bf16(runtime.device) and (has_half_weights(model) or model.compute_dtype):
-        model.compute_dtype = model.compute_dtype or torch.bfloat16
-        runtime.offer_autocast(model.compute_dtype)
+    choose_precision(runtime, model)
     needs_copy = config.has_reference and ref_model is None
     reference = frozen_copy(model, shares_memory=runtime.reads_shards) if needs_copy else ref_model
     if not runtime.keeps_master_weights:
-        _widen(model, reference, value_model, runtime)
+        convert_weights(runtime, model, reference, value_model)
     if config.num_value_layers:
         value_model = with_own_top_blocks(model, config.num_value_layers)
     for other in (reference, value_model):
@@ -198,26 +192,9 @@ def assembled(
             runtime.place(other)
             # The reference too, since another kernel's rounding would be taken for KL.
             keep_differentiable(language_model(other))
+    if any(computes_in_fp16(each, runtime.autocast) for each in filter(None, (model, value_model))):
+        runtime.scale_losses()
     return Learner(model, reference, value_model)
-
-
-def _shares_weights(model: nn.Module, other: nn.Module) -> bool:
-    return not set(model.parameters()).isdisjoint(other.parameters())
-
-
-def _widen(
-    model: nn.Module, reference: nn.Module | None, value_model: nn.Module | None, runtime: Runtime
-) -> None:
-    """Whole models are widened, so that the caller can still run them outside autocast."""
-    if trains_in_half_precision(model):
-        runtime.widen(model)
-        # Under a GPU's autocast, half-precision weights round just as their fp32 copies do.
-        rounds_alike = runtime.autocast is not None and runtime.device.type == "cuda"
-        can_widen = reference and not getattr(language_model(reference), "is_quantized", False)
-        if reference and can_widen and (not rounds_alike or _shares_weights(model, reference)):
-            runtime.widen(reference)
-    if value_model is not None and trains_in_half_precision(value_model):
-        runtime.widen(value_model)
 
 
 def is_at_reference(backend: Backend) -> bool:
@@ -263,29 +240,5 @@ def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | N
     if learner.critic is not None:
         parts = Critic.of(learner.critic, learner.policy)
         head, critic = parts.head, beside_the_policy(parts.body)
-    budget = config.token_budget or _token_budget(
-        config, backend, [policy, *filter(None, [critic])]
-    )
+    budget = Budget.of(config, backend, [policy, *filter(None, [critic])])
     return Models(policy, reference, critic, head, budget, balancing)
-
-
-def _token_budget(config: PPOConfig, backend: Backend, trained: list[ModelRunner]) -> int:
-    """What keeps a GPU busy, or else what fits beside the gradients and the optimizer."""
-    policy = trained[0]
-    if policy.device.type == "cpu":
-        return CPU_TOKEN_BUDGET
-    # Gradients, Adam's two moments, and half-precision copies for the passes and the sampler.
-    # ZeRO 3, which may offload them, leaves empty stubs as parameters, and those do not count.
-    counted = [p for p in backend.learner.parameters() if p.requires_grad and p.numel()]
-    state = 16 * sum(backend.local_part(p).numel() for p in counted)
-    room = _ACTIVATIONS_SHARE_OF_FREE_MEMORY * (free_bytes(policy.device) - state)
-    a_token = 4 * vocabulary_size(policy.model)
-    for runner in trained:
-        blocks = [block for stack in block_stacks(runner.model) for block in stack]
-        # Bytes that an uncompiled block keeps for the backward pass, on the high side.
-        a_block = (100 if runner.autocast else 160) * hidden_size(runner.model)
-        a_token += a_block * (
-            2 + len(blocks) // 16 if config.gradient_checkpointing else len(blocks)
-        )
-    tokens = min(room / a_token, _STATES_THAT_FILL_A_GPU / max(hidden_size(policy.model), 512))
-    return max(int(tokens) // _BUDGET_STEP, 1) * _BUDGET_STEP

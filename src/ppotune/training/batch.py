@@ -114,5 +114,5 @@ def require_finite(rollout: Rollout) -> None:
         if rows.any():
             raise InputError(
                 f"The {model} gives NaN or infinite outputs for row {int(rows.nonzero()[0])}. "
-                "Check its weights, and if it is in float16, load it in bfloat16 or float32."
+                "Check its weights. If it computes in fp16, as on a T4, load it with dtype=float32."
             )

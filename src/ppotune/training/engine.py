@@ -148,6 +148,7 @@ class Engine:
             rollout, totals = joined_rollout(config, dated, scores, groups, comm)
         self.tracking.note_scores(totals[comm.rank], list(chain(*totals)))
         self._samplers.before_training(longest_response=rollout.mask.shape[1])
+        self.models.budget.make_room_for(rollout.longest_row)
 
         with comm.sharing_failures():
             with timed("forward_pass"):
@@ -219,7 +220,9 @@ class Engine:
                 own = rollout.of_rows(rows)
                 work = partial(stages.compute_log_probs, own, with_old_policy=step.has_old_logprobs)
                 with models.active():
-                    own = work() if backend.shards_weights else models.within_memory(work)
+                    own = models.budget.within_memory(
+                        work, own.longest_row, trains=False, may_repeat=not backend.shards_weights
+                    )
         rollout = gathered(rollout, rows, own, self.comm)
         require_finite(rollout)
         return rollout

@@ -57,7 +57,7 @@ class Guard:
         """The longest row's real micro-batch, at that row and at its shortest, which the long one
         might disturb.
         """
-        runner, budget = self.models.runners[role], self.models.token_budget
+        runner, budget = self.models.runners[role], self.models.budget.tokens
         batch = next(each for each in runner.split(rows, budget) if longest in each.rows)
         shortest = min(batch.rows, key=lambda row: rows[row].length)
         order = list(dict.fromkeys([longest, shortest, *batch.rows]))

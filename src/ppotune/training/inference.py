@@ -2,10 +2,8 @@
 
 from typing import Any
 
-import torch
-
 from ppotune.config import FastPath, PPOConfig
-from ppotune.devices import has_bf16
+from ppotune.devices import Hardware
 from ppotune.distributed.backend import Backend, Learner
 from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError, Notices
@@ -13,10 +11,12 @@ from ppotune.forward.choice import chosen_runner
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.anatomy import is_sharded
 from ppotune.models.placement import is_placed
-from ppotune.models.precision import has_half_weights, tensors_to_widen
+from ppotune.models.precision import tensors_to_widen
 from ppotune.models.wrappers import PreTrainedModelWrapper
+from ppotune.training.budget import CPU_TOKEN_BUDGET, Budget
 from ppotune.training.engine import Engine
-from ppotune.training.models import CPU_TOKEN_BUDGET, Models
+from ppotune.training.models import Models
+from ppotune.training.precision import choose_precision
 from ppotune.training.samplers import Samplers
 
 _GPU_TOKEN_BUDGET = 8192
@@ -46,13 +46,14 @@ class InferenceEngine(Engine):
         if not is_placed(model):
             model.to(self.device)
         # The precision is a run's, so that the two give the same numbers.
-        if has_bf16(self.device) and (has_half_weights(model) or model.compute_dtype):
-            runtime.offer_autocast(model.compute_dtype or torch.bfloat16)
+        choose_precision(runtime, model)
         self.backend = _Replicas(config, runtime, Learner(model, None, None))
         plain = ModelRunner.of(model.pretrained_model, runtime.autocast)
         wanted = config.wanted_paths - self.backend.barred_paths
         runner, _ = chosen_runner(plain, wanted, None, is_sharded=False, trains=False)
-        budget = CPU_TOKEN_BUDGET if self.device.type == "cpu" else _GPU_TOKEN_BUDGET
-        self.models = Models(runner, None, None, None, config.token_budget or budget)
+        budget = CPU_TOKEN_BUDGET if Hardware.of(self.device).is_cpu else _GPU_TOKEN_BUDGET
+        self.models = Models(
+            runner, None, None, None, Budget(config, config.token_budget or budget)
+        )
         self._samplers = Samplers(config, self.models, self.backend, planned_steps=1)
         self.version = 0

@@ -87,5 +87,5 @@ def _own_passes(
     own = {
         row: rollout.trajectories[row] for row in rows if rollout.ranks[row] == backend.comm.rank
     }
-    for batch in models.policy.split(own, models.token_budget):
+    for batch in models.policy.split(own, models.budget.tokens):
         yield batch, models.policy.forward(batch)

@@ -1,28 +1,23 @@
 """The policy, the reference and the critic, and the forward passes that a step asks of them."""
 
-import gc
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ppotune.algorithm.kl import exact_kl
-from ppotune.devices import is_out_of_memory, to_device
-from ppotune.errors import warn
+from ppotune.devices import to_device
 from ppotune.forward.head import chunks
 from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ForwardOutput, ModelRunner
 from ppotune.models.anatomy import evaluating, vocabulary_size
 from ppotune.models.value_head import ValueHead
+from ppotune.training.budget import Budget
 from ppotune.training.router_loss import forward_with_imbalance
 from ppotune.types import Rollout
-
-Result = TypeVar("Result")
-CPU_TOKEN_BUDGET = 768
-_SMALLEST_BUDGET = 16
 
 
 class Predictions(NamedTuple):
@@ -43,7 +38,7 @@ class Models:
     """The model whose states the value head reads, unless that is the policy."""
     value_head: ValueHead | None
     """None where the estimator has no critic. Values are then zero."""
-    token_budget: int
+    budget: Budget
     router_coef: float = 0.0
     """The weight of the policy's balancing loss."""
 
@@ -60,19 +55,6 @@ class Models:
                 contexts.enter_context(runner.active())
             contexts.enter_context(evaluating(*filter(None, [self.value_head])))
             yield
-
-    def within_memory(self, work: Callable[[], Result]) -> Result:
-        """Do work that can be repeated, with half the token budget each time memory runs out."""
-        while True:
-            try:
-                return work()
-            except RuntimeError as failure:
-                if not is_out_of_memory(failure) or self.token_budget <= _SMALLEST_BUDGET:
-                    raise
-            # Out here the traceback has let go of the failed pass's tensors.
-            gc.collect()
-            self.token_budget //= 2
-            warn(f"Memory ran out, so token_budget is now {self.token_budget}.")
 
     def forward(self, batch: MicroBatch, *, trains_entropy: bool) -> Predictions:
         if self.router_coef:
@@ -107,14 +89,14 @@ class Models:
             else:
                 logprobs[row, : len(each.response)] = each.logprobs
                 values[row, : len(each.response)] = each.values
-        for batch in self.policy.split(unknown, self.token_budget):
+        for batch in self.policy.split(unknown, self.budget.tokens):
             output, trunks = self.policy.forward_keeping_trunks(batch)
             _fill(logprobs, batch, output.log_probs(batch)[0])
             _fill(values, batch, self.policy_values(output.states))
             for row, trunk in zip(batch.rows, trunks, strict=True):
                 rows[row] = replace(rows[row], trunk=trunk or None)
         if self.critic is not None:
-            for batch in self.critic.split(rows, self.token_budget):
+            for batch in self.critic.split(rows, self.budget.tokens):
                 _fill(values, batch, self._values(self.critic.forward(batch).states))
         return replace(rollout, trajectories=tuple(rows.values()), logprobs=logprobs, values=values)
 
@@ -125,7 +107,7 @@ class Models:
             return replace(rollout, ref_logprobs=rollout.logprobs)
         logprobs, kl = torch.zeros_like(rollout.scores), torch.zeros_like(rollout.scores)
         rows, partner = dict(enumerate(rollout.trajectories)), self.policy if exact else None
-        for batch in self.reference.split(rows, self.token_budget, partner):
+        for batch in self.reference.split(rows, self.budget.tokens, partner):
             output = self.reference.forward(batch)
             _fill(logprobs, batch, output.log_probs(batch)[0])
             if exact:

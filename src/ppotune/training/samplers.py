@@ -4,6 +4,7 @@ from dataclasses import replace
 from functools import cached_property
 
 from ppotune.config import FastPath, PPOConfig
+from ppotune.devices import Hardware
 from ppotune.distributed.backend import Backend
 from ppotune.distributed.sampler import ShardedSampler, probed_when_sharded
 from ppotune.distributed.sharded import Sharded
@@ -56,7 +57,7 @@ class Samplers:
         runner, wish = self._models.policy, self._config.torch_compile
         if runner.compiler.is_on or self._is_sharded or self._models.router_coef:
             return
-        if wish is None and runner.device.type == "cuda" and FastPath.PACKING in runner.paths:
+        if wish is None and Hardware.of(runner.device).is_cuda and FastPath.PACKING in runner.paths:
             size = len(block_stacks(runner.model)[-1]), runner.model.num_parameters()
             wish = repays_compiling(self._planned_steps, longest_response, *size)
         if wish:
@@ -76,5 +77,5 @@ class Samplers:
     def _sampler(self, runner: ModelRunner) -> LocalSampler | ShardedSampler:
         models = self._models
         if isinstance(self._backend, Sharded):
-            return ShardedSampler(runner, models.token_budget, self._backend)
-        return LocalSampler(runner, models.token_budget, models.policy_values)
+            return ShardedSampler(runner, models.budget.tokens, self._backend)
+        return LocalSampler(runner, models.budget.tokens, models.policy_values)

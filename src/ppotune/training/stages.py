@@ -85,9 +85,8 @@ class MiniBatch:
 
 
 class LossOutput(NamedTuple):
-    """One micro-batch's part of an update."""
+    """What one micro-batch adds to an update's metrics."""
 
-    loss: Tensor
     sums: dict[str, Tensor]
     """Added up over all micro-batches of all ranks, these are the update's metrics."""
     token_index: TokenIndex
@@ -156,9 +155,9 @@ class Stages:
 
     def micro_batches(self, rollout: Rollout, rows: Sequence[int]) -> list[MicroBatch]:
         own, models = {row: rollout.trajectories[row] for row in rows}, self.models
-        return models.policy.split(own, models.token_budget, models.critic)
+        return models.policy.split(own, models.budget.tokens, models.critic)
 
-    def loss(self, mini_batch: MiniBatch, micro_batch: MicroBatch) -> LossOutput:
+    def loss(self, mini_batch: MiniBatch, micro_batch: MicroBatch) -> tuple[Tensor, LossOutput]:
         config, device = self.config, mini_batch.weights.device
         # Trained tokens are picked on the host, so that no pass waits for the device.
         picked = np.flatnonzero(np.concatenate([each.trained for each in micro_batch.trajectories]))
@@ -182,7 +181,7 @@ class Stages:
             imbalance = outputs.imbalance.sum().to(device) / len(mini_batch.rows)
             loss = loss + self.models.router_coef * imbalance
             sums |= {"ppo/loss/router": imbalance.detach(), "ppo/loss/total": loss.detach()}
-        return LossOutput(loss, sums, (indices[0], indices[1]), logprobs)
+        return loss, LossOutput(sums, (indices[0], indices[1]), logprobs)
 
     def idle_loss(self) -> Tensor:
         """A pass whose gradient is zero, so that all ranks run equal numbers of collectives."""

@@ -2,15 +2,18 @@
 
 import random
 import zlib
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ppotune.config import FP4
 from ppotune.distributed import dtensors
 from ppotune.distributed.backend import Backend
 from ppotune.errors import InputError, warn
+from ppotune.models.options import four_bit_options
 from ppotune.training.checkpoint import Checkpoint
 
 _OPTIMIZER = "optimizer."
@@ -45,9 +48,17 @@ def check_fit(backend: Backend, scheduler: Any, checkpoint: Checkpoint) -> None:
     if backend.learner.reference is None:
         shapes = saved["trained weights"].items()
         saved["trained weights"] = {n: s for n, s in shapes if not n.startswith("reference.")}
-    for aspect, own in _make(backend, scheduler).items():
-        is_widened = aspect == "frozen weights" and saved[aspect] != own
-        if saved[aspect] != (_frozen_checksum(backend, widened=True) if is_widened else own):
+    if "quantisation" not in saved:
+        saved = _upgraded_make(saved, backend)
+    make = _make(backend, scheduler)
+    if saved["quantisation"] and saved["quantisation"] != make["quantisation"]:
+        options = ", ".join(f"{name}={value!r}" for name, value in saved["quantisation"].items())
+        raise InputError(
+            "The checkpoint was trained on a base that is quantised differently from this one. "
+            f"Load the model with load_in_4bit=True, {options}."
+        )
+    for aspect, own in make.items():
+        if saved[aspect] != own:
             raise InputError(
                 f"The checkpoint and this trainer differ in their {aspect}. Build the trainer as "
                 "the one that saved it was built, from the same starting model."
@@ -113,6 +124,7 @@ def _make(backend: Backend, scheduler: Any) -> dict[str, Any]:
         "sharding": backend.name,
         "trained weights": {name: list(weight.shape) for name, weight in weights.items()},
         "frozen weights": _frozen_checksum(backend),
+        "quantisation": four_bit_options(backend.learner.policy),
         "optimizer": [
             type(optimizer).__name__,
             *(len(g["params"]) for g in optimizer.param_groups),
@@ -139,23 +151,53 @@ def _is_plain(parameter: Tensor) -> bool:
     return parameter.is_floating_point() and not parameter.is_meta
 
 
-def _frozen_checksum(backend: Backend, *, widened: bool = False) -> int:
+def _frozen_checksum(backend: Backend) -> int:
     """Stands for the frozen weights, which are too large to store again and again.
 
-    ppotune 0.1 `widened` those of a quantised model to fp32, all but the 4-bit layers' own.
+    It is of their values in fp16, which no conversion for a particular GPU changes. A quantised
+    layer converts its bias to whatever it computes in, so that is left out.
     """
-    layers = (m for m in backend.learner.policy.modules() if type(m).__name__ == "Linear4bit")
-    narrow = {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
-    checksum = 0
+    skipped = _of_layers(backend, "Linear4bit", "Linear8bitLt")
+    return _crc(weight.half() for p, weight in _frozen_weights(backend) if p not in skipped)
+
+
+def _upgraded_make(saved: dict[str, Any], backend: Backend) -> dict[str, Any]:
+    """Up to 0.2, a checkpoint named no quantisation, and its checksum was of the raw weights."""
+    policy: Any = backend.learner.policy
+    narrow = _of_layers(backend, "Linear4bit")
+
+    def checksums() -> Iterator[int]:
+        yield _crc(weight for _, weight in _frozen_weights(backend))
+        # 0.1 upcast those of a quantised model, all but the 4-bit layers' own.
+        yield _crc(w if p in narrow else w.float() for p, w in _frozen_weights(backend))
+
+    # The raw weights are gone once they have been converted for a GPU.
+    is_quantized = getattr(policy.pretrained_model, "is_quantized", False)
+    is_converted = backend.autocast == torch.float16 or (backend.autocast and is_quantized)
+    is_converted = is_converted or policy.compute_dtype == torch.float32
+    is_same = is_converted or saved["frozen weights"] in checksums()
+    return saved | {
+        "frozen weights": _frozen_checksum(backend) if is_same else None,
+        "quantisation": FP4 if policy.has_default_quantization else four_bit_options(policy),
+    }
+
+
+def _of_layers(backend: Backend, *kinds: str) -> set[Tensor]:
+    layers = (m for m in backend.learner.policy.modules() if type(m).__name__ in kinds)
+    return {parameter for layer in layers for parameter in layer.parameters(recurse=False)}
+
+
+def _frozen_weights(backend: Backend) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each parameter, with its values."""
     for parameter in backend.learner.policy.parameters():
         if not parameter.requires_grad and _is_plain(parameter):
-            part = dtensors.whole(_as_stored(backend, parameter)).cpu().reshape(-1)
-            data = (
-                (part.float() if widened and parameter not in narrow else part)
-                .view(torch.uint8)
-                .numpy()
-            )
-            checksum = zlib.crc32(data.data, checksum)
+            yield parameter, dtensors.whole(_as_stored(backend, parameter)).cpu()
+
+
+def _crc(tensors: Iterable[Tensor]) -> int:
+    checksum = 0
+    for tensor in tensors:
+        checksum = zlib.crc32(tensor.reshape(-1).view(torch.uint8).numpy().data, checksum)
     return checksum
 
 

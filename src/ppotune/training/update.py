@@ -41,17 +41,12 @@ class Updater:
         on_forecast: Callable[[float], None] | None = None,
     ) -> list[Update]:
         """`after_update` is asked each time whether to go on."""
-        updates, within_memory = list[Update](), self.stages.models.within_memory
+        updates: list[Update] = []
         with self._training() as prepare_gradients:
             for _ in range(self.config.ppo_epochs):
                 first = len(updates)
                 for mini_batch in self._mini_batches(rollout):
-                    work = partial(self._accumulate, mini_batch, prepare_gradients)
-                    outputs = within_memory(work) if self.backend.can_repeat_passes else work()
-                    metrics = self._summed(mini_batch, outputs)
-                    is_applied = self._apply(metrics)
-                    norm = self.backend.grad_norm if is_applied else None
-                    updates.append(Update(metrics, mini_batch.tokens, is_applied, norm))
+                    updates.append(self._update(mini_batch, prepare_gradients))
                     if not after_update():
                         return updates
                     if on_forecast and len(updates) == 1:
@@ -71,6 +66,37 @@ class Updater:
     def _updates_in_epoch(self, rollout: Rollout) -> int:
         return math.ceil(len(rollout.mask) / self.config.global_backward_batch_size)
 
+    def _update(self, mini_batch: MiniBatch, prepare: Callable[[], None]) -> Update:
+        """One optimizer step, unless its gradient cannot be trusted."""
+        backend, budget = self.backend, self.stages.models.budget
+        work, objection = partial(self._accumulate, mini_batch, prepare), None
+        longest = max(mini_batch.rollout.trajectories[row].length for row in mini_batch.rows)
+        for _ in backend.attempts():
+            outputs = budget.within_memory(
+                work, longest, trains=True, may_repeat=backend.can_repeat_passes
+            )
+            metrics = self._summed(mini_batch, outputs)
+            if (ratio := metrics[MEAN_RATIO]) > self.config.ratio_threshold:
+                backend.skip()
+                objection = (
+                    f"its mean probability ratio, {ratio:.3g}, is above ratio_threshold "
+                    f"({self.config.ratio_threshold:g}). Lower the learning rate."
+                )
+                break
+            if backend.step():
+                break
+        else:
+            objection = (
+                "its gradient is not finite. If that goes on, lower the learning rate, or tame the "
+                "scores with use_score_scaling or score_clip."
+            )
+        backend.zero_grad()
+        self._outputs += outputs
+        if objection:
+            warn(f"Skipped an update: {objection}")
+        norm = None if objection else backend.grad_norm
+        return Update(metrics, mini_batch.tokens, not objection, norm)
+
     def _accumulate(self, mini_batch: MiniBatch, prepare: Callable[[], None]) -> list[LossOutput]:
         """Add up this rank's part of the gradient, one micro-batch at a time."""
         stages, backend, rollout = self.stages, self.backend, mini_batch.rollout
@@ -85,7 +111,7 @@ class Updater:
             # The metrics still cover every row.
             with torch.no_grad():
                 batches = stages.micro_batches(rollout, skipped)
-                return outputs + [stages.loss(mini_batch, batch) for batch in batches]
+                return outputs + [stages.loss(mini_batch, batch)[1] for batch in batches]
 
     def _by_gradient(self, mini_batch: MiniBatch) -> tuple[list[int], list[int]]:
         """The rows that need a backward pass, and the others."""
@@ -95,26 +121,6 @@ class Updater:
             return rows, []
         has_advantage = mini_batch.rollout.advantages.any(1).tolist()
         return [r for r in rows if has_advantage[r]], [r for r in rows if not has_advantage[r]]
-
-    def _apply(self, metrics: dict[str, float]) -> bool:
-        """Take the optimizer step, unless the gradient cannot be trusted."""
-        if (ratio := metrics[MEAN_RATIO]) > self.config.ratio_threshold:
-            self.backend.skip()
-            is_applied = False
-            reason = (
-                f"its mean probability ratio, {ratio:.3g}, is above ratio_threshold "
-                f"({self.config.ratio_threshold:g}). Lower the learning rate."
-            )
-        else:
-            is_applied = self.backend.step()
-            reason = (
-                "its gradient is not finite. Under fp16 a few such are normal. If it goes on, "
-                "lower the learning rate, or tame the scores with use_score_scaling or score_clip."
-            )
-        self.backend.zero_grad()
-        if not is_applied:
-            warn(f"Skipped an update: {reason}")
-        return is_applied
 
     def token_record(self, device: torch.device) -> TokenRecord:
         """Of all updates so far, on all ranks."""
@@ -143,7 +149,6 @@ class Updater:
         return places.argsort(stable=True)
 
     def _summed(self, mini_batch: MiniBatch, outputs: list[LossOutput]) -> dict[str, float]:
-        self._outputs += [each._replace(loss=each.loss.detach()) for each in outputs]
         rollout = mini_batch.rollout
         fixed = variances(self.config, rollout.returns, rollout.values, mini_batch.weights > 0)
         sums = self.backend.comm.sum("the end of an update", [each.sums for each in outputs])
@@ -169,7 +174,7 @@ class Updater:
     def _differentiating(self) -> Iterator[None]:
         models = self.stages.models
         with torch.enable_grad(), models.active(), ExitStack() as contexts:
-            if self.config.gradient_checkpointing:
+            if models.budget.is_checkpointed:
                 for runner in filter(None, (models.policy, models.critic)):
                     contexts.enter_context(checkpointed_blocks(runner.model))
             yield

@@ -12,17 +12,17 @@ import transformers as hf
 from peft import PeftModel
 
 from ppotune.config import FastPath
-from ppotune.devices import free_bytes, has_bf16
+from ppotune.devices import Hardware, free_bytes
 from ppotune.errors import InputError
 from ppotune.forward.cpu import MOST_PACKED_WEIGHTS
-from ppotune.forward.head import LOGITS_IN_A_CHUNK
+from ppotune.forward.head import logits_in_a_chunk
 from ppotune.run.check.shapes import Shape, Trainable, meta_model, meta_policy
 from ppotune.run.policy import loading_options
 from ppotune.run.settings import RunSettings
 from ppotune.run.settings_file import build_settings
 from ppotune.sampling.batching import CACHES_SHARE_OF_FREE_MEMORY
 from ppotune.sampling.sampler import prompts_at_once
-from ppotune.training.models import CPU_TOKEN_BUDGET
+from ppotune.training.budget import ACTIVATIONS_SHARE_OF_FREE_MEMORY, CPU_TOKEN_BUDGET
 
 Parts = dict[str, float]
 """Bytes, by what takes them."""
@@ -117,16 +117,20 @@ class Estimator:
         # A GPU's budget falls below a CPU's only if memory is short.
         budget = settings.token_budget or budget or CPU_TOKEN_BUDGET
         tokens = max(min(budget, settings.backward_batch_size * row), longest)
-        activations = tokens * sum(
-            shape.kept_by_blocks(blocks, size, is_checkpointed=settings.gradient_checkpointing)
-            for shape, blocks in ((policy, depth), (self._critic or policy, critic_depth))
-            if blocks
+        trunks = (policy.block, depth), ((self._critic or policy).block, critic_depth)
+        plain, checkpointed = (
+            sum(shape.bytes_a_token(n, size, is_checkpointed=each) for shape, n in trunks if n)
+            for each in (False, True)
         )
+        left = self.free - sum(lasting.values()) - 4 * (trained + own)
+        is_too_long = longest * plain > ACTIVATIONS_SHARE_OF_FREE_MEMORY * left
+        is_checkpointed = settings.gradient_checkpointing or is_too_long
+        activations = tokens * (checkpointed if is_checkpointed else plain)
         if size == 2 and not self.adapter(settings):
             # Autocast's copies of the weights are kept for the backward pass too.
-            activations += 2 * (own + (0 if settings.gradient_checkpointing else trained))
+            activations += 2 * (own + (0 if is_checkpointed else trained))
         logits = tokens * lengths.response / row * policy.vocabulary
-        activations += 4 * min(logits, LOGITS_IN_A_CHUNK["cpu" if self._on_cpu else "cuda"])
+        activations += 4 * min(logits, logits_in_a_chunk(self._device))
         update = {"gradients": 4 * (trained + own), "activations": activations}
 
         # The sampler runs fewer rows at once where their cache would not fit.
@@ -188,7 +192,9 @@ class Estimator:
 
     def _computes_in_half(self, settings: RunSettings) -> bool:
         is_mixed = settings.accelerator_kwargs.get("mixed_precision") in ("bf16", "fp16")
-        return is_mixed or (has_bf16(self._device) and self._size(settings, self._policy) == 2)
+        return is_mixed or (
+            Hardware.of(self._device).is_cuda and self._size(settings, self._policy) == 2
+        )
 
 
 def _plain_and_quantised(settings: RunSettings, shape: Shape) -> tuple[float, float]:

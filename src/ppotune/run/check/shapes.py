@@ -13,6 +13,7 @@ from ppotune.models.loading import explained_failures, model_config
 from ppotune.models.source import Source
 from ppotune.run.policy import explained_targets, loading_options, new_adapter
 from ppotune.run.settings import RunSettings
+from ppotune.training.budget import BlockShape
 
 
 def meta_model(name: str, options: dict[str, Any], kind: Any = None) -> Any:
@@ -75,9 +76,7 @@ class Shape:
     blocks: int
     own: Trainable
     """Above the blocks, this counts an output head that does not share the embeddings."""
-    block_width: float
-    """The inputs and outputs of a block's matrices, for one token."""
-    hidden: int
+    block: BlockShape
     vocabulary: int
     cached: int
     """The keys and values of one token."""
@@ -91,9 +90,6 @@ class Shape:
         config, head = text_config(model), model.get_output_embeddings().weight
         blocks = [block for stack in block_stacks(model) for block in stack]
         weights = [weight for block in blocks for weight in block.parameters()]
-        # The matrices of a mixture's experts are stacked, and a token meets only some.
-        uses = {2: 1, 3: getattr(config, "num_experts_per_tok", 1)}
-        width = sum(uses.get(w.ndim, 0) * sum(w.shape[-2:]) for w in weights)
         heads = getattr(config, "num_attention_heads", 1)
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
         stored = getattr(model.config, "quantization_config", None) or {}
@@ -104,8 +100,7 @@ class Shape:
                 sum(weight.numel() for weight in weights) / len(blocks),
                 0 if head is model.get_input_embeddings().weight else head.numel(),
             ),
-            block_width=width / len(blocks),
-            hidden=config.hidden_size,
+            block=BlockShape.of(model),
             vocabulary=vocabulary_size(model),
             cached=2
             * len(blocks)
@@ -114,8 +109,3 @@ class Shape:
             is_half=model.dtype.itemsize == 2,
             bits=stored.get("bits", 4 if stored.get("load_in_4bit") else 8) if stored else 0,
         )
-
-    def kept_by_blocks(self, blocks: int, size: int, *, is_checkpointed: bool) -> float:
-        """Bytes that a token leaves for the backward pass. Norms and residuals stay in fp32."""
-        a_block = size * self.block_width + 4 * 6 * self.hidden
-        return 4 * self.hidden * blocks + a_block if is_checkpointed else a_block * blocks

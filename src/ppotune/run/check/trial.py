@@ -49,7 +49,7 @@ class Trial:
             value_model=plan.value_model,
         )
         self._collector = Collector(plan, encoder, self.engine)
-        self.token_budget = self.engine.models.token_budget
+        self.token_budget = self.engine.models.budget.tokens
         self._rows = rows_at_once(plan.settings, self.engine.device)
         self.seconds: dict[str, float] = {}
         """What each stage that has run would take for a whole batch."""
