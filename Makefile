@@ -26,7 +26,7 @@ benchmark: .venv/installed .peer/installed
 	$(BIN)/python benchmarks/compare.py peer --peer .peer/bin/python
 
 benchmark-gpu: .venv/installed-dev
-	$(BIN)/python benchmarks/gpu.py table
+	$(BIN)/python benchmarks/gpu.py
 
 record: .peer/installed
 	.peer/bin/python tests/recorded/record_trl.py

@@ -1,187 +1,155 @@
-"""Time whole GRPO iterations on one GPU, beside today's TRL. Run nothing else meanwhile.
+"""What ppotune does on this GPU, in under eight minutes and with no network.
 
-python benchmarks/gpu.py table                  # as `make benchmark-gpu` does
-python benchmarks/gpu.py ppotune reason         # one library, as a line of JSON
-python benchmarks/gpu.py trl reason --settings '{"use_transformers_continuous_batching": true}'
-
-An iteration samples, runs the reference and makes one update. The first is a warm-up. Each library
-takes its default precision for a bf16 checkpoint.
+It prints as it goes, and writes the same to one file. Run nothing else meanwhile. Each part is a
+process of its own, so one that fails or runs long is reported, and the rest go on.
 """
 
 import argparse
-import json
-import random
+import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
-from statistics import fmean
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+from threading import Timer
+from typing import NamedTuple
 
-import torch
-import transformers as hf
-from gpu_workloads import DEVICE, WORKLOADS
-
-KL_COEF, RATE = 0.04, 1e-7
-
-
-def now():
-    if DEVICE == "cuda":
-        torch.cuda.synchronize()
-    return time.perf_counter()
+ROOT = Path(__file__).resolve().parents[1]
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1", "WANDB_MODE": "offline"}
+# A part with less time than this would spend it all on starting.
+FEWEST_SECONDS = 20
 
 
-def peak_gb():
-    return torch.cuda.max_memory_allocated() / 2**30 if DEVICE == "cuda" else 0
+class Part(NamedTuple):
+    title: str
+    arguments: list
+    """For Python."""
+    share: int = 0
+    """Of the time that is left when its turn comes. With none, it may use all of that."""
 
 
-def noted(sampling, update, tokens):
-    line = f"sampling {sampling:.2f} s, update {update:.2f} s, {tokens} tokens, {peak_gb():.1f} GB"
-    print(line, file=sys.stderr, flush=True)
-    return sampling, update, tokens
+def plan(card_gb, rehearse):
+    """The parts, with the most important first."""
+    from gpu_workloads import LONG_ROWS, WORKLOADS
+
+    def part(title, *arguments, share):
+        flags = ["--rehearse"] if rehearse else []
+        return Part(title, [ROOT / "benchmarks/gpu_parts.py", *arguments, *flags], share)
+
+    def speed(names, ours, theirs):
+        return [
+            part(f"Speed of {library} on `{name}`", library.lower(), name, share=share)
+            for library, share in (("ppotune", ours), ("TRL", theirs))
+            for name in names
+        ]
+
+    # The largest that trains all weights, and the largest with LoRA, come before the others.
+    fitting = [name for name, work in WORKLOADS.items() if work.needs_gb <= card_gb]
+    first = list({WORKLOADS[name].lora: name for name in fitting}.values())
+    first.sort(key=lambda name: WORKLOADS[name].lora)
+    capped = [name for name, work in LONG_ROWS.items() if work.needs_gb <= card_gb]
+    tests = ["-m", "pytest", ROOT / "tests/gpu", "-q", "--tb=line", "-m", "not slow"]
+    tests += ["-k", "equals_gathering"] if rehearse else ["-n", "auto", "--maxprocesses", "4"]
+    if rehearse:
+        fitting, first, capped = ["small"], ["small"], list(LONG_ROWS)
+    return [
+        *speed(first, 11, 5),
+        part("Accuracy against fp32", "accuracy", "small", share=3),
+        *(part(f"Long rows: `{name}`", "memory", name, share=3) for name in capped),
+        Part("The GPU tests", tests, 6),
+        *(each for name in fitting if name not in first for each in speed([name], 0, 0)),
+    ]
 
 
-def ppotune_trainer(work, settings):
-    import ppotune
-
-    config = ppotune.PPOConfig(
-        advantage_estimator="grpo",
-        batch_size=work.rows,
-        mini_batch_size=work.rows,
-        ppo_epochs=1,
-        kl_penalty="k3",
-        init_kl_coef=KL_COEF,
-        adap_kl_ctrl=False,
-        learning_rate=RATE,
-        **settings,
-    )
-    wrap = ppotune.AutoModelForCausalLMWithValueHead.from_pretrained
-    policy = wrap(work.model(), peft_config=work.adapter())
-    return ppotune.PPOTrainer(config, policy, tokenizer=work.tokenizer())
+def run_all(parts, seconds, say):
+    """Gives the titles of the parts that failed or were stopped."""
+    deadline, unfinished = time.monotonic() + seconds, []
+    for place, part in enumerate(parts):
+        say(f"\n## {part.title}\n")
+        left = deadline - time.monotonic()
+        if part.share:
+            left *= part.share / sum(each.share for each in parts[place:])
+        elif left < FEWEST_SECONDS:
+            say("No time was left for it.")
+            continue
+        if problem := run(part, left, say):
+            say(problem)
+            unfinished.append(part.title)
+    return unfinished
 
 
-def ppotune_iteration(trainer, work, rng):
-    queries = [torch.tensor(p) for p in work.draw_prompts(rng) for _ in range(work.group_size)]
-    started = now()
-    responses = trainer.generate(
-        queries, return_prompt=False, do_sample=True, max_new_tokens=work.longest_response
-    )
-    sampled = now()
-    stats = trainer.step(queries, responses, [rng.random() for _ in responses])
-    timing = noted(sampled - started, now() - sampled, sum(map(len, responses)))
-    print({name: stats[f"objective/{name}"] for name in ("kl", "sampler_gap")}, file=sys.stderr)
-    return timing
+def run(part, seconds, say):
+    """Passes on what the part prints, and gives what went wrong, if anything did."""
+    started = time.monotonic()
+    with tempfile.TemporaryFile("w+", errors="replace") as errors:
+        process = subprocess.Popen(
+            [sys.executable, "-u", *part.arguments],
+            stdout=subprocess.PIPE,
+            stderr=errors,
+            text=True,
+            env=os.environ | OFFLINE,
+            cwd=ROOT,
+            start_new_session=True,
+        )
 
+        def stop():
+            # The whole group, since the compiler and pytest have workers.
+            with suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
 
-def time_ppotune(work, iterations, rng, settings):
-    trainer = ppotune_trainer(work, settings)
-    print("Fast paths:", *trainer.fast_paths, file=sys.stderr)
-    return [ppotune_iteration(trainer, work, rng) for _ in range(iterations)]
-
-
-def time_trl(work, iterations, rng, settings):
-    from datasets import Dataset
-    from trl import GRPOConfig, GRPOTrainer
-
-    # At its best: cuDNN's attention would build a plan for each token.
-    torch.backends.cuda.enable_cudnn_sdp(False)
-    prompts = [prompt for _ in range(iterations) for prompt in work.draw_prompts(rng)]
-    data = Dataset.from_dict({"prompt": [" ".join(f"w{t}" for t in each) for each in prompts]})
-    timings, marks = [], {}
-
-    def reward(completion_ids, **_):
-        marks.update(sampled=now(), tokens=sum(map(len, completion_ids)))
-        return [rng.random() for _ in completion_ids]
-
-    class Clock(hf.TrainerCallback):
-        def on_step_begin(self, *_, **__):
-            marks["started"] = now()
-
-        def on_step_end(self, *_, **__):
-            sampling = marks["sampled"] - marks["started"]
-            timings.append(noted(sampling, now() - marks["sampled"], marks["tokens"]))
-
-    rows_a_pass = min(work.rows, 8 if work.lora else 16)
-    options = {
-        "max_steps": iterations,
-        "num_generations": work.group_size,
-        "max_completion_length": work.longest_response,
-        "per_device_train_batch_size": rows_a_pass,
-        "gradient_accumulation_steps": work.rows // rows_a_pass,
-        "beta": KL_COEF,
-        "learning_rate": RATE,
-        "bf16": DEVICE == "cuda",
-        "gradient_checkpointing": False,
-        "report_to": "none",
-        "save_strategy": "no",
-        "disable_tqdm": True,
-    }
-    with tempfile.TemporaryDirectory() as folder:
-        work.model().save_pretrained(folder)
-        GRPOTrainer(
-            folder,
-            reward,
-            GRPOConfig(f"{folder}/run", **options | settings),
-            train_dataset=data,
-            processing_class=work.tokenizer(),
-            callbacks=[Clock()],
-            peft_config=work.adapter(),
-        ).train()
-    return timings
-
-
-LIBRARIES = {"ppotune": time_ppotune, "trl": time_trl}
-
-
-def measure(library, name, arguments):
-    rng, settings = random.Random(arguments.seed), json.loads(arguments.settings)
-    first, *rest = LIBRARIES[library](WORKLOADS[name], arguments.iterations + 1, rng, settings)
-    sampling, update, tokens = map(fmean, zip(*rest, strict=True))
-    result = {
-        "sampling_s": sampling,
-        "update_s": update,
-        "tokens_per_s": tokens / (sampling + update),
-        "peak_gb": peak_gb(),
-        "first_iteration_s": first[0] + first[1],
-    }
-    print(json.dumps({"library": library, "workload": name} | result), flush=True)
-
-
-def table(names, arguments):
-    """Each figure comes from a process of its own, so that peaks of memory do not mix."""
-    print(
-        "| Workload | Library | Sampling, s | Update, s | Tokens a second | Peak, GB | First, s |"
-    )
-    print("|---" * 7 + "|")
-    for name in names:
-        for library in LIBRARIES:
-            options = ["--iterations", str(arguments.iterations), "--seed", str(arguments.seed)]
-            command = [sys.executable, __file__, library, name, *options]
-            output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False)
-            cells = "failed | | | |"
-            if output.returncode == 0:
-                cells = (
-                    "{sampling_s:.2f} | {update_s:.2f} | {tokens_per_s:,.0f} | {peak_gb:.0f} | "
-                    "{first_iteration_s:.0f}"
-                ).format(**json.loads(output.stdout.splitlines()[-1]))
-            print(f"| `{name}` | {library} | {cells} |", flush=True)
+        timer = Timer(seconds, stop)
+        timer.start()
+        try:
+            for line in process.stdout:
+                say(f"    {line.rstrip()}")
+            status = process.wait()
+        finally:
+            timer.cancel()
+            stop()
+        errors.seek(0)
+        last_words = "".join(f"    {line}" for line in errors.readlines()[-12:])
+    if status and time.monotonic() - started >= seconds:
+        return f"\nIt was stopped after {seconds:.0f} s. `--minutes` gives every part more time."
+    return f"\nIt failed with status {status}.\n\n{last_words}" if status else None
 
 
 def main():
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
-    )
-    parser.add_argument("library", choices=["table", *LIBRARIES])
-    parser.add_argument("workloads", nargs="*", help=f"of {', '.join(WORKLOADS)}")
-    parser.add_argument("--iterations", type=int, default=3)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--settings", default="{}", help="further fields of the config, as JSON")
+    started = time.monotonic()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--minutes", type=float, default=7.8, help="for all parts together")
+    parser.add_argument("--output", type=Path, default=Path("benchmark-gpu.md"))
+    parser.add_argument("--rehearse", action="store_true", help="on the CPU, with tiny shapes")
     arguments = parser.parse_args()
-    names = arguments.workloads or ["small", "reason", "lora-7b"]
-    if arguments.library == "table":
-        table(names, arguments)
+    if arguments.rehearse:
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    import torch
+
+    if torch.cuda.is_available():
+        card = torch.cuda.get_device_properties(0)
+        card_gb = round(card.total_memory / 2**30)
+        title = f"{card.name}, {card_gb} GB, compute capability {card.major}.{card.minor}"
+    elif arguments.rehearse:
+        card_gb, title = 0, "A rehearsal on the CPU, whose figures mean nothing"
     else:
-        for name in names:
-            measure(arguments.library, name, arguments)
+        parser.exit(1, "torch finds no NVIDIA GPU. To try the benchmark itself, add --rehearse.\n")
+    with arguments.output.open("w", buffering=1, encoding="utf-8") as file:
+
+        def say(text):
+            print(text, flush=True)
+            print(text, file=file)
+
+        libraries = "ppotune", "torch", "triton", "transformers", "trl"
+        say(f"# {title}\n\n" + ", ".join(f"{name} {version(name)}" for name in libraries))
+        parts = plan(card_gb, arguments.rehearse)
+        unfinished = run_all(parts, 60 * arguments.minutes - (time.monotonic() - started), say)
+        say(f"\nIt took {time.monotonic() - started:.0f} s.")
+        if unfinished:
+            say(f"These did not finish: {'; '.join(unfinished)}.")
+    print(f"The figures are in {arguments.output}.")
+    sys.exit(bool(unfinished))
 
 
 if __name__ == "__main__":

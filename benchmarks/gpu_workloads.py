@@ -1,12 +1,17 @@
 """GRPO workloads for one GPU, on random weights in the shapes of Qwen2.5."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
+from functools import cache
 
 import torch
 import transformers as hf
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 
+from ppotune.config import NF4
+
+GB = 2**30
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 PAD, EOS = 0, 1
 FIRST_WORD, LAST_WORD = 3, 500
@@ -31,6 +36,7 @@ class Workload:
     group_size: int
     mean_response: int
     longest_response: int
+    needs_gb: int
     lora: bool = False
     system_tokens: int = 64
     own_tokens: tuple[int, int] = (64, 192)
@@ -38,6 +44,16 @@ class Workload:
     @property
     def rows(self):
         return self.prompts * self.group_size
+
+    @property
+    def config(self):
+        return hf.Qwen2Config(**self.shape, eos_token_id=EOS, pad_token_id=PAD, bos_token_id=None)
+
+    def tiny(self):
+        """To try the benchmark itself."""
+        rows = {"prompts": 3, "group_size": 2, "mean_response": 6, "longest_response": 12}
+        prompts = {"system_tokens": 2, "own_tokens": (5, 5)}
+        return replace(self, shape=shape(64, 128, 2, 4, 2, 512), **rows, **prompts)
 
     def adapter(self):
         options = {"target_modules": "all-linear", "task_type": "CAUSAL_LM"}
@@ -66,10 +82,9 @@ class Workload:
     @torch.no_grad()
     def model(self):
         """In bf16. It stops with a constant chance, so lengths spread as a real model's do."""
-        config = hf.Qwen2Config(**self.shape, eos_token_id=EOS, pad_token_id=PAD, bos_token_id=None)
         torch.manual_seed(0)
         with torch.device(DEVICE):
-            model = hf.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+            model = hf.AutoModelForCausalLM.from_config(self.config, dtype=torch.bfloat16).eval()
         # The first feature is large for every token, and favours the stop token.
         model.model.embed_tokens.weight[:, 0] = model.lm_head.weight[:, 0] = 32
         model.lm_head.weight[EOS, 0] = 64
@@ -82,10 +97,51 @@ class Workload:
         return model
 
 
+@dataclass(frozen=True)
+class LongRows(Workload):
+    """These must fit a card of `needs_gb` with no setting."""
+
+    four_bits: bool = False
+    own_tokens: tuple[int, int] = (32, 32)
+
+    @property
+    def longest_row(self):
+        return self.system_tokens + self.own_tokens[1] + self.longest_response
+
+    @property
+    def usable_bytes(self):
+        """The driver and CUDA's context take up to a gigabyte."""
+        return (self.needs_gb - 1) * GB
+
+    def model(self):
+        """Through transformers' loader, from weights that all blocks have in common."""
+
+        @cache
+        def weight(kind, size):
+            drawn = torch.empty(size, dtype=torch.bfloat16, device=DEVICE).normal_(std=0.02)
+            return (drawn + ("norm" in kind)).cpu()
+
+        with torch.device("meta"):
+            parameters = hf.Qwen2ForCausalLM(self.config).named_parameters()
+        weights = {name: weight(re.sub(r"\d+", "", name), p.shape) for name, p in parameters}
+        options = {"config": self.config, "dtype": torch.bfloat16, "device_map": DEVICE}
+        if self.four_bits:
+            options["quantization_config"] = hf.BitsAndBytesConfig(load_in_4bit=True, **NF4)
+        else:
+            weights = {name: each.to(DEVICE, copy=True) for name, each in weights.items()}
+        return hf.Qwen2ForCausalLM.from_pretrained(None, state_dict=weights, **options)
+
+
+QWEN_500M, QWEN_1500M = shape(896, 4864, 24, 14, 2), shape(1536, 8960, 28, 12, 2)
+QWEN_7B = shape(3584, 18944, 28, 28, 4, 152064, tied=False)
+# From small to large.
 WORKLOADS = {
-    "small": Workload(shape(896, 4864, 24, 14, 2), 16, 8, 100, 256),
-    "reason": Workload(shape(1536, 8960, 28, 12, 2), 32, 8, 250, 512),
-    "lora-7b": Workload(shape(3584, 18944, 28, 28, 4, 152064, False), 8, 8, 250, 512, lora=True),
-    # To try the benchmark itself, on a CPU too.
-    "tiny": Workload(shape(64, 96, 2, 4, 2, 512), 3, 2, 6, 12, False, 2, (3, 9)),
+    "lora-small": Workload(QWEN_500M, 8, 8, 100, 256, needs_gb=6, lora=True),
+    "small": Workload(QWEN_500M, 16, 8, 100, 256, needs_gb=15),
+    "lora-7b": Workload(QWEN_7B, 8, 8, 250, 512, needs_gb=22, lora=True),
+    "reason": Workload(QWEN_1500M, 32, 8, 250, 512, needs_gb=39),
+}
+LONG_ROWS = {
+    "lora-1.5b": LongRows(QWEN_1500M, 8, 8, 4000, 4000, needs_gb=8, lora=True),
+    "qlora-7b": LongRows(QWEN_7B, 8, 8, 1952, 1952, needs_gb=15, lora=True, four_bits=True),
 }
