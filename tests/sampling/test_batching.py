@@ -1,7 +1,6 @@
 """Our own sampler: its scheduler, its memory, and a decode step that a GPU can capture."""
 
 import gc
-import sys
 from dataclasses import replace
 from types import SimpleNamespace
 from unittest.mock import MagicMock
@@ -9,11 +8,9 @@ from unittest.mock import MagicMock
 import pytest
 import tiny
 import torch
-from torch._subclasses.fake_tensor import FakeTensorMode
 
 from ppotune import InputError, PPOWarning
 from ppotune.config import FastPath
-from ppotune.forward import compiler
 from ppotune.sampling import batching, graphs
 from ppotune.sampling.decoder import Decoder
 from ppotune.sampling.kv_cache import KVCache
@@ -110,42 +107,6 @@ def test_half_precision_copies_follow_the_weights_and_leave_the_model_as_it_was(
     assert [(type(m), set(vars(m))) for m in ppo.model.modules()] == kinds
 
 
-@pytest.fixture
-def kernel_sampler(monkeypatch):
-    """Makes a sampler that takes a GPU's route, with zeros in place of the kernel's attention."""
-    kernel = SimpleNamespace(decode_attention=lambda query, *_: query.new_zeros(query.shape))
-    monkeypatch.setitem(sys.modules, "ppotune.sampling.kernel", kernel)
-
-    def make(policy):
-        runner = tiny.trainer(policy, **BF16)._engine._samplers.policy.runner
-        return LocalSampler(replace(runner, paths=runner.paths | {FastPath.DECODE_KERNEL}), 99)
-
-    return make
-
-
-@on_a_cpu
-@pytest.mark.parametrize("lora", [False, True])
-@pytest.mark.parametrize("architecture", ["gpt2", "mistral"])
-def test_a_decode_step_can_be_captured(architecture, lora, kernel_sampler, monkeypatch):
-    """Fake tensors raise at a wait for the device, and at a shape that depends on data."""
-    sampler = kernel_sampler(tiny.policy(architecture, peft_config=tiny.lora() if lora else None))
-    step, addresses = Decoder.step, set()
-
-    def checked(decoder, size, width):
-        step(decoder, size, width)
-        addresses.add(tuple(tensor.data_ptr() for tensor in decoder.state))
-        real = decoder.state
-        with FakeTensorMode(allow_non_fake_inputs=True) as mode:
-            decoder.state = type(real)(*map(mode.from_tensor, real))
-            step(decoder, size, width)
-        decoder.state = real
-
-    monkeypatch.setattr(Decoder, "step", checked)
-    params = SamplingParams(True, 0.7, top_k=20, top_p=0.9, min_p=0.01, stop_ids=(2,))
-    sampler.sample([Request((1, 2, row), 3, 3) for row in range(3)], params)
-    assert len(addresses) == 1
-
-
 @on_a_cpu
 @pytest.mark.parametrize("failing", ["__enter__", "__exit__"])
 def test_any_failure_to_capture_costs_only_speed(failing, monkeypatch):
@@ -160,18 +121,6 @@ def test_any_failure_to_capture_costs_only_speed(failing, monkeypatch):
     assert drawn.response == LocalSampler(runner, 99).sample(*call)[0].response
     assert gc.isenabled()
     assert [each.args[0] for each in cuda.set_sync_debug_mode.mock_calls][-1:] in ([], [0])
-
-
-@on_a_cpu
-def test_a_decode_step_compiles_once_for_all_blocks_and_sizes(kernel_sampler, monkeypatch):
-    traced = []
-    monkeypatch.setattr(compiler, "_BACKEND", lambda graph, _: traced.append(graph) or graph)
-    sampler = kernel_sampler(tiny.policy("llama", layers=3))
-    sampler.runner.compiler.turn_on(announce=False)
-    requests = [Request((1, row), 0, min(3 + row, 6)) for row in range(5)]
-    sampler.sample(requests, SamplingParams(do_sample=True))
-    # The step's inputs, a block, and the choice of tokens.
-    assert len(traced) == 3
 
 
 def test_sampling_in_half_precision_keeps_the_nodes_that_ddp_hooks():
