@@ -15,6 +15,7 @@ from ppotune.data.prompt_set import load_prompt_sets
 from ppotune.data.rows import RowReader
 from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError
+from ppotune.models.options import four_bit_options
 from ppotune.run.api import names_and_objects
 from ppotune.run.collector import Collector, prompt_encoder
 from ppotune.run.evaluation import held_out
@@ -109,7 +110,9 @@ def _plans(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> lis
     plan = load_sampling_plan(settings, comm, objects, prompts, prompts, is_trainable=False)
     if baseline is None:
         return [plan]
-    own = replace(settings, revision=None)
+    # Otherwise a part of the difference would come from how the two are rounded.
+    alike = four_bit_options(plan.policy) if settings.load_in_4bit else {}
+    own = replace(settings, revision=None, **alike)
     policy = load_policy(baseline, own, None, is_trainable=False)
     tokenizer = tokenizer_for(baseline, given["tokenizer"], own)
     check_chats(prompts, None, lambda: tokenizer)

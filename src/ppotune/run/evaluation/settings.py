@@ -7,7 +7,6 @@ from typing import Any
 
 from ppotune.config import NF4
 from ppotune.errors import InputError
-from ppotune.models.loading import with_default_quantization
 from ppotune.rules import COUNT, SWITCH
 from ppotune.run.settings import LOADING, RunSettings
 from ppotune.run.settings_file import build_settings, read_settings, require_known
@@ -56,13 +55,8 @@ def eval_settings(
     for name, options in _OVERRIDES.items():
         for option in options if given.get(name) is not None else ():
             stored.get("generation_kwargs", {}).pop(option, None)
-    asked = stored | given
-    if not asked.get("load_in_4bit"):
+    if not (stored | given).get("load_in_4bit"):
         stored = {name: value for name, value in stored.items() if name not in NF4}
-    else:
-        # The baseline is then quantised as the model is.
-        chosen = {name: value for name in LOADING if (value := asked.get(name)) is not None}
-        stored |= with_default_quantization(asked.get("model"), chosen)
     values = {name: value for name, value in stored.items() if name not in objects} | given
     samples, greedy, batch_size = (values.pop(name, None) for name in _OWN)
     COUNT.or_none().enforce("samples_per_prompt", samples)
