@@ -46,7 +46,7 @@ def fresh_state():
 
 @pytest.fixture(autouse=True)
 def retries_at_once(monkeypatch):
-    monkeypatch.setattr("ppotune.envs.calls._SECONDS_BEFORE_RETRIES", (0,))
+    monkeypatch.setattr("ppotune.user_code.retries._SECONDS_BEFORE_RETRIES", (0,))
 
 
 @pytest.fixture(scope="session")

@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from ppotune.config import PPOConfig
     from ppotune.core import set_seed
-    from ppotune.envs.reward_model import RewardModel
     from ppotune.errors import InputError, PPOWarning
     from ppotune.models.reference import create_reference_model
     from ppotune.models.wrappers import (
@@ -15,6 +14,7 @@ if TYPE_CHECKING:
         AutoModelForSeq2SeqLMWithValueHead,
         PreTrainedModelWrapper,
     )
+    from ppotune.rewards.reward_model import RewardModel
     from ppotune.run.api import TrainResult, train
     from ppotune.run.evaluation.api import evaluate
     from ppotune.trainer import PPOTrainer
@@ -47,7 +47,7 @@ _HOMES = {
     "PPOConfig": "config",
     "PPOTrainer": "trainer",
     "PreTrainedModelWrapper": "models.wrappers",
-    "RewardModel": "envs.reward_model",
+    "RewardModel": "rewards.reward_model",
     "create_reference_model": "models.reference",
     "evaluate": "run.evaluation.api",
     "set_seed": "core",

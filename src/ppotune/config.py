@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from ppotune.errors import InputError
-from ppotune.rules import (
+from ppotune.validation import (
     POSITIVE,
     Count,
     Fraction,

@@ -12,15 +12,15 @@ from ppotune.compat.trl_methods import TRLMethods, with_trls_habits
 from ppotune.config import PPOConfig
 from ppotune.core import PPODecorators
 from ppotune.errors import warn
-from ppotune.models.anatomy import decoder_start
 from ppotune.models.card import CARD_FILE, card_text
-from ppotune.rules import COUNT
+from ppotune.models.model_utils import decoder_start
 from ppotune.sampling.params import SamplingParams
 from ppotune.training.engine import Engine
+from ppotune.training.generation_cache import GenerationCache, fingerprint
 from ppotune.training.inputs import InputChecker, StepInputs, is_single_row
 from ppotune.training.loader import Collator, Loader
-from ppotune.training.memory import SampleMemory, fingerprint
 from ppotune.types import Metrics, Tokens, Trajectory
+from ppotune.validation import COUNT
 
 _FEWEST_ROWS_WITH_STATES = 64
 
@@ -79,7 +79,7 @@ class PPOTrainer(TRLMethods):
                 dataset, data_collator, config.batch_size, config.seed, engine.device, engine.comm
             )
         self._checker = InputChecker(engine)
-        self._memory = SampleMemory(max(2 * config.batch_size, _FEWEST_ROWS_WITH_STATES))
+        self._memory = GenerationCache(max(2 * config.batch_size, _FEWEST_ROWS_WITH_STATES))
         self._fingerprint: list[Any] | None = None
         PPODecorators.optimize_device_cache = config.optimize_device_cache
 
@@ -123,7 +123,7 @@ class PPOTrainer(TRLMethods):
         self._notice_edited_weights()
         drawn = [engine.sample(requests, params)]
         if generate_ref_response:
-            requests = [request.copy(params.copies) for request in requests]
+            requests = [request.copy(params.n) for request in requests]
             drawn.append(engine.sample(requests, params, from_reference=True))
         self._memory.remember(drawn[0])
 

@@ -55,7 +55,7 @@ class Trajectory:
 
 
 @dataclass(frozen=True)
-class Rollout:
+class TrainBatch:
     """A batch on its way through a step. Each stage fills in more of it.
 
     Its tensors have the shape (rows, longest response). Entry [i, t] belongs to token t of
@@ -90,7 +90,7 @@ class Rollout:
         scores: Sequence[Tensor],
         groups: Sequence[Hashable],
         rank: int,
-    ) -> "Rollout":
+    ) -> "TrainBatch":
         """One rank's rows, with a score for each token, on the CPU."""
         mask = pad_sequence([torch.tensor(each.trained) for each in trajectories], batch_first=True)
         sampled = torch.full(mask.shape, torch.nan)
@@ -104,7 +104,7 @@ class Rollout:
         return cls(*rows, *known, *unknown)
 
     @classmethod
-    def joined(cls, parts: Sequence["Rollout"]) -> "Rollout":
+    def joined(cls, parts: Sequence["TrainBatch"]) -> "TrainBatch":
         columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
         joined: list[Any] = [
             stacked(column) if isinstance(column[0], Tensor) else tuple(chain(*column))
@@ -116,17 +116,17 @@ class Rollout:
     def tensors(self) -> dict[str, Any]:
         return {name: grid for name, grid in vars(self).items() if isinstance(grid, Tensor)}
 
-    def to(self, device: torch.device | str) -> "Rollout":
+    def to(self, device: torch.device | str) -> "TrainBatch":
         return replace(self, **{name: grid.to(device) for name, grid in self.tensors.items()})
 
-    def of_rows(self, rows: list[int]) -> "Rollout":
+    def of_rows(self, rows: list[int]) -> "TrainBatch":
         columns: list[Any] = [
             column[rows] if isinstance(column, Tensor) else tuple(column[row] for row in rows)
             for column in vars(self).values()
         ]
-        return Rollout(*columns)
+        return TrainBatch(*columns)
 
-    def without_states(self) -> "Rollout":
+    def without_states(self) -> "TrainBatch":
         return replace(self, trajectories=tuple(map(Trajectory.without_states, self.trajectories)))
 
     def group_numbers(self) -> Tensor:

@@ -224,7 +224,7 @@ def test_empty_responses_and_a_launch_of_several_ranks(check, monkeypatch):
     assert "there are no groups. Rewards do not differ" in findings
     assert "Most responses are empty" in problems
     monkeypatch.setattr(
-        Comm, "of_this_launch", lambda: Mock(world_size=2, exchange=lambda _, x: [x])
+        Comm, "of_this_launch", lambda: Mock(world_size=2, all_gather=lambda _, x: [x])
     )
     assert "without a launcher" in check("--reward r.py:length")[0]
 

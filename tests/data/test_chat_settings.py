@@ -11,8 +11,8 @@ import tiny
 from ppotune import InputError, PPOWarning, RewardModel
 from ppotune.cli import train as command
 from ppotune.data.chats import ChatRenderer
-from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import RowReader
+from ppotune.data.tokenization import PromptEncoder
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:KL is negative"),

@@ -7,9 +7,9 @@ import tiny
 from tokenizers.processors import TemplateProcessing
 
 from ppotune.data.chat_checks import check_chats
-from ppotune.data.encoding import PromptEncoder
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import Prompt, RowReader
+from ppotune.data.tokenization import PromptEncoder
 from ppotune.errors import InputError, PPOWarning
 
 BOS, SYSTEM, USER, ASSISTANT, END = 63, 4, 2, 3, 0

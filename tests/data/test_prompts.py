@@ -9,10 +9,10 @@ import pytest
 import tiny
 from tokenizers.processors import TemplateProcessing
 
-from ppotune.data import decoding
-from ppotune.data.encoding import PromptEncoder
+from ppotune.data import text_files
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import Prompt, RowReader
+from ppotune.data.tokenization import PromptEncoder
 from ppotune.errors import InputError, PPOWarning
 
 ROWS = [
@@ -143,7 +143,7 @@ def test_a_broken_file_is_refused_with_file_line_and_cause(name, content, messag
 def test_a_missing_or_huge_file(tmp_path, monkeypatch):
     with pytest.raises(InputError, match=r"Cannot read data/absent\.txt"):
         load("data/absent.txt")
-    monkeypatch.setattr(decoding, "MAX_FILE_BYTES", 10)
+    monkeypatch.setattr(text_files, "MAX_FILE_BYTES", 10)
     with pytest.raises(InputError, match="larger than"):
         load(written(tmp_path, "a.csv", CSV))
 

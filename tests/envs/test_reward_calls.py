@@ -13,8 +13,8 @@ import tiny
 
 from ppotune import InputError, PPOWarning
 from ppotune.data.rows import RowReader
-from ppotune.envs.rewards import Reward, RewardOutput, RewardSettings
-from ppotune.envs.samples import Batch, Sample
+from ppotune.rewards.combined import Reward, RewardOutput, RewardSettings
+from ppotune.rollouts import Batch, Sample
 from ppotune.run.settings import RunSettings
 from ppotune.types import Trajectory
 
@@ -173,7 +173,7 @@ def test_async_rewards_run_at_once_on_one_loop_even_inside_another():
 @pytest.mark.parametrize("is_async", [False, True])
 def test_only_the_failed_reward_is_repeated_and_with_its_whole_batch(is_async, monkeypatch):
     calls, pauses = [], []
-    monkeypatch.setattr("ppotune.envs.calls._SECONDS_BEFORE_RETRIES", (1, 4))
+    monkeypatch.setattr("ppotune.user_code.retries._SECONDS_BEFORE_RETRIES", (1, 4))
     monkeypatch.setattr(time, "sleep", pauses.append)
 
     def flaky(outputs, log_metric):

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from ppotune.envs.user_code import load_function, names_function
 from ppotune.errors import InputError
+from ppotune.user_code.loading import load_function, names_function
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path")
 CODE = """

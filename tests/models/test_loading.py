@@ -206,7 +206,7 @@ def test_a_checkpoint_of_a_quantised_model_that_was_widened_still_loads(bits):
     folder = saved(tiny.language_model("llama", attention_bias=True, **WIDE).bfloat16())
     options = {bits: True, "dtype": torch.bfloat16, "bnb_4bit_compute_dtype": torch.bfloat16}
     base = Causal.from_pretrained(folder, **options).pretrained_model
-    widened = peft.prepare_model_for_kbit_training(base, use_gradient_checkpointing=False)
-    tiny.trainer(Causal.from_pretrained(widened, peft_config=tiny.lora())).save_checkpoint("old", 7)
+    upcast = peft.prepare_model_for_kbit_training(base, use_gradient_checkpointing=False)
+    tiny.trainer(Causal.from_pretrained(upcast, peft_config=tiny.lora())).save_checkpoint("old", 7)
     ppo = tiny.trainer(Causal.from_pretrained(folder, peft_config=tiny.lora(), **options))
     assert ppo.load_checkpoint("old") == 7

@@ -9,7 +9,7 @@ from transformers import AutoModelForSequenceClassification, BitsAndBytesConfig,
 
 from ppotune import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from ppotune.errors import PPOWarning
-from ppotune.models.anatomy import checksum
+from ppotune.models.model_utils import checksum
 
 Causal, Seq2Seq = AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 SAMPLE = {"return_prompt": False, "do_sample": True, "max_new_tokens": 5}
@@ -62,12 +62,12 @@ def test_a_cpu_loads_fp32_unless_told_otherwise(dtype, tmp_path):
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_lora_on_a_half_precision_base_follows_fp32(dtype):
-    def update(widened):
+    def update(upcast):
         base = tiny.language_model("llama").to(dtype)
-        model = Causal.from_pretrained(base.float() if widened else base, peft_config=tiny.lora())
+        model = Causal.from_pretrained(base.float() if upcast else base, peft_config=tiny.lora())
         return tiny.update_of(tiny.trainer(model, sgd=0.1), *tiny.batch())
 
-    assert tiny.relative_error(update(widened=False), update(widened=True)) < 0.1
+    assert tiny.relative_error(update(upcast=False), update(upcast=True)) < 0.1
 
 
 def test_bf16_autocast_follows_fp32():

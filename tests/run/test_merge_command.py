@@ -14,7 +14,7 @@ from peft import IA3Config, PeftModel, PromptTuningConfig, get_peft_model
 from ppotune import AutoModelForCausalLMWithValueHead
 from ppotune.cli.main import main
 from ppotune.models.precision import keep_differentiable
-from ppotune.run.folder import RunFolder
+from ppotune.run.output_dir import OutputDir
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:KL is negative", "ignore::UserWarning:peft"),
@@ -164,7 +164,7 @@ def test_only_our_files_are_replaced_and_never_an_input(model_folder, capsys):
         "virtual --output-dir new": "virtual tokens",
     }
     for words, message in refusals.items():
-        with RunFolder(Path("busy"), "best").locked(), pytest.raises(SystemExit):
+        with OutputDir(Path("busy"), "best").locked(), pytest.raises(SystemExit):
             merge(words)
         assert message in capsys.readouterr().err
     assert runs.contents(".") == before

@@ -9,7 +9,7 @@ import pytest
 import runs
 from pages import HOSTILE, SHOWN, Page, plotted
 
-from ppotune.run.folder import RunFolder
+from ppotune.run.output_dir import OutputDir
 from ppotune.run.report.charts import CHARTS, Chart
 from ppotune.run.report.history import History, diagnose
 from ppotune.run.report.page import render_report
@@ -151,7 +151,7 @@ def test_names_and_settings_stay_text_and_only_our_script_may_run():
 
 @pytest.mark.usefixtures("blank_charts")
 def test_the_logs_of_version_1_give_a_report_without_what_they_lack():
-    page = Page(report(History.read(RunFolder(V1, "best"))))
+    page = Page(report(History.read(OutputDir(V1, "best"))))
     assert ["reward", "1.667", "1.667"] in page.rows
     assert "Learning rate" in page.charts
     assert not {"KL of one iteration", "Groups without signal"} & set(page.charts)

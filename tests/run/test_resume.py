@@ -18,7 +18,7 @@ import torch
 
 from ppotune import PPOConfig, PPOTrainer
 from ppotune.errors import InputError, PPOWarning
-from ppotune.training.update import Updater
+from ppotune.training.step import Updater
 
 SETTINGS = {
     "iterations": 6,
@@ -104,9 +104,9 @@ KILLED_RUNS = """
 import os, pathlib, signal, sys, time
 sys.path.append("../support")
 import torch, runs, test_resume
-from ppotune.run import api, folder
+from ppotune.run import api, output_dir
 from ppotune.run.report import page
-from ppotune.training import checkpoint, update
+from ppotune.training import checkpoint, step
 
 torch.set_num_threads(1)
 page.CHARTS = {}
@@ -115,13 +115,13 @@ runs.train(sys.argv[1], pathlib.Path(sys.argv[2], "first"), iterations=1, checkp
 def moving(name):
     return pathlib.Path, "rename", lambda _, args: args[1] == output / name
 moments = {
-    "before-any-checkpoint": (update.Updater, "_update", lambda call, args: call == 3),
-    "in-an-update": (update.Updater, "_update", lambda call, args: call == 8),
-    "between-two-logs": (folder.RunFolder, "append", lambda call, args: call == 8),
+    "before-any-checkpoint": (step.Updater, "_update", lambda call, args: call == 3),
+    "in-an-update": (step.Updater, "_update", lambda call, args: call == 8),
+    "between-two-logs": (output_dir.OutputDir, "append", lambda call, args: call == 8),
     "in-a-checkpoint": (checkpoint, "_checksum", lambda call, args: call == 5),
     "in-pruning": (os, "rmdir", lambda call, args: "checkpoint_2" in str(args[0])),
     "in-the-save": moving("ppotune.json"),
-    "unasked-in-an-update": (update.Updater, "_update", lambda call, args: call == 8),
+    "unasked-in-an-update": (step.Updater, "_update", lambda call, args: call == 8),
     "unasked-in-the-save": moving("tokenizer.json"),
 }
 for name, (owner, function, is_time) in moments.items():

@@ -80,7 +80,7 @@ def assert_plain_logprobs(model, trajectories):
 
 @pytest.mark.parametrize("batch_size", [None, 2])
 def test_copies_of_each_request_come_back_in_order(sampler, batch_size):
-    drawn = sampler.sample(requests(), replace(DRAW, copies=3, batch_size=batch_size))
+    drawn = sampler.sample(requests(), replace(DRAW, n=3, batch_size=batch_size))
     assert [each.prompt for each in drawn] == [prompt for prompt in PROMPTS for _ in range(3)]
     assert len({each.response for each in drawn}) > 10
 
@@ -104,7 +104,7 @@ def test_the_narrowest_choice_is_the_likeliest_token(sampler, model):
 
 
 def test_lengths_and_finish_reasons(sampler):
-    drawn = sampler.sample(requests(least=2, most=6), replace(DRAW, copies=4))
+    drawn = sampler.sample(requests(least=2, most=6), replace(DRAW, n=4))
     assert {each.finish_reason for each in drawn} == {"stop", "length"}
     for each in drawn:
         assert 2 < len(each.response) <= 6

@@ -75,7 +75,7 @@ def test_a_limit_of_the_servers_own_does_not_shorten_a_response(server, connect,
 def test_what_a_server_cannot_honour_is_refused(server, connect):
     sampler = connect()
     for options, name in [
-        ({"foreign": {"num_beams": 2}}, "num_beams"),
+        ({"hf_kwargs": {"num_beams": 2}}, "num_beams"),
         ({"temperature": 0.001}, "temperature below"),
         ({"top_p": 0.5, "min_p": 0.1}, "min_p beside top_p"),
     ]:

@@ -44,12 +44,12 @@ from ppotune import (
 from ppotune.compat import trlx
 from ppotune.distributed import comm, sharded
 from ppotune.distributed.runtime import Runtime
-from ppotune.envs import calls
 from ppotune.errors import InputError, PPOWarning
 from ppotune.models import saving
 from ppotune.models.placement import is_fsdp_launch
 from ppotune.run.report import page
 from ppotune.training.engine import Engine
+from ppotune.user_code import retries
 
 RANK = int(os.environ.get("RANK", 0))
 COUNT = int(os.environ.get("WORLD_SIZE", 1))
@@ -146,7 +146,7 @@ def weights_here(ppo):
 
 
 def assert_ranks_agree(ppo):
-    first, second = ppo._engine.comm.exchange("a check", weights_here(ppo))
+    first, second = ppo._engine.comm.all_gather("a check", weights_here(ppo))
     assert first.equal(second)
 
 
@@ -255,7 +255,7 @@ def sampling(folder):
     sample_unevenly({}, *([] if is_sharded else [{"fast_paths": False}]))
     ppo = build()
     drawn = draw(ppo, [[1, 2]], max_new_tokens=20, eos_token_id=-1)[0].tolist()
-    everyones = ppo._engine.comm.exchange("a check", drawn)
+    everyones = ppo._engine.comm.all_gather("a check", drawn)
     assert everyones[0] != everyones[1]
 
 
@@ -286,7 +286,7 @@ def resuming(folder):
             return queries
 
         first = build(**options)
-        seen = first._engine.comm.exchange("a check", go(first, 1))
+        seen = first._engine.comm.all_gather("a check", go(first, 1))
         assert not set(map(tuple, seen[0])) & set(map(tuple, seen[1]))
         first.save_checkpoint(folder / "checkpoint", extra=RANK)
         first.dataloader.load_state_dict(first.dataloader.state_dict())
@@ -323,7 +323,7 @@ def uneven_step(folder, is_sampled=False, **options):
         module.register_forward_pre_hook(count)
     ppo.step(queries, responses, scores)
     ppo.save_pretrained(folder / "after")
-    everyones = torch.tensor(ppo._engine.comm.exchange("a check", tokens))
+    everyones = torch.tensor(ppo._engine.comm.all_gather("a check", tokens))
     return runs.saved_weights(folder / "after") - runs.saved_weights(folder / "before"), everyones
 
 
@@ -359,7 +359,7 @@ def selection(folder):
         metrics = runs.train(folder.parents[1] / "model", folder, reward, **options).metrics
     engine, cut_off = train_on.call_args.args[0], 0
     for record, call in zip(metrics, train_on.call_args_list, strict=True):
-        rows = [row for own in engine.comm.exchange("a check", call.args[1]) for row in own]
+        rows = [row for own in engine.comm.all_gather("a check", call.args[1]) for row in own]
         assert [row.prompt[0] % 2 for row in rows] == [1] * 16
         assert all(any(row.trained) == (row.finish_reason == "stop") for row in rows)
         lengths = [len(row.response) for row in rows if any(row.trained)]
@@ -473,7 +473,7 @@ def saving_in_parts(folder):
 
 
 def loading_shards(folder):
-    """Nothing is copied or widened before it is sharded, and all take the main rank's draws."""
+    """Nothing is copied or upcast before it is sharded, and all take the main rank's draws."""
     model = AutoModelForCausalLMWithValueHead.from_pretrained(folder.parents[1] / "half")
     assert model.pretrained_model.dtype == torch.bfloat16
     expected = tiny.weights(model.pretrained_model)
@@ -604,7 +604,7 @@ def steered_rate(folder):
     with patch.object(Engine, "train_on", autospec=True, side_effect=Engine.train_on) as train_on:
         assert rates("resumed", resume=True) == whole
     assert train_on.call_count == 2
-    ranks.exchange("a check", None)
+    ranks.all_gather("a check", None)
     runs.assert_same_run(folder / "whole", folder / "resumed")
     return whole
 
@@ -626,7 +626,7 @@ def ending_and_evaluating(folder):
     result = ppotune.evaluate(
         folder / "run", runs.PROMPTS[:3], runs.high_words, samples_per_prompt=3, max_new_tokens=2
     )
-    assert comm.Comm.of_this_launch().exchange("comparing", result) == [result] * 2
+    assert comm.Comm.of_this_launch().all_gather("comparing", result) == [result] * 2
 
 
 def episodes(folder):
@@ -651,7 +651,7 @@ def served(folder):
     model, ranks = folder.parents[1] / "model", comm.Comm.of_this_launch()
     for lora in (False, True):
         with vllm_server.serving(tiny.language_model("llama"), lora=lora) as server:
-            url = ranks.exchange("the address", server.address)[0]
+            url = ranks.all_gather("the address", server.address)[0]
             options = {"sampler_url": url, "overlap": True, "lora": lora, "eval_size": 1}
             server.fault = lambda _, body: (
                 len(server.loaded) > 2 and body.get("max_tokens") == 5 and 400
@@ -664,7 +664,7 @@ def served(folder):
             gaps = [each["objective/sampler_gap"] for each in result.metrics]
             assert [gap < 1e-5 for gap in gaps] == [True, False, False, True]
             assert len(server.loaded) == (0 if RANK else 5)
-            ranks.exchange("the server's end", None)
+            ranks.all_gather("the server's end", None)
 
 
 def adapter_with_biases(folder):
@@ -773,7 +773,7 @@ def main(root, checks):
         deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
         # It wants a CPU with fp16 instructions, though torch does without.
         deepspeed.get_accelerator().is_fp16_supported = lambda: True
-    page.CHARTS, calls._SECONDS_BEFORE_RETRIES, entered = {}, (0,), None
+    page.CHARTS, retries._SECONDS_BEFORE_RETRIES, entered = {}, (0,), None
     for check in checks:
         (mode, name), folder, started = check.split("/"), root / check, time.perf_counter()
         if mode != entered:

@@ -51,14 +51,14 @@ def test_every_update_is_clipped():
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
 def test_half_precision_weights_train_in_fp32(dtype):
-    def update(widened):
+    def update(upcast):
         model = tiny.policy("llama").to(dtype)
         # A GPU would otherwise compute the one in half precision.
         settings = {"learning_rate": 1e-5, "accelerator_kwargs": {"mixed_precision": "no"}}
-        ppo = tiny.trainer(model.float() if widened else model, **settings)
+        ppo = tiny.trainer(model.float() if upcast else model, **settings)
         return tiny.update_of(ppo, *tiny.batch())
 
-    assert tiny.relative_error(update(widened=False), update(widened=True)) < 1e-4
+    assert tiny.relative_error(update(upcast=False), update(upcast=True)) < 1e-4
 
 
 def test_dropout_is_off_and_modes_are_restored():

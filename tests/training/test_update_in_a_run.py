@@ -123,7 +123,7 @@ def test_the_constant_divisor_of_a_run_is_its_longest_response():
 
 
 def test_a_run_without_kl_builds_no_reference(model_folder, tmp_path, monkeypatch, capsys):
-    monkeypatch.delattr("ppotune.training.assembly.frozen_copy")
+    monkeypatch.delattr("ppotune.training.prepare_models.frozen_copy")
     monkeypatch.setattr(page, "CHARTS", {"KL": charts.CHARTS["Reward against KL"]})
     result = runs.train(model_folder, tmp_path, init_kl_coef=0, iterations=1, progress=True)
     assert math.isnan(result.metrics[0]["objective/kl"])

@@ -22,7 +22,7 @@ def scalars(stats):
 
 def test_without_a_reference_only_its_metrics_are_missing(monkeypatch):
     full = tiny.trainer(init_kl_coef=0).step(*tiny.batch())
-    monkeypatch.delattr("ppotune.training.assembly.frozen_copy")
+    monkeypatch.delattr("ppotune.training.prepare_models.frozen_copy")
     ppo = tiny.trainer(**NO_KL)
     stats = ppo.step(*tiny.batch())
     assert ppo.ref_model is None

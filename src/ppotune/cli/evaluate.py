@@ -12,10 +12,10 @@ from typing import Any
 
 from ppotune.cli import train
 from ppotune.data.sources import locate
-from ppotune.envs.user_code import file_and_name
 from ppotune.run.evaluation.settings import SHARED, eval_settings, require_eval_names
 from ppotune.run.settings import require_essentials
 from ppotune.text import printable, say
+from ppotune.user_code.loading import file_and_name
 
 _FLAG = re.compile(r"--(?:no[-_])?([a-z][\w-]*)(?:=.*)?", re.DOTALL)
 

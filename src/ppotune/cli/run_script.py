@@ -6,8 +6,8 @@ import sys
 from pathlib import Path
 
 from ppotune import compat
-from ppotune.envs.user_code import users_line
 from ppotune.errors import InputError
+from ppotune.user_code.loading import users_line
 
 
 def main(arguments: list[str]) -> None:

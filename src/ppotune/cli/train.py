@@ -13,11 +13,11 @@ import tyro
 
 from ppotune.cli.help import help_text
 from ppotune.data.sources import locate
-from ppotune.envs.user_code import file_and_name
 from ppotune.run.resume import on_top_of, resumed_values
 from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.run.settings_file import read_settings
 from ppotune.run.vacancy import require_vacant
+from ppotune.user_code.loading import file_and_name
 
 _INTRODUCTION = """\
 usage: ppotune train --model NAME --prompts FILE --reward FILE.py:FUNCTION --output-dir DIR [FLAGS]

@@ -11,16 +11,16 @@ from accelerate.utils import extract_model_from_parallel
 from rich.text import Text
 from torch import Tensor
 
-from ppotune.envs.concurrency import Call
 from ppotune.envs.episodes import Episode, advance, shortened
-from ppotune.envs.samples import continuation
 from ppotune.errors import InputError, Notices
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import context_length, is_sharded
+from ppotune.models.model_utils import context_length, is_sharded
 from ppotune.models.wrappers import language_model
+from ppotune.rollouts import continuation
 from ppotune.sampling.fallback import TransformersSampler
 from ppotune.sampling.params import SamplingParams
 from ppotune.types import Trajectory
+from ppotune.user_code.concurrency import Call
 
 _ROWS_AT_ONCE = 16
 

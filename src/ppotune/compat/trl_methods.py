@@ -18,7 +18,7 @@ from ppotune.config import PPOConfig
 from ppotune.core import entropy_from_logits, logprobs_from_logits
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
-from ppotune.models.anatomy import decoder_start, evaluating, forward_arguments, input_device
+from ppotune.models.model_utils import decoder_start, evaluating, forward_arguments, input_device
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
 from ppotune.training.engine import Engine
 from ppotune.training.loader import Collator

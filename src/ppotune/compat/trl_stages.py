@@ -15,11 +15,11 @@ from ppotune.core import entropy_from_logits, flatten_dict
 from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError
 from ppotune.forward.packing import MicroBatch
-from ppotune.models.anatomy import decoder_start
+from ppotune.models.model_utils import decoder_start
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.training.metrics import loss_sums, sampler_gap_sums
 from ppotune.training.stages import LossOutput, MiniBatch, Stages
-from ppotune.types import Rollout, Trajectory, stacked
+from ppotune.types import TrainBatch, Trajectory, stacked
 
 
 def penalties(kind: KLPenalty, logprobs: Tensor, ref_logprobs: Tensor) -> Tensor:
@@ -83,15 +83,15 @@ class OverriddenStages(Stages):
     def skips_zero_advantages(self, kl_coef: float) -> bool:
         return False
 
-    def pinned_rows(self, rollout: Rollout) -> list[int]:
+    def pinned_rows(self, batch: TrainBatch) -> list[int]:
         """A subclass may keep data of its own beside the rows that its `step` was given."""
-        return [row for row, rank in enumerate(rollout.ranks) if rank == self.comm.rank]
+        return [row for row, rank in enumerate(batch.ranks) if rank == self.comm.rank]
 
     @torch.no_grad()
-    def compute_log_probs(self, rollout: Rollout, *, with_old_policy: bool) -> Rollout:
+    def compute_log_probs(self, batch: TrainBatch, *, with_old_policy: bool) -> TrainBatch:
         trainer, is_full = self.trainer, self.config.kl_penalty == "full"
-        self._own = own = _Padded.of(trainer, rollout.trajectories)
-        reference, rows = trainer.ref_model, list(range(len(rollout.trajectories)))
+        self._own = own = _Padded.of(trainer, batch.trajectories)
+        reference, rows = trainer.ref_model, list(range(len(batch.trajectories)))
         logprobs, logits, values, mask = own.forward(trainer.model, rows, return_logits=is_full)
         ref_logprobs, ref_logits = logprobs, logits
         if reference is not None:
@@ -102,60 +102,60 @@ class OverriddenStages(Stages):
         if is_full:
             self._compared = (logits.log_softmax(-1), ref_logits.log_softmax(-1))
         mask = mask.bool()
-        scores = paid_at_end(rollout.scores.sum(1), mask)
+        scores = paid_at_end(batch.scores.sum(1), mask)
         sampled = torch.full_like(scores, torch.nan)
-        if mask.sum(1).equal(rollout.mask.sum(1)):
-            scores = scores.masked_scatter(mask, rollout.scores[rollout.mask])
-            sampled = sampled.masked_scatter(mask, rollout.sampler_logprobs[rollout.mask])
-        elif rollout.off_policy().any():
+        if mask.sum(1).equal(batch.mask.sum(1)):
+            scores = scores.masked_scatter(mask, batch.scores[batch.mask])
+            sampled = sampled.masked_scatter(mask, batch.sampler_logprobs[batch.mask])
+        elif batch.off_policy().any():
             raise InputError(
                 "batched_forward_pass changes the mask, so sampling_logprobs no longer fit. "
                 "Use response_masks instead."
             )
         kl, unknown = penalties(self.config.kl_penalty, *self._compared), torch.zeros_like(scores)
-        given = rollout.trajectories, rollout.groups, rollout.ranks, mask, scores, sampled
-        return Rollout(*given, logprobs, ref_logprobs, values, kl, unknown, unknown, unknown)
+        given = batch.trajectories, batch.groups, batch.ranks, mask, scores, sampled
+        return TrainBatch(*given, logprobs, ref_logprobs, values, kl, unknown, unknown, unknown)
 
     @torch.no_grad()
-    def compute_rewards(self, rollout: Rollout, kl_coef: float) -> tuple[Rollout, Tensor]:
+    def compute_rewards(self, batch: TrainBatch, kl_coef: float) -> tuple[TrainBatch, Tensor]:
         own = None
         if self._compared:
-            (rows, width), first = self._compared[0].shape[:2], self._first_own(rollout)
+            (rows, width), first = self._compared[0].shape[:2], self._first_own(batch)
             cells = slice(first, first + rows), slice(width)
-            mask, scores = rollout.mask[cells], rollout.scores[cells]
+            mask, scores = batch.mask[cells], batch.scores[cells]
             rewards, _, *kl = self.trainer.compute_rewards(
                 scores.sum(1), *self._compared, mask.long()
             )
             # The method pays a row's total at its end; scores for single tokens go back to those.
             rewards = rewards + scores - paid_at_end(scores.sum(1), mask)
-            own = rewards, kl[0] if kl else rollout.penalties[cells].clone()
-        parts = self.comm.exchange_tensors("compute_rewards", own, rollout.scores.device)
+            own = rewards, kl[0] if kl else batch.penalties[cells].clone()
+        parts = self.comm.all_gather_tensors("compute_rewards", own, batch.scores.device)
         rewards, kl = map(stacked, zip(*filter(None, parts), strict=True))
-        return replace(rollout, penalties=kl), rewards
+        return replace(batch, penalties=kl), rewards
 
     @torch.no_grad()
-    def compute_advantages(self, rollout: Rollout, rewards: Tensor) -> Rollout:
+    def compute_advantages(self, batch: TrainBatch, rewards: Tensor) -> TrainBatch:
         if "compute_advantages" not in self.overridden:
-            return super().compute_advantages(rollout, rewards)
-        found = self.trainer.compute_advantages(rollout.values, rewards, rollout.mask.long())
-        return replace(rollout, values=found[0], advantages=found[1], returns=found[2])
+            return super().compute_advantages(batch, rewards)
+        found = self.trainer.compute_advantages(batch.values, rewards, batch.mask.long())
+        return replace(batch, values=found[0], advantages=found[1], returns=found[2])
 
-    def micro_batches(self, rollout: Rollout, rows: Sequence[int]) -> list[MicroBatch]:
+    def micro_batches(self, batch: TrainBatch, rows: Sequence[int]) -> list[MicroBatch]:
         size = self.config.mini_batch_size or len(rows)
         parts = (list(rows[start : start + size]) for start in range(0, len(rows), size))
-        return [MicroBatch(some, [rollout.trajectories[row] for row in some]) for some in parts]
+        return [MicroBatch(some, [batch.trajectories[row] for row in some]) for some in parts]
 
-    def loss(self, mini_batch: MiniBatch, batch: MicroBatch) -> tuple[Tensor, LossOutput]:
-        trainer, rollout = self.trainer, mini_batch.rollout
-        own = [row - self._first_own(rollout) for row in batch.rows]
+    def loss(self, mini_batch: MiniBatch, micro_batch: MicroBatch) -> tuple[Tensor, LossOutput]:
+        trainer, batch = self.trainer, mini_batch.batch
+        own = [row - self._first_own(batch) for row in micro_batch.rows]
         logprobs, logits, values, _ = self._own.forward(trainer.model, own, return_logits=True)
-        grid = batch.rows, slice(logprobs.shape[1])
-        mask, olds = rollout.mask[grid], (rollout.logprobs[grid], rollout.values[grid])
-        targets = (rollout.importance * rollout.advantages)[grid], rollout.returns[grid]
+        grid = micro_batch.rows, slice(logprobs.shape[1])
+        mask, olds = batch.mask[grid], (batch.logprobs[grid], batch.values[grid])
+        targets = (batch.importance * batch.advantages)[grid], batch.returns[grid]
         policy, value, stats = trainer.loss(*olds, logits, values, logprobs, mask.long(), *targets)
 
         ids, columns = mask.nonzero(as_tuple=True)
-        cells = ids.new_tensor(batch.rows)[ids], columns
+        cells = ids.new_tensor(micro_batch.rows)[ids], columns
         now = logprobs[mask], entropy_from_logits(logits.detach()[mask]), values[mask]
         inputs = mini_batch.loss_inputs(cells, ids, *now)
         kl_coef = mini_batch.step.kl_coef
@@ -168,7 +168,7 @@ class OverriddenStages(Stages):
         loss = share * (policy + value) + kl_coef * (inputs.weights * losses.kl).sum()
 
         sums = loss_sums(inputs, losses, self.config, mini_batch.tokens)
-        sums |= sampler_gap_sums(inputs.logprobs, rollout.sampler_logprobs[cells])
+        sums |= sampler_gap_sums(inputs.logprobs, batch.sampler_logprobs[cells])
         sums |= {
             f"ppo/{name}": share * number.detach().reshape(()).to(inputs.weights)
             for name, metric in (flatten_dict(stats) | {"loss/policy": policy}).items()
@@ -185,6 +185,6 @@ class OverriddenStages(Stages):
         loss: Tensor = 0 * (logprobs + values if self.config.has_critic else logprobs).sum()
         return loss
 
-    def _first_own(self, rollout: Rollout) -> int:
+    def _first_own(self, batch: TrainBatch) -> int:
         """Where this rank's rows begin among those of all."""
-        return sum(rank < self.comm.rank for rank in rollout.ranks)
+        return sum(rank < self.comm.rank for rank in batch.ranks)

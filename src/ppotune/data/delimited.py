@@ -8,8 +8,8 @@ from pathlib import Path
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-from ppotune.data.decoding import read_bytes
 from ppotune.data.table import MAX_ROW_CHARACTERS, Table, plain_name
+from ppotune.data.text_files import read_bytes
 from ppotune.errors import InputError, warn
 
 # The first is in no text: a file of one column needs no quotes around its commas.

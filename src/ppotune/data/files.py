@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from ppotune.data.decoding import DECOMPRESSORS, read_bytes, read_text
 from ppotune.data.delimited import read_delimited, read_workbook
 from ppotune.data.json_rows import read_json, unpack
 from ppotune.data.table import Table, plain_name
+from ppotune.data.text_files import DECOMPRESSORS, read_bytes, read_text
 from ppotune.data.yaml_text import parse_yaml
 from ppotune.errors import InputError, optional_import, warn
 

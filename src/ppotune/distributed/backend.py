@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ppotune.config import FastPath, PPOConfig
 from ppotune.distributed.comm import Comm
-from ppotune.models.anatomy import LanguageModel
+from ppotune.models.model_utils import LanguageModel
 from ppotune.models.saving import Gather, already_whole
 from ppotune.models.wrappers import PreTrainedModelWrapper
 
@@ -108,7 +108,7 @@ class Backend:
     def _passes_to_make(self, own: int) -> int:
         """Ranks that shard anything send gradients in every pass, so all must make as many."""
         is_sharded = self.shards_optimizer or self.shards_weights
-        return max(1, own, *(self.comm.exchange("an update", own) if is_sharded else ()))
+        return max(1, own, *(self.comm.all_gather("an update", own) if is_sharded else ()))
 
     def _backward(self, work: Callable[[], Tensor], *, is_last: bool) -> None:
         loss = self.module(work)

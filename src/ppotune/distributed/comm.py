@@ -67,11 +67,11 @@ class Comm:
         """This process's part of that many rows."""
         return slice(rows * self.rank // self.world_size, rows * (self.rank + 1) // self.world_size)
 
-    def exchange(self, purpose: str, value: Value) -> list[Value]:
+    def all_gather(self, purpose: str, value: Value) -> list[Value]:
         """Every process's value, in order. It raises if one has failed or is at another task."""
         if self.world_size == 1:
             return [value]
-        messages = self._all_gather(purpose, value)
+        messages = self._gather_messages(purpose, value)
         for sender, (_, content) in enumerate(messages):
             if isinstance(content, _Failure):
                 raise content.revived(sender)
@@ -85,23 +85,23 @@ class Comm:
                 )
         return [content for _, content in messages]
 
-    def exchange_tensors(self, purpose: str, value: Value, device: torch.device) -> list[Value]:
-        """`exchange` for a value that holds tensors, which arrive on `device`."""
+    def all_gather_tensors(self, purpose: str, value: Value, device: torch.device) -> list[Value]:
+        """`all_gather` for a value that holds tensors, which arrive on `device`."""
         if self.world_size == 1:
             return [value]
         values: list[Value] = send_to_device(
-            self.exchange(purpose, send_to_device(value, "cpu")), device
+            self.all_gather(purpose, send_to_device(value, "cpu")), device
         )
         return values
 
-    def sum(self, purpose: str, parts: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
+    def all_reduce(self, purpose: str, parts: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
         """Each name's total over these scalars and those of the other ranks."""
         names = [name for part in parts for name in part]
         scalars = [scalar for part in parts for scalar in part.values()]
         own: dict[str, float] = defaultdict(float)
         for name, number in zip(names, torch.stack(scalars).tolist() if names else [], strict=True):
             own[name] += number
-        everyones = self.exchange(purpose, own)
+        everyones = self.all_gather(purpose, own)
         all_names = dict.fromkeys(name for sums in everyones for name in sums)
         return {name: sum(sums[name] for sums in everyones) for name in all_names}
 
@@ -109,7 +109,7 @@ class Comm:
         """Each process does its own work. All get all results, or all raise the first error."""
         with self.sharing_failures(may_block_others=False):
             value = work()
-        return self.exchange(purpose, value)
+        return self.all_gather(purpose, value)
 
     def on_main(self, purpose: str, work: Callable[[], Value]) -> Value:
         """The main process does the work, and all get its result or its error."""
@@ -131,7 +131,7 @@ class Comm:
             if self.world_size > 1 and _REACH not in vars(failure):
                 vars(failure)[_REACH] = "this process"
                 with suppress(RuntimeError), self._waiting(wait):
-                    self._all_gather("a failure", _Failure.of(failure))
+                    self._gather_messages("a failure", _Failure.of(failure))
                     _known_to_all(failure)
             raise
 
@@ -139,7 +139,7 @@ class Comm:
         """Fail soon, instead of hanging, where the main process alone has made a call."""
         try:
             with self._waiting(_WAIT_TO_SAVE if self.is_main else _WAIT):
-                self.exchange(call, None)
+                self.all_gather(call, None)
         except (RuntimeError, _OutOfStepError) as failure:
             if isinstance(failure, RuntimeError) and is_known_to_all(failure):
                 raise
@@ -151,7 +151,7 @@ class Comm:
                 )
             ) from failure
 
-    def _all_gather(self, purpose: str, value: Any) -> list[Any]:
+    def _gather_messages(self, purpose: str, value: Any) -> list[Any]:
         messages: list[Any] = [None] * self.world_size
         distributed.all_gather_object(messages, (purpose, value), self._group)
         return messages

@@ -19,8 +19,8 @@ from ppotune.distributed import dtensors
 from ppotune.distributed.backend import Learner
 from ppotune.distributed.comm import Comm
 from ppotune.distributed.sharded import is_matrix
-from ppotune.models.anatomy import block_stacks
-from ppotune.models.precision import tensors_to_widen
+from ppotune.models.model_utils import block_stacks
+from ppotune.models.precision import tensors_to_upcast
 from ppotune.models.wrappers import language_model
 
 _VALUES_COMPARED = 16
@@ -51,7 +51,7 @@ class Units:
         self, learner: Learner, comm: Comm, device: torch.device, autocast: torch.dtype | None
     ) -> None:
         self._device, self._mesh = device, init_device_mesh(device.type, (comm.world_size,))
-        self._widened, self._unequal = tensors_to_widen(learner), _unequal(learner, comm)
+        self._widened, self._unequal = tensors_to_upcast(learner), _unequal(learner, comm)
         self._owners: dict[nn.Parameter, list[nn.Module]] = defaultdict(list)
         """Of the parameters that are not sharded yet."""
         for module in learner.modules():
@@ -132,7 +132,7 @@ def _unequal(learner: Learner, comm: Comm) -> set[nn.Parameter]:
     """Those that ranks have drawn differently. As under DDP, all take the main one's."""
     parameters = list(learner.parameters())
     own = [p.detach().flatten()[:_VALUES_COMPARED].tolist() for p in parameters]
-    by_parameter = zip(parameters, *comm.exchange("sharding", own), strict=True)
+    by_parameter = zip(parameters, *comm.all_gather("sharding", own), strict=True)
     return {p for p, first, *others in by_parameter if any(other != first for other in others)}
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from ppotune import interrupts
 from ppotune.distributed.comm import Comm
-from ppotune.models.anatomy import LanguageModel, run_briefly, without_peft
+from ppotune.models.model_utils import LanguageModel, run_briefly, without_peft
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def in_lockstep(comm: Comm, models: Sequence[LanguageModel]) -> Iterator[None]:
         nonlocal is_idling
         while not is_idling:
             interrupts.raise_if_allowed()
-            wishes = comm.exchange("a forward pass", wanted)
+            wishes = comm.all_gather("a forward pass", wanted)
             chosen = min((wish for wish in wishes if wish is not None), default=None)
             if chosen is None or chosen == wanted:
                 return

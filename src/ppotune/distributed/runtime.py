@@ -17,7 +17,7 @@ from ppotune.distributed.ddp import DataParallel
 from ppotune.distributed.zero3 import Zero3
 from ppotune.errors import InputError, optional_import
 from ppotune.models.placement import is_fsdp_launch, is_placed
-from ppotune.models.precision import widen_to_fp32, widen_when_sharded
+from ppotune.models.precision import upcast_to_fp32, upcast_when_sharded
 
 _SHARED = ("seed", "batch_size", "backward_batch_size", "ppo_epochs", "advantage_estimator")
 _UNSUPPORTED = {
@@ -88,8 +88,8 @@ class Runtime:
         """Whether each rank will copy its own part of the weights, so that none need be made."""
         return self._kind is fsdp.FullySharded
 
-    def widen(self, model: nn.Module) -> None:
-        (widen_when_sharded if self.reads_shards else widen_to_fp32)(model)
+    def upcast(self, model: nn.Module) -> None:
+        (upcast_when_sharded if self.reads_shards else upcast_to_fp32)(model)
 
     def backend(self, learner: Learner, optimizer: torch.optim.Optimizer) -> Backend:
         return self._kind(
@@ -143,7 +143,7 @@ def _is_in_use(plugin: Any) -> bool:
 
 def _agree(config: PPOConfig, comm: Comm) -> None:
     """All take the main process's seed, since they shuffle alike. Each samples with its own."""
-    first, *others = comm.exchange("building a trainer", {n: getattr(config, n) for n in _SHARED})
+    first, *others = comm.all_gather("building a trainer", {n: getattr(config, n) for n in _SHARED})
     config.seed = first["seed"]
     for name in _SHARED[1:]:
         if any(other[name] != first[name] for other in others):

@@ -8,7 +8,7 @@ from ppotune.config import FastPath
 from ppotune.distributed.sharded import Sharded
 from ppotune.forward.choice import Paths
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import adapter_state, checksum
+from ppotune.models.model_utils import adapter_state, checksum
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.sampling.sampler import LocalSampler, chosen_sampler_paths
 from ppotune.types import Trajectory
@@ -66,4 +66,4 @@ class ShardedSampler:
         model, before = self.runner.model, self._fingerprint
         shards = [part for p in model.parameters() if (part := self._backend.local_part(p)).numel()]
         self._fingerprint = [checksum(shards), adapter_state(model)]
-        return any(self._backend.comm.exchange("sampling", before != self._fingerprint))
+        return any(self._backend.comm.all_gather("sampling", before != self._fingerprint))

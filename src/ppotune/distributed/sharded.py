@@ -14,7 +14,7 @@ from ppotune.devices import free_bytes
 from ppotune.distributed.backend import Backend, Pass, Record
 from ppotune.distributed.lockstep import in_lockstep
 from ppotune.errors import warn
-from ppotune.models.anatomy import LanguageModel, decoder_start
+from ppotune.models.model_utils import LanguageModel, decoder_start
 from ppotune.models.saving import Gather
 from ppotune.sampling.weights import StandIns
 
@@ -72,7 +72,7 @@ class Sharded(Backend, ABC):
     def reading(
         self, models: Sequence[LanguageModel], whole: Sequence[nn.Module]
     ) -> Iterator[None]:
-        self.comm.exchange("sampling or scoring", None)
+        self.comm.all_gather("sampling or scoring", None)
         self.settle()
         with self._holding(whole), in_lockstep(self.comm, models):
             yield
@@ -104,7 +104,7 @@ class Sharded(Backend, ABC):
         }
         # ZeRO leaves an empty stub in a parameter's place.
         size = sum(getattr(p, "ds_numel", p.numel()) * each.itemsize for p, each in dtypes.items())
-        free = min(self.comm.exchange("gathering weights", free_bytes(self.device)))
+        free = min(self.comm.all_gather("gathering weights", free_bytes(self.device)))
         if size <= _COPYS_SHARE_OF_FREE_MEMORY * free:
             copies = {p: self._whole(p, dtype) for p, dtype in dtypes.items()}
             self._copy = model, StandIns(model, copies)
@@ -130,16 +130,16 @@ class Sharded(Backend, ABC):
         self.settle()
 
         def gather(wanted: Sequence[nn.Parameter]) -> AbstractContextManager[None]:
-            comm.exchange("saving a model", [places[p] for p in wanted])
+            comm.all_gather("saving a model", [places[p] for p in wanted])
             return StandIns(model, {p: self._whole(p, p.dtype).cpu() for p in wanted}).in_use()
 
         if comm.is_main:
             try:
                 yield gather
             finally:
-                comm.exchange("saving a model", None)
+                comm.all_gather("saving a model", None)
         else:
-            while (asked := comm.exchange("saving a model", list[int]())[0]) is not None:
+            while (asked := comm.all_gather("saving a model", list[int]())[0]) is not None:
                 for place in asked:
                     self._whole(parameters[place], parameters[place].dtype)
             yield None

@@ -11,7 +11,7 @@ from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 from ppotune.config import FastPath
 from ppotune.distributed.backend import Backend
 from ppotune.errors import InputError
-from ppotune.models.precision import widen_to_fp32
+from ppotune.models.precision import upcast_to_fp32
 
 # The rest of DeepSpeed's state describes its layout, which the same models give again.
 _STATE = (
@@ -54,7 +54,7 @@ class Zero(Backend):
         launched = copy.deepcopy(settings)
         self._configure(settings)
         if self.accelerator.mixed_precision == "no":
-            widen_to_fp32(self.learner)
+            upcast_to_fp32(self.learner)
         # DeepSpeed lowers buffers too, which would blur rotary positions.
         buffers = [(m, n, b) for m in self.learner.modules() for n, b in m.named_buffers("", False)]
         self._shard_weights()

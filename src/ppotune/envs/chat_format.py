@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ppotune.data.chats import ChatRenderer, Messages
-from ppotune.data.encoding import any_of, bare_ids, special_tokens
-from ppotune.envs.samples import decoded
+from ppotune.data.tokenization import any_of, bare_ids, special_tokens
 from ppotune.errors import InputError
+from ppotune.rollouts import decoded
 from ppotune.types import Trajectory
 
 _MARK = "PPOTUNE_MARK"

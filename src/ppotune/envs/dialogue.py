@@ -8,16 +8,16 @@ from functools import partial
 from typing import Any
 
 from ppotune.data.chats import Messages, texts_of, with_texts
-from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import Prompt
+from ppotune.data.tokenization import PromptEncoder
 from ppotune.envs.chat_format import ChatFormat
-from ppotune.envs.concurrency import Call, call_all
 from ppotune.envs.environments import Environment, asked_for
 from ppotune.envs.episodes import Episode, shortened
-from ppotune.envs.samples import Sample, decoded_sample
-from ppotune.envs.user_code import described
 from ppotune.errors import InputError
+from ppotune.rollouts import Sample, decoded_sample
 from ppotune.training.inputs import checked_score
+from ppotune.user_code.concurrency import Call, call_all
+from ppotune.user_code.loading import described
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import get_json_schema
 
-from ppotune.envs.user_code import described, load_function
 from ppotune.errors import InputError
+from ppotune.user_code.loading import described, load_function
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from ppotune.envs.concurrency import Call, call_all
 from ppotune.types import Tokens, Trajectory
+from ppotune.user_code.concurrency import Call, call_all
 
 
 class Episode:

@@ -21,7 +21,7 @@ from ppotune.forward.patches import feed_forward_of, nonzero_adapters
 from ppotune.forward.probe import Probe, probe_rows
 from ppotune.forward.runner import ModelRunner
 from ppotune.forward.trunk import Trunk
-from ppotune.models.anatomy import (
+from ppotune.models.model_utils import (
     LanguageModel,
     block_stacks,
     decoder_start,

@@ -16,7 +16,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ppotune.devices import Hardware
 from ppotune.forward.patches import replaced_forward
-from ppotune.models.anatomy import LanguageModel, checksum
+from ppotune.models.model_utils import LanguageModel, checksum
 
 # On Intel's own CPUs torch's default, MKL, is the faster for up to three rows. With GPT-2's
 # transposed weights that holds for one row only, a loss too small for a rule of its own.

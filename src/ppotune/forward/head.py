@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 from ppotune.core import entropy_from_logits, logprobs_from_logits
 from ppotune.devices import Hardware
 from ppotune.forward.compiler import Compiler, fix_width
-from ppotune.models.anatomy import LanguageModel, text_config
+from ppotune.models.model_utils import LanguageModel, text_config
 
 _LOGITS_IN_A_CHUNK = 2**24
 _MOST_LOGITS_IN_A_CHUNK = 2**30

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from ppotune.devices import Hardware
 from ppotune.forward.attention import KEYWORD
 from ppotune.forward.compiler import Compiler
-from ppotune.models.anatomy import LanguageModel, block_stacks, input_device
+from ppotune.models.model_utils import LanguageModel, block_stacks, input_device
 
 # Each spells out the tanh approximation of GELU in several operations.
 _UNFUSED_GELUS = ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu")
@@ -73,13 +73,13 @@ def fused_activations(model: LanguageModel) -> Iterator[None]:
 def fp32_residuals(model: LanguageModel) -> Iterator[None]:
     """Under autocast, half-precision weights then give the numbers of their fp32 copies."""
 
-    def widen(_: nn.Module, __: Any, output: Tensor) -> Tensor:
+    def upcast(_: nn.Module, __: Any, output: Tensor) -> Tensor:
         return output.float() if takes_fp32 else output
 
     # Only CUDA's autocast lets a norm take fp32 inputs beside half-precision weights.
     has_half_norms = any(p.ndim == 1 and p.itemsize == 2 for p in model.parameters())
     takes_fp32 = Hardware.of(input_device(model)).is_cuda or not has_half_norms
-    with model.get_input_embeddings().register_forward_hook(widen):
+    with model.get_input_embeddings().register_forward_hook(upcast):
         yield
 
 

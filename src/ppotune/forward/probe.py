@@ -16,7 +16,7 @@ from ppotune.errors import InputError
 from ppotune.forward import cpu
 from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import LanguageModel, context_length, decoder_start, vocabulary_size
+from ppotune.models.model_utils import LanguageModel, context_length, decoder_start, vocabulary_size
 from ppotune.types import Trajectory
 
 _FP32_TOLERANCE = 2e-3

@@ -32,7 +32,7 @@ from ppotune.forward.packing import (
     split,
 )
 from ppotune.forward.trunk import Trunk, keep_hidden_states
-from ppotune.models.anatomy import (
+from ppotune.models.model_utils import (
     LanguageModel,
     block_stacks,
     decoder_of,

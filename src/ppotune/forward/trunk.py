@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ppotune.forward.patches import replaced_forward
-from ppotune.models.anatomy import LanguageModel, block_stacks, parameters_below, run_briefly
+from ppotune.models.model_utils import LanguageModel, block_stacks, parameters_below, run_briefly
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from jinja2 import Environment
 
-from ppotune.models.anatomy import LanguageModel, text_config, without_peft
 from ppotune.models.manifest import CARD_FILE as CARD_FILE
+from ppotune.models.model_utils import LanguageModel, text_config, without_peft
 from ppotune.text import printable
 
 _MARK = (

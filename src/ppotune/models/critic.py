@@ -9,7 +9,7 @@ from torch import nn
 from transformers import PreTrainedModel
 
 from ppotune.errors import InputError
-from ppotune.models.anatomy import (
+from ppotune.models.model_utils import (
     LanguageModel,
     block_stacks,
     evaluating,

@@ -23,11 +23,11 @@ from transformers.models.auto import modeling_auto
 from ppotune.config import FP4, NF4
 from ppotune.errors import InputError
 from ppotune.models.adapters import load_adapter
-from ppotune.models.anatomy import LanguageModel
 from ppotune.models.manifest import MANIFEST_FILE
+from ppotune.models.model_utils import LanguageModel
 from ppotune.models.options import current_options, leaves_quantization_open, with_default_dtype
 from ppotune.models.placement import is_fsdp_launch, mark_if_placed, own_device
-from ppotune.models.precision import widen_when_sharded
+from ppotune.models.precision import upcast_when_sharded
 from ppotune.models.saved_head import INLINE_HEAD, Weights, read_head, read_inline_head
 from ppotune.models.source import Source
 
@@ -39,15 +39,15 @@ def load_model(
     source = Source.of(name, options)
     head, options = read_head(source), current_options(with_default_quantization(name, options))
     # In its stored dtype, a model stays mapped from its files until each rank reads its shards.
-    if is_widened_later := is_fsdp_launch() and with_default_dtype(options) is not options:
+    if is_upcast_later := is_fsdp_launch() and with_default_dtype(options) is not options:
         options["dtype"] = "auto"
     with held_load_reports() as reports:
         model, strays = load_pretrained(auto_class, source, options, is_trainable=is_trainable)
         inline_head = {key for key in strays["unexpected_keys"] if INLINE_HEAD in key}
         if not any(set(keys) - inline_head for keys in strays.values()):
             reports.clear()
-    if is_widened_later:
-        widen_when_sharded(model)
+    if is_upcast_later:
+        upcast_when_sharded(model)
     if head is None and (inline_head or isinstance(model, PeftModel)):
         head = read_inline_head(source)
     return model, head

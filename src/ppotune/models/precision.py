@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppotune.models.anatomy import without_peft
+from ppotune.models.model_utils import without_peft
 
 _HALF = (torch.float16, torch.bfloat16)
-_WIDENS = "widens_when_sharded"
+_UPCASTS = "widens_when_sharded"
 
 
 def has_half_weights(model: nn.Module) -> bool:
@@ -20,14 +20,14 @@ def trains_in_half_precision(model: nn.Module) -> bool:
     return any(p.requires_grad and p.dtype in _HALF for p in model.parameters())
 
 
-def widen_to_fp32(model: nn.Module) -> None:
+def upcast_to_fp32(model: nn.Module) -> None:
     """Convert in place, so that an optimizer built earlier still holds the right parameters."""
     for tensor in (*model.parameters(), *model.buffers()):
         if tensor.dtype in _HALF:
             tensor.data = tensor.data.float()
 
 
-def narrow_to_fp16(model: nn.Module) -> None:
+def cast_to_fp16(model: nn.Module) -> None:
     """Convert bf16 weights in place. That is exact but for weights below 1e-5."""
     for weight in model.parameters():
         # Packed 4-bit weights may be stored under any dtype.
@@ -50,13 +50,13 @@ def set_four_bit_dtype(model: nn.Module, dtype: torch.dtype) -> None:
         layer.compute_dtype, layer.compute_type_is_set = dtype, True
 
 
-def widen_when_sharded(model: nn.Module) -> None:
+def upcast_when_sharded(model: nn.Module) -> None:
     """Leave it to FSDP2's sharding, so that no process makes the whole fp32 model."""
-    setattr(model, _WIDENS, True)
+    setattr(model, _UPCASTS, True)
 
 
-def tensors_to_widen(model: nn.Module) -> set[Tensor]:
-    parts = [part for part in model.modules() if vars(part).get(_WIDENS)]
+def tensors_to_upcast(model: nn.Module) -> set[Tensor]:
+    parts = [part for part in model.modules() if vars(part).get(_UPCASTS)]
     return {t for part in parts for t in (*part.parameters(), *part.buffers()) if t.dtype in _HALF}
 
 

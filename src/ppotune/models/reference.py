@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from torch import Tensor, nn
 
 from ppotune.errors import InputError
-from ppotune.models.anatomy import (
+from ppotune.models.model_utils import (
     LanguageModel,
     adapter_state,
     block_stacks,
@@ -16,7 +16,7 @@ from ppotune.models.anatomy import (
     without_peft,
 )
 from ppotune.models.wrappers import language_model
-from ppotune.rules import WHOLE
+from ppotune.validation import WHOLE
 
 Model = TypeVar("Model", bound=nn.Module)
 

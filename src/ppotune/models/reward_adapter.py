@@ -10,7 +10,7 @@ from peft.utils import load_peft_weights
 from torch import Tensor, nn
 
 from ppotune.errors import InputError
-from ppotune.models.anatomy import LanguageModel, evaluating, input_device, last_hidden_state
+from ppotune.models.model_utils import LanguageModel, evaluating, input_device, last_hidden_state
 from ppotune.models.source import Source
 
 

@@ -20,9 +20,9 @@ from torch import nn
 
 from ppotune.errors import InputError, warn
 from ppotune.models import manifest
-from ppotune.models.anatomy import LanguageModel, block_stacks, is_sharded
 from ppotune.models.card import CARD_FILE, is_someone_elses
 from ppotune.models.manifest import MANIFEST_FILE, VALUE_HEAD_FILE, files_in
+from ppotune.models.model_utils import LanguageModel, block_stacks, is_sharded
 
 _SCRATCH = ".saving-"
 _PARAMETERS_IN_A_PART = 2**26

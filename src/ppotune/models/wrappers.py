@@ -16,7 +16,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrained
 from ppotune.devices import without_cudnn_attention
 from ppotune.errors import InputError, warn
 from ppotune.models import hub
-from ppotune.models.anatomy import (
+from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
+from ppotune.models.loading import load_model, own_tokenizer, silence_8bit_casts
+from ppotune.models.manifest import write_manifest
+from ppotune.models.model_utils import (
     LanguageModel,
     hidden_size,
     input_device,
@@ -24,9 +27,6 @@ from ppotune.models.anatomy import (
     last_hidden_state,
     without_peft,
 )
-from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
-from ppotune.models.loading import load_model, own_tokenizer, silence_8bit_casts
-from ppotune.models.manifest import write_manifest
 from ppotune.models.options import four_bit_options, leaves_quantization_open
 from ppotune.models.precision import keep_differentiable
 from ppotune.models.reward_adapter import attach_reward_adapter, reward_scores

@@ -10,17 +10,17 @@ import torch
 from peft import PeftConfig, PeftModel
 
 from ppotune.distributed.runtime import Runtime
-from ppotune.envs.user_code import names_function
 from ppotune.models.wrappers import PreTrainedModelWrapper
-from ppotune.run.folder import RunFolder
 from ppotune.run.inputs import input_paths
 from ppotune.run.logs import Record
 from ppotune.run.loop import Run
+from ppotune.run.output_dir import OutputDir
 from ppotune.run.policy import peft_settings
 from ppotune.run.resume import on_top_of, resumed_values
 from ppotune.run.settings import LOADING, RunSettings, require_essentials
 from ppotune.run.settings_file import build_settings, read_settings
 from ppotune.run.setup import load_plan
+from ppotune.user_code.loading import names_function
 
 
 @dataclass(frozen=True)
@@ -131,7 +131,7 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
     """Run the settings, with `objects` standing in for what they do not name."""
     given = vars(settings) | objects
     require_essentials(given)
-    folder = RunFolder(Path(given["output_dir"]), best="best")
+    folder = OutputDir(Path(given["output_dir"]), best="best")
     paths = input_paths(settings, objects.values())
     comm = Runtime(settings, trackers=[]).comm
     comm.on_main("the start of a run", lambda: folder.check_early(settings, paths))

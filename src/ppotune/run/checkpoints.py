@@ -7,10 +7,10 @@ from pathlib import Path
 
 from ppotune.errors import InputError, warn
 from ppotune.run import inputs
-from ppotune.run.folder import RunFolder, remove_state, state_of
+from ppotune.run.components import RunComponents
 from ppotune.run.inputs import Identity
 from ppotune.run.logs import METRICS
-from ppotune.run.plan import Plan
+from ppotune.run.output_dir import OutputDir, remove_state, state_of
 from ppotune.training.checkpoint import DamagedCheckpointError
 from ppotune.training.engine import Engine
 
@@ -37,7 +37,7 @@ class Progress:
 
 
 class Checkpoints:
-    def __init__(self, plan: Plan, folder: RunFolder, engine: Engine) -> None:
+    def __init__(self, plan: RunComponents, folder: OutputDir, engine: Engine) -> None:
         self._plan, self._settings, self._folder = plan, plan.settings, folder
         self._engine, self._comm = engine, engine.comm
         self._written_at, self._seconds_to_write = time.monotonic(), 0.0

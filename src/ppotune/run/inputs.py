@@ -15,13 +15,13 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from ppotune.envs.reward_model import RewardModel
-from ppotune.envs.user_code import names_file
 from ppotune.errors import InputError
 from ppotune.models.wrappers import language_model
-from ppotune.run.plan import Plan
+from ppotune.rewards.reward_model import RewardModel
+from ppotune.run.components import RunComponents
 from ppotune.run.resume import CHANGE_REMEDY, PATH_SETTINGS, file_of, paths_named
 from ppotune.run.settings import RunSettings
+from ppotune.user_code.loading import names_file
 
 _VALUES_READ_OF_A_PARAMETER = 256
 
@@ -47,13 +47,13 @@ def _name_of(source: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def loaded_sources(plan: Plan) -> Iterator[Any]:
+def loaded_sources(plan: RunComponents) -> Iterator[Any]:
     yield from (*plan.sources, plan.policy, plan.tokenizer, plan.value_model, plan.ref_model)
     for part in plan.reward.parts if plan.reward else ():
         yield from (part.source, _reward_model(part))
 
 
-def adapter_origins(plan: Plan, folders: Iterable[Path]) -> list[Path]:
+def adapter_origins(plan: RunComponents, folders: Iterable[Path]) -> list[Path]:
     """PEFT forgets where it loaded an adapter from, so only the weights can tell."""
     model, settings = plan.policy.pretrained_model, plan.settings
     if not settings.overwrite or settings.model or not isinstance(model, PeftModel):
@@ -76,7 +76,7 @@ def _holds_adapter(folder: Path, model: PeftModel) -> bool:
     )
 
 
-def identity(plan: Plan) -> Identity:
+def identity(plan: RunComponents) -> Identity:
     rewards = [_reward_identity(part) for part in plan.reward.parts] if plan.reward else []
     loaded = {n: _name_of(m) for n, m in _models(plan).items() if not getattr(plan.settings, n)}
     names = plan.environment.names if plan.environment else []
@@ -90,12 +90,12 @@ def identity(plan: Plan) -> Identity:
     }
 
 
-def model_identity(plan: Plan) -> Identity:
+def model_identity(plan: RunComponents) -> Identity:
     """Heads and adapters are left out, since they may start at random."""
     return {name: _body_checksum(model) for name, model in _models(plan).items()}
 
 
-def _models(plan: Plan) -> dict[str, nn.Module]:
+def _models(plan: RunComponents) -> dict[str, nn.Module]:
     models = {"model": plan.policy, "value_model": plan.value_model}
     return {name: model for name, model in models.items() if isinstance(model, nn.Module)}
 

@@ -14,25 +14,25 @@ from ppotune import interrupts
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PROMPTS_VERSION
 from ppotune.distributed.comm import is_known_to_all
-from ppotune.envs.calls import call_with_retries
-from ppotune.envs.rewards import RewardOutput
-from ppotune.envs.samples import Batch
-from ppotune.envs.user_code import described
 from ppotune.errors import InputError, warn
+from ppotune.rewards.combined import RewardOutput
+from ppotune.rollouts import Batch
 from ppotune.run import inputs
 from ppotune.run.checkpoints import Checkpoints, Progress
-from ppotune.run.collector import Collector, prompt_encoder
+from ppotune.run.components import RunComponents
 from ppotune.run.evaluation.held_out import evaluate
-from ppotune.run.folder import RunFolder
-from ppotune.run.plan import Plan
+from ppotune.run.logger import RunLogger
+from ppotune.run.output_dir import OutputDir
 from ppotune.run.records import reward_metrics, text_records
 from ppotune.run.report.history import History
-from ppotune.run.report.journal import Journal
 from ppotune.run.report.terminal import without_other_bars
 from ppotune.run.supply import Supply
+from ppotune.run.worker import RolloutWorker, prompt_encoder
 from ppotune.training.engine import Engine
 from ppotune.training.measuring import STEP_KL
 from ppotune.types import Metrics
+from ppotune.user_code.loading import described
+from ppotune.user_code.retries import call_with_retries
 
 # torchrun and most job schedulers follow SIGTERM with SIGKILL after 30 seconds.
 _SECONDS_TO_FINISH_AN_ITERATION = 10
@@ -43,7 +43,7 @@ _logger = logging.getLogger(__name__)
 class Run:
     """Its public members, apart from `run`, are for the plan's hooks."""
 
-    def __init__(self, plan: Plan, folder: RunFolder) -> None:
+    def __init__(self, plan: RunComponents, folder: OutputDir) -> None:
         self.plan, self.folder, self._settings = plan, folder, plan.settings
         # Before the engine, which may shard the weights.
         self.progress = Progress(plan.prompts.checksum(), inputs.identity(plan), PROMPTS_VERSION)
@@ -60,9 +60,12 @@ class Run:
             value_model=plan.value_model,
             planned_steps=plan.settings.length,
         )
-        self._comm, self._collector = self.engine.comm, Collector(plan, self._encoder, self.engine)
+        self._comm, self._collector = (
+            self.engine.comm,
+            RolloutWorker(plan, self._encoder, self.engine),
+        )
         self._supply = Supply(plan, self._collector, self.engine)
-        self._journal = Journal(folder, plan.settings, writes=self._comm.is_main)
+        self._journal = RunLogger(folder, plan.settings, writes=self._comm.is_main)
         self._checkpoints = Checkpoints(plan, folder, self.engine)
         self._requested_checkpoint: int | None = None
         self._is_called_off = False
@@ -250,7 +253,7 @@ class Run:
         self.progress.updates += 1
         self.plan.hooks.after_update(self)
         is_late = interrupts.seconds_since_terminated() > _SECONDS_TO_FINISH_AN_ITERATION
-        if any(self._comm.exchange("the next update", is_late)):
+        if any(self._comm.all_gather("the next update", is_late)):
             warn("To be saved before a SIGKILL, this iteration leaves out any further updates.")
             return False
         return not self._is_done
@@ -261,7 +264,7 @@ class Run:
         try:
             with self._comm.sharing_failures(may_block_others=False):
                 yield
-                self._comm.exchange("the end of a hook", None)
+                self._comm.all_gather("the end of a hook", None)
         except interrupts.Aborted:
             raise
         except (InputError, OSError, KeyboardInterrupt, SystemExit) as stop:
@@ -332,5 +335,5 @@ class Run:
         if self._comm.world_size > 1 and not is_known_to_all(stop):
             return False
         is_ready = self._is_consistent and self._journal.has_begun
-        done = self._comm.exchange("stopping", self.progress.iterations if is_ready else 0)
+        done = self._comm.all_gather("stopping", self.progress.iterations if is_ready else 0)
         return 0 < min(done) == max(done)

@@ -13,12 +13,12 @@ from torch import nn
 from ppotune.errors import InputError
 from ppotune.models import manifest, saving
 from ppotune.models.adapters import load_adapter
-from ppotune.models.anatomy import LanguageModel, run_briefly
 from ppotune.models.card import CARD_FILE
 from ppotune.models.loading import explained_failures, load_pretrained, model_config
+from ppotune.models.model_utils import LanguageModel, run_briefly
 from ppotune.models.source import Source
 from ppotune.models.wrappers import wrapper_for
-from ppotune.run.folder import RunFolder
+from ppotune.run.output_dir import OutputDir
 from ppotune.run.policy import check_loading, load_tokenizer, loading_options
 from ppotune.run.resume import holds_run, settings_that_trained
 from ppotune.run.settings import RunSettings
@@ -31,7 +31,7 @@ _ELSEWHERE = "Choose another output_dir."
 
 def merge(settings: RunSettings, base_name: str | None = None) -> None:
     """The adapter is `settings.model`, and `settings.dtype` is what the result is saved in."""
-    name, folder = str(settings.model), RunFolder(Path(str(settings.output_dir)), "best")
+    name, folder = str(settings.model), OutputDir(Path(str(settings.output_dir)), "best")
     check_loading(name, settings)
     # In half precision, the sum would round most of a small change away.
     options = loading_options(replace(settings, dtype="float32"))

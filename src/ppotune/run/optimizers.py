@@ -9,7 +9,7 @@ from torch import nn
 from torch.optim.lr_scheduler import LambdaLR
 
 from ppotune.errors import InputError, optional_import
-from ppotune.models.anatomy import LanguageModel, hidden_size, without_peft
+from ppotune.models.model_utils import LanguageModel, hidden_size, without_peft
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
 from ppotune.run.settings import RunSettings
 from ppotune.run.steering import SteeredLR

@@ -12,7 +12,6 @@ from peft import LoraConfig, PeftConfig, get_peft_config
 from transformers import AutoModelForSequenceClassification
 
 from ppotune.errors import InputError
-from ppotune.models.anatomy import LanguageModel, block_stacks
 from ppotune.models.loading import (
     explained_failures,
     load_model,
@@ -21,6 +20,7 @@ from ppotune.models.loading import (
     named_tokenizer,
     with_default_quantization,
 )
+from ppotune.models.model_utils import LanguageModel, block_stacks
 from ppotune.models.reference import freeze_lower_layers
 from ppotune.models.source import Source
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model, wrapper_for

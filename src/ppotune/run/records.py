@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from statistics import fmean, pstdev
 from typing import Any
 
-from ppotune.envs.rewards import RewardOutput
-from ppotune.envs.samples import Batch
+from ppotune.rewards.combined import RewardOutput
+from ppotune.rollouts import Batch
 from ppotune.run.logs import Record
 
 

@@ -7,11 +7,11 @@ from glob import iglob
 from pathlib import Path
 from typing import Any
 
-from ppotune.envs.user_code import names_file
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets
 from ppotune.run.settings import LOADING, RunSettings
 from ppotune.run.settings_file import SETTINGS_FILE, read_settings, stored_values
+from ppotune.user_code.loading import names_file
 
 RUN_MANIFEST = "ppotune-run.json"
 PATH_SETTINGS = (

@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ppotune.envs.rewards import RewardOutput
-from ppotune.envs.samples import Batch, Sample
+from ppotune.rewards.combined import RewardOutput
+from ppotune.rollouts import Batch, Sample
 from ppotune.run.settings import RunSettings
 
 Judged = tuple[Batch, RewardOutput]

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from ppotune.forward.packing import MicroBatch
 from ppotune.forward.probe import probe_rows
-from ppotune.models.anatomy import context_length, vocabulary_size
+from ppotune.models.model_utils import context_length, vocabulary_size
 from ppotune.models.precision import has_only_fp32_weights
 from ppotune.run.report.terminal import without_other_bars
 from ppotune.run.settings import RunSettings
@@ -63,7 +63,7 @@ class ServedPolicy:
         if version == sampler.version:
             return
         # No rank may still be waiting for a response.
-        comm.exchange("the start of a sync", None)
+        comm.all_gather("the start of a sync", None)
         with without_other_bars():
             comm.together("syncing the server", lambda: sampler.sync_weights(version))
         row = comm.on_main("a row from the server", self._checked_row)
@@ -132,7 +132,7 @@ def served_policy(
             client = stack.enter_context(closing(Client(url, settings.sampler_timeout)))
             sampler = VllmSampler(client, engine.model, root / name, is_main=comm.is_main)
             stack.callback(sampler.release_weights)
-        comm.exchange("reaching the server", None)
+        comm.all_gather("reaching the server", None)
         yield ServedPolicy(sampler, engine, settings.sampler_tolerance)
 
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal
 
 from ppotune.config import NF4, PPOConfig
 from ppotune.errors import InputError
-from ppotune.rules import (
+from ppotune.validation import (
     COUNT,
     POSITIVE,
     Count,

@@ -10,7 +10,7 @@ from typing import Any
 import yaml
 
 from ppotune.config import FP4
-from ppotune.data.decoding import read_text
+from ppotune.data.text_files import read_text
 from ppotune.data.yaml_text import Dumper, parse_yaml
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets

@@ -14,14 +14,13 @@ from ppotune.data.rows import RowReader
 from ppotune.distributed.comm import Comm
 from ppotune.envs.chat_format import ChatFormat
 from ppotune.envs.environments import Environment
-from ppotune.envs.functions import UserFunction
-from ppotune.envs.rewards import Reward, RewardSettings
-from ppotune.envs.user_code import load_function
 from ppotune.errors import InputError, warn
 from ppotune.models.placement import own_device
 from ppotune.models.precision import trains_in_half_precision
+from ppotune.rewards.combined import Reward, RewardSettings
+from ppotune.rewards.functions import UserFunction
+from ppotune.run.components import RunComponents
 from ppotune.run.optimizers import named_optimizer, named_schedule, settle_value_model
-from ppotune.run.plan import Plan
 from ppotune.run.policy import (
     check_loading,
     load_policy,
@@ -30,13 +29,14 @@ from ppotune.run.policy import (
     tokenizer_for,
 )
 from ppotune.run.settings import RunSettings, require_essentials
+from ppotune.user_code.loading import load_function
 
 _logger = logging.getLogger(__name__)
 
 
 def load_plan(
     settings: RunSettings, comm: Comm, *, has_begun: bool = False, **objects: Any
-) -> Plan:
+) -> RunComponents:
     """`objects` stand in for what the settings do not name. `has_begun`: a run is being resumed.
 
     Everything that is quick to check comes before anything that is slow to load.
@@ -88,7 +88,7 @@ def load_sampling_plan(
     *,
     has_begun: bool = False,
     is_trainable: bool = True,
-) -> Plan:
+) -> RunComponents:
     """The parts that sampling and judging need."""
     given: dict[str, Any] = vars(settings) | {"reward": None} | objects
     check_loading(given["model"], settings)
@@ -115,7 +115,7 @@ def load_sampling_plan(
     policy = load_policy(given["model"], settings, given["peft_config"], is_trainable=is_trainable)
     if comm.is_main and environment is None:
         mention_plain_text(prompts, tokenizer())
-    return Plan(
+    return RunComponents(
         settings=settings,
         policy=policy,
         tokenizer=tokenizer(),

@@ -4,17 +4,17 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from ppotune import interrupts
-from ppotune.envs.samples import Batch
+from ppotune.rollouts import Batch
 from ppotune.run.checkpoints import Progress
-from ppotune.run.collector import Collector
-from ppotune.run.plan import Plan
+from ppotune.run.components import RunComponents
 from ppotune.run.selection import Judged, Selection, select
+from ppotune.run.worker import RolloutWorker
 from ppotune.training.engine import Engine
 from ppotune.training.metrics import Stopwatch
 
 
 class Supply:
-    def __init__(self, plan: Plan, collector: Collector, engine: Engine) -> None:
+    def __init__(self, plan: RunComponents, collector: RolloutWorker, engine: Engine) -> None:
         self._plan, self._settings = plan, plan.settings
         self._collector, self._engine = collector, engine
         self._ahead: Callable[[], Batch] | None = None
@@ -56,7 +56,7 @@ class Supply:
         with self._timed("time/sample"):
             with interrupts.allowed():
                 distinct = prompts.draw(start, count, settings.seed)
-            self._engine.comm.exchange("the next iteration", None)
+            self._engine.comm.all_gather("the next iteration", None)
             rows = [prompt for prompt in distinct for _ in range(settings.group_size)]
             self._engine.release_sampler_memory()
             return self._collector.begin(rows, prompts.columns, is_training=True)

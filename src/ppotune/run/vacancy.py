@@ -11,7 +11,7 @@ from ppotune.run.settings_file import SETTINGS_FILE
 
 
 def require_vacant(settings: RunSettings) -> None:
-    """Refuse what the top of the folder shows. `RunFolder.check` knows the rarer cases."""
+    """Refuse what the top of the folder shows. `OutputDir.check` knows the rarer cases."""
     if settings.output_dir is None:
         return
     folder = Path(settings.output_dir)

@@ -12,7 +12,7 @@ from ppotune.devices import Hardware, free_bytes
 from ppotune.errors import InputError
 from ppotune.forward.cpu import PackedWeights
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import output_size, vocabulary_size
+from ppotune.models.model_utils import output_size, vocabulary_size
 from ppotune.sampling.decoder import Decoder, ValueFunction
 from ppotune.sampling.graphs import Graphs, bucket, has_own_hooks
 from ppotune.sampling.kv_cache import KVCache

@@ -12,7 +12,7 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import decoder_start, without_peft
+from ppotune.models.model_utils import decoder_start, without_peft
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.types import Trajectory
 
@@ -26,19 +26,19 @@ class TransformersSampler:
     def sample(
         self, requests: Sequence[Request], params: SamplingParams, slots: int
     ) -> list[Trajectory]:
-        """`params.copies` trajectories for each request, about `slots` of them at a time."""
-        if params.copies > slots and not params.searches_beams:
-            repeated = [request for request in requests for _ in range(params.copies)]
-            return self.sample(repeated, replace(params, copies=1), slots)
+        """`params.n` trajectories for each request, about `slots` of them at a time."""
+        if params.n > slots and not params.searches_beams:
+            repeated = [request for request in requests for _ in range(params.n)]
+            return self.sample(repeated, replace(params, n=1), slots)
         # transformers takes one pair of limits a call, and processors would see padding as text.
-        may_pad = not {"logits_processor", "stopping_criteria"} & params.foreign.keys()
+        may_pad = not {"logits_processor", "stopping_criteria"} & params.hf_kwargs.keys()
         alike = defaultdict(list)
         for index, request in sorted(enumerate(requests), key=lambda item: len(item[1].prompt)):
             is_short = request.max_length <= (self.runner.length_limit or request.max_length)
             length = None if may_pad and is_short else len(request.prompt)
             alike[request.min_new_tokens, request.max_new_tokens, length].append(index)
         drawn: dict[int, list[Trajectory]] = {}
-        size, copies = max(1, slots // params.copies), params.copies
+        size, copies = max(1, slots // params.n), params.n
         for batch in (
             some[i : i + size] for some in alike.values() for i in range(0, len(some), size)
         ):
@@ -67,7 +67,7 @@ class TransformersSampler:
         logprobs = torch.stack(watcher.logprobs, 1).cpu() if is_plain else None
         return [
             params.trajectory(
-                requests[row // params.copies],
+                requests[row // params.n],
                 response,
                 None if logprobs is None else logprobs[row, : len(response)],
             )
@@ -85,9 +85,9 @@ def _settings(params: SamplingParams, request: Request) -> dict[str, Any]:
     return {
         **params.overruled,
         **(shaping if params.do_sample else {}),
-        **params.foreign,
+        **params.hf_kwargs,
         "do_sample": bool(params.do_sample),
-        "num_return_sequences": params.copies,
+        "num_return_sequences": params.n,
         "max_new_tokens": request.max_new_tokens,
         "min_new_tokens": min(request.min_new_tokens, request.max_new_tokens) or None,
         "max_length": None,

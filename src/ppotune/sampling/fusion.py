@@ -17,7 +17,7 @@ from torch.nn.functional import linear
 
 from ppotune.forward.lora import plain_adapter
 from ppotune.forward.patches import mixed_in
-from ppotune.models.anatomy import LanguageModel, block_stacks, run_briefly
+from ppotune.models.model_utils import LanguageModel, block_stacks, run_briefly
 
 
 class FusedLinear(nn.Module):

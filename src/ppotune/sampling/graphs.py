@@ -11,7 +11,7 @@ from torch import nn
 
 from ppotune.devices import is_out_of_memory
 from ppotune.forward.patches import is_hook_of
-from ppotune.models.anatomy import adapter_state
+from ppotune.models.model_utils import adapter_state
 
 _SMALL_BUCKETS = (8, 16, 32, 64, 96)
 _BUCKET_STEP = 64

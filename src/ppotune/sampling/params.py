@@ -9,9 +9,9 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ppotune.errors import InputError, Notices
-from ppotune.models.anatomy import LanguageModel, context_length, decoder_start, vocabulary_size
-from ppotune.rules import COUNT, FRACTION, POSITIVE, WHOLE
+from ppotune.models.model_utils import LanguageModel, context_length, decoder_start, vocabulary_size
 from ppotune.types import Tokens, Trajectory
+from ppotune.validation import COUNT, FRACTION, POSITIVE, WHOLE
 
 UNSAMPLED = "do_sample unset"
 _DEFAULT_NEW_TOKENS = 20
@@ -88,10 +88,10 @@ class SamplingParams:
     min_p: float = 0.0
     stop_ids: tuple[int, ...] = ()
     stop_strings: StopStrings | None = None
-    copies: int = 1
+    n: int = 1
     lengths: dict[str, int] = field(default_factory=dict)
     """Those of transformers' four length limits that were given."""
-    foreign: dict[str, Any] = field(default_factory=dict)
+    hf_kwargs: dict[str, Any] = field(default_factory=dict)
     """Options that only transformers' `generate` implements."""
     overruled: dict[str, Any] = field(default_factory=dict)
     """Neutral values for the checkpoint's own preferences."""
@@ -116,32 +116,32 @@ class SamplingParams:
         given = inherited | given
         do_sample = given.pop("do_sample", None)
         shaping = _shaping(given, bool(do_sample), temperature)
-        copies = given.pop("num_return_sequences", 1)
-        COUNT.enforce("num_return_sequences", copies)
+        n = given.pop("num_return_sequences", 1)
+        COUNT.enforce("num_return_sequences", n)
         lengths = {key: _length(key, given.pop(key)) for key in _LENGTHS if key in given}
         strings = _stop_strings(given.pop("stop_strings", ()), given.pop("tokenizer", tokenizer))
-        foreign = _effective(given)
-        if extra := [key for key in _EXTRA_OUTPUTS if key in foreign]:
+        hf_kwargs = _effective(given)
+        if extra := [key for key in _EXTRA_OUTPUTS if key in hf_kwargs]:
             raise InputError(
                 f"PPOTrainer.generate returns tokens alone, so it cannot honour {extra[0]}. "
                 "Leave it out, or call trainer.model.generate."
             )
-        if copies > 1 and not do_sample and "num_beams" not in foreign:
+        if n > 1 and not do_sample and "num_beams" not in hf_kwargs:
             raise InputError("num_return_sequences above 1 needs do_sample=True or num_beams.")
         preferences = {k: v for k, v in _effective(stored).items() if k not in _FROM_CHECKPOINT}
         overruled = {key: _NEUTRAL.get(key) for key in preferences}
         return cls(
-            do_sample, *shaping, stop_ids, strings, copies, lengths, foreign, overruled, batch_size
+            do_sample, *shaping, stop_ids, strings, n, lengths, hf_kwargs, overruled, batch_size
         )
 
     @property
     def searches_beams(self) -> bool:
-        return bool((self.foreign.get("num_beams") or 1) > 1)
+        return bool((self.hf_kwargs.get("num_beams") or 1) > 1)
 
     @property
     def biases(self) -> tuple[str, ...]:
         """The options that make responses follow another distribution than the policy's."""
-        names = [key for key in self.foreign if key not in _NOT_BIASING]
+        names = [key for key in self.hf_kwargs if key not in _NOT_BIASING]
         names += ["top_k"] * (self.top_k > 0) + ["top_p"] * (self.top_p < 1)
         names += ["min_p"] * (self.min_p > 0)
         names += [k for k, v in self.lengths.items() if k.startswith("min") and v and self.stop_ids]

@@ -17,7 +17,7 @@ from ppotune.forward.choice import Paths, Reasons, choose
 from ppotune.forward.patches import nonzero_adapters
 from ppotune.forward.probe import Probe, probe_rows
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import decoder_start
+from ppotune.models.model_utils import decoder_start
 from ppotune.models.precision import has_only_fp32_weights
 from ppotune.sampling.batching import DecodeLoop
 from ppotune.sampling.decoder import ValueFunction
@@ -34,7 +34,7 @@ class Sampler(Protocol):
     """`tests/sampling/test_contract.py` holds for every sampler."""
 
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
-        """`params.copies` trajectories for each request, in order."""
+        """`params.n` trajectories for each request, in order."""
 
     def sync_weights(self, version: int) -> None:
         """Take up the policy's weights as they are now. Trajectories then carry this version."""
@@ -87,7 +87,7 @@ class LocalSampler:
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
         prompts = params.batch_size or prompts_at_once(self.runner.device)
         while True:
-            slots = min(min(prompts, len(requests)) * params.copies, self._most_rows)
+            slots = min(min(prompts, len(requests)) * params.n, self._most_rows)
             try:
                 drawn = self._sample(requests, params, slots)
                 return [replace(each, policy_version=self._version) for each in drawn]
@@ -120,13 +120,13 @@ class LocalSampler:
             with self._active():
                 drawn[False] = iter(TransformersSampler(self.runner).sample(theirs, params, rows))
         if ours and self._own is not None:
-            copies = [request.copy(number) for request in ours for number in range(params.copies)]
+            copies = [request.copy(number) for request in ours for number in range(params.n)]
             with self._active():
                 drawn[True] = iter(self._own.sample(copies, params, slots, self._token_budget))
-        return [next(drawn[own]) for own in is_ours for _ in range(params.copies)]
+        return [next(drawn[own]) for own in is_ours for _ in range(params.n)]
 
     def _serves(self, request: Request, params: SamplingParams) -> bool:
-        if self._own is None or params.foreign:
+        if self._own is None or params.hf_kwargs:
             return False
         limit = self.runner.length_limit
         if is_long := limit is not None and request.max_length > limit:

@@ -81,7 +81,7 @@ class ServerInfo:
             )
 
     def require_sampling(self, params: SamplingParams, longest_row: int) -> None:
-        unsupported = [*params.foreign]
+        unsupported = [*params.hf_kwargs]
         if params.do_sample and params.temperature < _LOWEST_TEMPERATURE:
             unsupported.append(f"a temperature below {_LOWEST_TEMPERATURE}")
         if params.top_p < 1 and params.min_p > 0:
@@ -148,7 +148,7 @@ class VllmSampler:
     ) -> Callable[[], list[Trajectory]]:
         """Sends the requests. Gives the function that waits for the trajectories."""
         self.info.require_sampling(params, max((r.max_length for r in requests), default=0))
-        rows = [request.copy(number) for request in requests for number in range(params.copies)]
+        rows = [request.copy(number) for request in requests for number in range(params.n)]
         return self._client.start(self._draw_all(rows, params))
 
     def sync_weights(self, version: int) -> None:
@@ -202,7 +202,7 @@ class VllmSampler:
 
     async def _draw_all(self, rows: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
         """A request for each row, since each has its own seed and limits."""
-        slots = asyncio.Semaphore(params.copies * (params.batch_size or _ROWS_AT_ONCE))
+        slots = asyncio.Semaphore(params.n * (params.batch_size or _ROWS_AT_ONCE))
 
         async def draw(row: Request) -> Trajectory:
             async with slots:

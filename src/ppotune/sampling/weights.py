@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppotune.models.anatomy import LanguageModel, adapter_state
+from ppotune.models.model_utils import LanguageModel, adapter_state
 from ppotune.sampling.fusion import fused_layers
 
 

@@ -15,25 +15,25 @@ from ppotune.distributed.balance import balanced_ranks
 from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError
 from ppotune.training.stages import Stages
-from ppotune.types import Rollout, Trajectory, stacked
+from ppotune.types import TrainBatch, Trajectory, stacked
 
 
-def joined_rollout(
+def joined_batch(
     config: PPOConfig,
     trajectories: Sequence[Trajectory],
     scores: Sequence[Sequence[float]],
     groups: Sequence[Hashable],
     comm: Comm,
-) -> tuple[Rollout, list[list[float]]]:
+) -> tuple[TrainBatch, list[list[float]]]:
     """All ranks' rows that have a token to train on, and each rank's scores as it gave them."""
     own = sent = None
     if kept := {row: each for row, each in enumerate(trajectories) if any(each.trained)}:
         by_token = [_token_scores(row, scores[row], each.trained) for row, each in kept.items()]
-        own = Rollout.of([*kept.values()], by_token, [groups[row] for row in kept], comm.rank)
+        own = TrainBatch.of([*kept.values()], by_token, [groups[row] for row in kept], comm.rank)
         # Trunk states are too large to send.
         sent = replace(own, trajectories=tuple(replace(t, trunk=None) for t in own.trajectories))
     totals = [float(sum(each)) for each in scores]
-    messages = comm.exchange("step", (sent, list(groups), totals))
+    messages = comm.all_gather("step", (sent, list(groups), totals))
     parts, all_groups, all_totals = map(list, zip(*messages, strict=True))
     parts[comm.rank] = own
     if not any(parts):
@@ -41,11 +41,11 @@ def joined_rollout(
             "No row has a token to train on: every response is empty or masked out. Check how "
             "the responses are cut, and response_masks."
         )
-    rollout = Rollout.joined([part for part in parts if part is not None])
-    config.check_horizon(len(rollout.trajectories))
+    batch = TrainBatch.joined([part for part in parts if part is not None])
+    config.check_horizon(len(batch.trajectories))
     if config.compares_in_groups:
         _require_groups_of_two(config.advantage_estimator, all_groups)
-    return rollout, all_totals
+    return batch, all_totals
 
 
 def _token_scores(row: int, numbers: Sequence[float], mask: Sequence[bool]) -> Tensor:
@@ -74,42 +74,42 @@ def _require_groups_of_two(estimator: str, by_rank: list[list[Hashable]]) -> Non
                 )
 
 
-def own_rows(rollout: Rollout, stages: Stages, comm: Comm, *parts: list[int]) -> list[list[int]]:
+def own_rows(batch: TrainBatch, stages: Stages, comm: Comm, *parts: list[int]) -> list[list[int]]:
     """This rank's share of each part, by tokens. Every rank must call it."""
     if comm.world_size == 1:
         return list(parts)
     packs = FastPath.PACKING in stages.models.policy.paths
-    messages = comm.exchange("dealing rows", (stages.pinned_rows(rollout), parts, packs))
+    messages = comm.all_gather("dealing rows", (stages.pinned_rows(batch), parts, packs))
     pinned = {row: rank for rank, (rows, _, _) in enumerate(messages) for row in rows}
     # The main rank's view holds, since ranks that dealt differently would lose or repeat rows.
     _, parts, packs = messages[0]
-    start, shares = dict(enumerate(rollout.ranks)) | pinned, []
+    start, shares = dict(enumerate(batch.ranks)) | pinned, []
     for part in parts:
-        rows = {row: rollout.trajectories[row] for row in part}
+        rows = {row: batch.trajectories[row] for row in part}
         ranks = balanced_ranks(rows, start, pinned, comm.world_size, packs=packs)
         shares.append([row for row in part if ranks[row] == comm.rank])
     return shares
 
 
-def gathered(rollout: Rollout, rows: list[int], own: Rollout | None, comm: Comm) -> Rollout:
-    """The rollout with what each rank has computed. `own` is this rank's result for its `rows`."""
-    sent, device = own and (torch.tensor(rows), own.tensors), rollout.mask.device
-    messages = comm.exchange_tensors("the end of the log-probs' pass", sent, device)
+def gathered(batch: TrainBatch, rows: list[int], own: TrainBatch | None, comm: Comm) -> TrainBatch:
+    """The batch with what each rank has computed. `own` is this rank's result for its `rows`."""
+    sent, device = own and (torch.tensor(rows), own.tensors), batch.mask.device
+    messages = comm.all_gather_tensors("the end of the log-probs' pass", sent, device)
     numbers, parts = zip(*filter(None, messages), strict=True)
     order = torch.cat(numbers).argsort()
     tensors: dict[str, Any] = {name: stacked([p[name] for p in parts])[order] for name in parts[0]}
     with_states = dict(zip(rows, own.trajectories if own else (), strict=True))
-    trajectories = dict(enumerate(rollout.trajectories)) | with_states
-    return replace(rollout, trajectories=tuple(trajectories.values()), **tensors)
+    trajectories = dict(enumerate(batch.trajectories)) | with_states
+    return replace(batch, trajectories=tuple(trajectories.values()), **tensors)
 
 
-def require_finite(rollout: Rollout) -> None:
+def require_finite(batch: TrainBatch) -> None:
     outputs = {
-        "policy": rollout.logprobs,
-        "critic": rollout.values,
-        "reference": rollout.ref_logprobs + rollout.penalties,
+        "policy": batch.logprobs,
+        "critic": batch.values,
+        "reference": batch.ref_logprobs + batch.penalties,
     }
-    is_bad = (rollout.mask & ~torch.stack([*outputs.values()]).isfinite()).any(2).cpu()
+    is_bad = (batch.mask & ~torch.stack([*outputs.values()]).isfinite()).any(2).cpu()
     for model, rows in zip(outputs, is_bad, strict=True):
         if rows.any():
             raise InputError(

@@ -14,7 +14,7 @@ from ppotune.distributed.backend import Backend
 from ppotune.errors import InputError, warn
 from ppotune.forward.head import logits_in_a_chunk
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import (
+from ppotune.models.model_utils import (
     LanguageModel,
     block_stacks,
     hidden_size,
@@ -98,7 +98,7 @@ class Budget:
         counted = [p for p in backend.learner.parameters() if p.requires_grad and p.numel()]
         state = 16 * sum(backend.local_part(p).numel() for p in counted)
         # Ranks that hold shards must checkpoint alike, since a block that runs again gathers again.
-        free = min(backend.comm.exchange("planning memory", free_bytes(policy.device) - state))
+        free = min(backend.comm.all_gather("planning memory", free_bytes(policy.device) - state))
         room = ACTIVATIONS_SHARE_OF_FREE_MEMORY * free
         plain, checkpointed = (_capacity(trained, room, is_checkpointed=c) for c in (False, True))
         busy = _STATES_THAT_FILL_A_GPU // max(hidden_size(policy.model), 512)

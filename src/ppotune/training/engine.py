@@ -21,17 +21,17 @@ from ppotune.errors import Notices
 from ppotune.models.card import TrainingNotes
 from ppotune.models.value_head import Standardisation, ValueHead
 from ppotune.sampling.params import Request, SamplingParams
-from ppotune.training import assembly, measuring, metrics, state
-from ppotune.training.batch import gathered, joined_rollout, own_rows, require_finite
+from ppotune.tracking.publishing import BestPublisher
+from ppotune.tracking.reporter import Tracking, public_settings, tracker_names
+from ppotune.training import measuring, metrics, prepare_models, state
+from ppotune.training.batch import gathered, joined_batch, own_rows, require_finite
 from ppotune.training.checkpoint import Checkpoint
 from ppotune.training.guard import Guard
 from ppotune.training.optimizer import add_value_layers, check_optimizer, default_optimizer
-from ppotune.training.publishing import BestPublisher
-from ppotune.training.samplers import Samplers
+from ppotune.training.sampler import Samplers
 from ppotune.training.stages import Stages, StepPlan
-from ppotune.training.tracking import Tracking, public_settings, tracker_names
-from ppotune.training.update import Updater
-from ppotune.types import Metrics, Rollout, Trajectory
+from ppotune.training.step import Updater
+from ppotune.types import Metrics, TrainBatch, Trajectory
 
 
 class Engine:
@@ -50,7 +50,7 @@ class Engine:
         num_shared_layers: int | None = None,
         planned_steps: int | None = None,
     ) -> None:
-        model = assembly.checked_policy(config, model, ref_model, value_model)
+        model = prepare_models.checked_policy(config, model, ref_model, value_model)
         check_optimizer(config, optimizer, scheduler, model, value_model)
         runtime = Runtime(config, tracker_names(config))
         self.accelerator, self.comm, self.device = runtime.accelerator, runtime.comm, runtime.device
@@ -62,7 +62,7 @@ class Engine:
         config.is_peft_model = model.is_peft_model
         config.is_encoder_decoder = model.is_encoder_decoder
 
-        learner = assembly.assembled(
+        learner = prepare_models.assembled(
             config, runtime, model, ref_model, value_model, num_shared_layers
         )
         if optimizer is None:
@@ -70,7 +70,7 @@ class Engine:
         elif config.num_value_layers and learner.critic is not None:
             add_value_layers(optimizer, model, learner.critic)
         self.backend = runtime.backend(learner, optimizer)
-        self.models = assembly.chosen_models(config, self.backend, runtime.autocast)
+        self.models = prepare_models.chosen_models(config, self.backend, runtime.autocast)
         self.notices = Notices()
         self._samplers = Samplers(config, self.models, self.backend, planned_steps)
         self.backend.settle()
@@ -142,36 +142,36 @@ class Engine:
         config, comm, stages = self.config, self.comm, stages or self._stages
         rate, timed = self._rate, metrics.Stopwatch()
         with comm.sharing_failures(may_block_others=False):
-            assembly.require_unchanged(config, self.models, self.backend.learner)
+            prepare_models.require_unchanged(config, self.models, self.backend.learner)
             config.check_kl_coef(self.kl_controller.value, "kl_ctl.value")
             dated = [each.as_of(self.version) for each in trajectories]
-            rollout, totals = joined_rollout(config, dated, scores, groups, comm)
+            batch, totals = joined_batch(config, dated, scores, groups, comm)
         self.tracking.note_scores(totals[comm.rank], list(chain(*totals)))
-        self._samplers.before_training(longest_response=rollout.mask.shape[1])
-        self.models.budget.make_room_for(rollout.longest_row)
+        self._samplers.before_training(longest_response=batch.mask.shape[1])
+        self.models.budget.make_room_for(batch.longest_row)
 
         with comm.sharing_failures():
             with timed("forward_pass"):
-                step = self._next_step(stages, rollout)
-                rollout = self._with_log_probs(rollout.to(self.device), stages, step)
+                step = self._next_step(stages, batch)
+                batch = self._with_log_probs(batch.to(self.device), stages, step)
                 if step.has_old_logprobs:
-                    rollout = self._with_checked_kl(rollout, step)
+                    batch = self._with_checked_kl(batch, step)
                 if config.standardises_value_head:
-                    measuring.standardise_value_head(self.models, self.backend, rollout)
+                    measuring.standardise_value_head(self.models, self.backend, batch)
             with timed("compute_rewards"):
-                rollout, rewards = stages.compute_rewards(self._scored(rollout), step.kl_coef)
+                batch, rewards = stages.compute_rewards(self._scored(batch), step.kl_coef)
             with timed("compute_advantages"):
-                rollout = stages.with_importance(stages.compute_advantages(rollout, rewards))
+                batch = stages.with_importance(stages.compute_advantages(batch, rewards))
             with timed("optimize_step"):
                 updater = Updater(
                     config, stages, self.backend, self._shuffler, step, self._is_at_reference
                 )
                 goes_on = partial(self._after_update, after_update)
-                updates = updater.run(rollout, goes_on, on_forecast)
+                updates = updater.run(batch, goes_on, on_forecast)
             with timed("calc_stats"):
-                found = self._rollout_metrics(rollout, updater, updates)
+                found = self._batch_metrics(batch, updater, updates)
                 found |= metrics.update_metrics(updates)
-        self._finish_step(found.get("objective/kl"), len(rollout.trajectories))
+        self._finish_step(found.get("objective/kl"), len(batch.trajectories))
         return found | {"ppo/learning_rate": self._rate if on_forecast else rate} | timed.metrics()
 
     def advance_schedule(self) -> None:
@@ -200,73 +200,73 @@ class Engine:
     def _stages(self) -> Stages:
         return Stages(self.config, self.models)
 
-    def _next_step(self, stages: Stages, rollout: Rollout) -> StepPlan:
+    def _next_step(self, stages: Stages, batch: TrainBatch) -> StepPlan:
         kl_coef, warm_up = self.kl_controller.value, self.config.critic_warmup_steps
-        rows, is_off_policy = len(rollout.trajectories), bool(rollout.off_policy().any())
+        rows, is_off_policy = len(batch.trajectories), bool(batch.off_policy().any())
         has_old = stages.needs_old_policy(rows, kl_coef, is_off_policy=is_off_policy)
         return StepPlan(kl_coef, has_old, self.steps < warm_up, self._is_at_reference())
 
-    def _with_log_probs(self, rollout: Rollout, stages: Stages, step: StepPlan) -> Rollout:
+    def _with_log_probs(self, batch: TrainBatch, stages: Stages, step: StepPlan) -> TrainBatch:
         models, backend, own = self.models, self.backend, None
-        (rows,) = own_rows(rollout, stages, self.comm, list(range(len(rollout.trajectories))))
+        (rows,) = own_rows(batch, stages, self.comm, list(range(len(batch.trajectories))))
         heads = [part for part in backend.learner.modules() if isinstance(part, ValueHead)]
         whole = nn.ModuleList([*heads, *filter(None, [models.value_head])])
         with backend.reading([runner.model for runner in models.runners.values()], [whole]):
             # On the whole batch, since a rank may be dealt any row.
-            if not self._guard.passes(rollout, self._samplers.policy.runner):
-                rollout = rollout.without_states()
+            if not self._guard.passes(batch, self._samplers.policy.runner):
+                batch = batch.without_states()
                 self._samplers.fall_back()
             if rows:
-                own = rollout.of_rows(rows)
+                own = batch.of_rows(rows)
                 work = partial(stages.compute_log_probs, own, with_old_policy=step.has_old_logprobs)
                 with models.active():
                     own = models.budget.within_memory(
                         work, own.longest_row, trains=False, may_repeat=not backend.shards_weights
                     )
-        rollout = gathered(rollout, rows, own, self.comm)
-        require_finite(rollout)
-        return rollout
+        batch = gathered(batch, rows, own, self.comm)
+        require_finite(batch)
+        return batch
 
     def _is_at_reference(self) -> bool:
         """Whether the weights equal the reference's, or there is none. Every rank must call it."""
         if self.config.has_reference and not self._has_left_reference:
-            is_same = assembly.is_at_reference(self.backend)
-            self._has_left_reference = not all(self.comm.exchange("comparing weights", is_same))
+            is_same = prepare_models.is_at_reference(self.backend)
+            self._has_left_reference = not all(self.comm.all_gather("comparing weights", is_same))
         return not self._has_left_reference
 
-    def _with_checked_kl(self, rollout: Rollout, step: StepPlan) -> Rollout:
+    def _with_checked_kl(self, batch: TrainBatch, step: StepPlan) -> TrainBatch:
         if step.starts_at_reference:
             # What differs is rounding, which Adam would blow up into a step of full size.
-            zeros = torch.zeros_like(rollout.penalties)
-            rollout = replace(rollout, ref_logprobs=rollout.logprobs, penalties=zeros)
-        metrics.warn_of_biased_sampling(rollout, self.notices)
-        return rollout
+            zeros = torch.zeros_like(batch.penalties)
+            batch = replace(batch, ref_logprobs=batch.logprobs, penalties=zeros)
+        metrics.warn_of_biased_sampling(batch, self.notices)
+        return batch
 
-    def _scored(self, rollout: Rollout) -> Rollout:
+    def _scored(self, batch: TrainBatch) -> TrainBatch:
         """Notes the scores as they were given, then scales and clips them."""
-        config, scores = self.config, rollout.scores
+        config, scores = self.config, batch.scores
         self._mean_score = scores.sum(1).mean().item()
         self._publisher.consider(self.steps, self._mean_score)
         if config.use_score_scaling:
             self.moments = self.moments.merged(scores.sum(1))
-            scores = scaled_scores(scores, rollout.mask, self.moments, centre=config.use_score_norm)
+            scores = scaled_scores(scores, batch.mask, self.moments, centre=config.use_score_norm)
         if config.score_clip is not None:
             scores = scores.clamp(-config.score_clip, config.score_clip)
-        return replace(rollout, scores=scores)
+        return replace(batch, scores=scores)
 
-    def _rollout_metrics(
-        self, rollout: Rollout, updater: Updater, updates: list[metrics.Update]
+    def _batch_metrics(
+        self, batch: TrainBatch, updater: Updater, updates: list[metrics.Update]
     ) -> Metrics:
         step, record = updater.step, updater.token_record(self.device)
         if not step.has_old_logprobs:
             # With one update, the old log-probs are those that the update computed.
-            logprobs = rollout.logprobs.index_put((record.rows, record.columns), record.logprobs)
-            rollout = updater.stages.with_penalties(replace(rollout, logprobs=logprobs))
-            require_finite(rollout)
-            rollout = self._with_checked_kl(rollout, step)
-        found = metrics.rollout_metrics(self.config, rollout, record, step.kl_coef)
-        if self.config.steers_rate and measuring.tells_of_rate(rollout, step, updates):
-            found |= measuring.step_kl(self.models, self.backend, rollout)
+            logprobs = batch.logprobs.index_put((record.rows, record.columns), record.logprobs)
+            batch = updater.stages.with_penalties(replace(batch, logprobs=logprobs))
+            require_finite(batch)
+            batch = self._with_checked_kl(batch, step)
+        found = metrics.batch_metrics(self.config, batch, record, step.kl_coef)
+        if self.config.steers_rate and measuring.tells_of_rate(batch, step, updates):
+            found |= measuring.step_kl(self.models, self.backend, batch)
         return found
 
     def _after_update(self, callback: Callable[[], bool]) -> bool:
@@ -330,7 +330,7 @@ class Engine:
         with self.comm.sharing_failures(may_block_others=False):
             checkpoint = Checkpoint.read(Path(directory), self.comm)
             state.check_fit(self.backend, self.scheduler, checkpoint)
-        self.comm.exchange("load_checkpoint", None)
+        self.comm.all_gather("load_checkpoint", None)
         state.restore(self.backend, checkpoint)
         self.load_state_dict(checkpoint.state)
         if "loader" in checkpoint.state and hasattr(loader, "load_state_dict"):

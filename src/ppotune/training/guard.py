@@ -8,7 +8,7 @@ from ppotune.errors import warn
 from ppotune.forward.probe import Probe
 from ppotune.forward.runner import ModelRunner
 from ppotune.training.models import Models
-from ppotune.types import Rollout, Trajectory
+from ppotune.types import TrainBatch, Trajectory
 
 _STEPS_BETWEEN_CHECKS = 32
 # These leave the inputs and the blocks as the model would have them.
@@ -24,13 +24,13 @@ class Guard:
     _longest_checked: int = 0
     _was_compiled: bool = False
 
-    def passes(self, rollout: Rollout, sampling: ModelRunner) -> bool:
+    def passes(self, batch: TrainBatch, sampling: ModelRunner) -> bool:
         """Turn off what is found wrong. False if what sampling computed cannot be trusted.
 
         It checks in the first step, in every 32nd, when rows have doubled in length, and when
         compiling has come on.
         """
-        rows, is_compiled = dict(enumerate(rollout.trajectories)), self.models.policy.compiler.is_on
+        rows, is_compiled = dict(enumerate(batch.trajectories)), self.models.policy.compiler.is_on
         longest = max(rows, key=lambda row: rows[row].length)
         self._steps_since_check += 1
         is_new = (
@@ -58,9 +58,9 @@ class Guard:
         might disturb.
         """
         runner, budget = self.models.runners[role], self.models.budget.tokens
-        batch = next(each for each in runner.split(rows, budget) if longest in each.rows)
-        shortest = min(batch.rows, key=lambda row: rows[row].length)
-        order = list(dict.fromkeys([longest, shortest, *batch.rows]))
+        micro_batch = next(each for each in runner.split(rows, budget) if longest in each.rows)
+        shortest = min(micro_batch.rows, key=lambda row: rows[row].length)
+        order = list(dict.fromkeys([longest, shortest, *micro_batch.rows]))
         members = {number: rows[row] for number, row in enumerate(order)}
         probe = Probe(runner, [_as_sampled(members[n]) for n in range(len({longest, shortest}))])
         while runner.paths and (fault := probe.fault(runner, runner.split(members, budget))):

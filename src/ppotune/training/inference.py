@@ -9,15 +9,15 @@ from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError, Notices
 from ppotune.forward.choice import chosen_runner
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import is_sharded
+from ppotune.models.model_utils import is_sharded
 from ppotune.models.placement import is_placed
-from ppotune.models.precision import tensors_to_widen
+from ppotune.models.precision import tensors_to_upcast
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.training.budget import CPU_TOKEN_BUDGET, Budget
 from ppotune.training.engine import Engine
 from ppotune.training.models import Models
 from ppotune.training.precision import choose_precision
-from ppotune.training.samplers import Samplers
+from ppotune.training.sampler import Samplers
 
 _GPU_TOKEN_BUDGET = 8192
 
@@ -41,7 +41,7 @@ class InferenceEngine(Engine):
         self.config, self.model, self.tokenizer = config, model, tokenizer
         self.comm, self.device, self.notices = runtime.comm, runtime.device, Notices()
         # Loading has left this to FSDP2, which shards nothing here.
-        for tensor in tensors_to_widen(model):
+        for tensor in tensors_to_upcast(model):
             tensor.data = tensor.data.float()
         if not is_placed(model):
             model.to(self.device)

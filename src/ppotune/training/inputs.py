@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ppotune.errors import InputError
-from ppotune.models.anatomy import LanguageModel, context_length, decoder_start, vocabulary_size
+from ppotune.models.model_utils import LanguageModel, context_length, decoder_start, vocabulary_size
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.types import Tokens, Trajectory
 

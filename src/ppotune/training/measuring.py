@@ -14,7 +14,7 @@ from ppotune.models.value_head import Standardisation
 from ppotune.training.metrics import Update
 from ppotune.training.models import Models
 from ppotune.training.stages import StepPlan
-from ppotune.types import Rollout
+from ppotune.types import TrainBatch
 
 STEP_KL = "ppo/policy/step_kl"
 _FEWEST_ROWS, _ROWS_FOR_EACH_MEASURED = 8, 16
@@ -26,44 +26,44 @@ def measured_rows(rows: int) -> int:
     return min(rows, max(_FEWEST_ROWS, rows // _ROWS_FOR_EACH_MEASURED))
 
 
-def tells_of_rate(rollout: Rollout, step: StepPlan, updates: list[Update]) -> bool:
+def tells_of_rate(batch: TrainBatch, step: StepPlan, updates: list[Update]) -> bool:
     """A step without signal, or whose updates were all skipped, says nothing about the rate."""
     has_moved = any(update.is_applied for update in updates) and not step.is_warming_up
-    return has_moved and bool(rollout.advantages.any())
+    return has_moved and bool(batch.advantages.any())
 
 
 @torch.no_grad()
-def step_kl(models: Models, backend: Backend, rollout: Rollout) -> dict[str, float]:
+def step_kl(models: Models, backend: Backend, batch: TrainBatch) -> dict[str, float]:
     """A response's KL from the old policy to the policy as it is now.
 
     Half the squared log-ratio estimates it. Beyond 1 that grows only linearly here, since one rare
     token that the step has learnt by heart would swamp so few rows.
     """
-    rows = _spread(rollout, measured_rows(len(rollout.mask)))
-    total = rollout.logprobs.new_zeros(())
+    rows = _spread(batch, measured_rows(len(batch.mask)))
+    total = batch.logprobs.new_zeros(())
     with backend.reading([models.policy.model], []), models.active():
-        for batch, output in _own_passes(models, backend, rollout, rows):
-            index = tuple(to_device(each, total.device) for each in batch.token_index())
-            new = output.log_probs(batch)[0].to(total.device)
-            each = huber_loss(new, rollout.logprobs[index], reduction="none")
-            total += torch.where(rollout.mask[index], each, 0).sum()
-    return backend.comm.sum("the step's KL", [{STEP_KL: total / len(rows)}])
+        for micro_batch, output in _own_passes(models, backend, batch, rows):
+            index = tuple(to_device(each, total.device) for each in micro_batch.token_index())
+            new = output.log_probs(micro_batch)[0].to(total.device)
+            each = huber_loss(new, batch.logprobs[index], reduction="none")
+            total += torch.where(batch.mask[index], each, 0).sum()
+    return backend.comm.all_reduce("the step's KL", [{STEP_KL: total / len(rows)}])
 
 
 @torch.no_grad()
-def standardise_value_head(models: Models, backend: Backend, rollout: Rollout) -> None:
+def standardise_value_head(models: Models, backend: Backend, batch: TrainBatch) -> None:
     """Give the head the mean and the spread of its inputs, once. No value changes by this."""
     head = models.value_head
     if head is None or head.standardisation is not None:
         return
-    rows = _spread(rollout, _ROWS_TO_STANDARDISE_BY)
+    rows = _spread(batch, _ROWS_TO_STANDARDISE_BY)
     with backend.reading([models.policy.model], [head]), models.active():
         start = head.summary.weight[0].to(torch.float32, copy=True)
         moments = torch.zeros(3, len(start), dtype=torch.float64)
-        for _, output in _own_passes(models, backend, rollout, rows):
+        for _, output in _own_passes(models, backend, batch, rows):
             moments += _moments(output.states.float()).cpu()
     count, total, squares = torch.stack(
-        backend.comm.exchange("the value head's inputs", moments)
+        backend.comm.all_gather("the value head's inputs", moments)
     ).sum(0)
     mean, mean_square = total / count, squares / count
     variance = (mean_square - mean.square()).clamp(min=0)
@@ -76,16 +76,14 @@ def _moments(states: Tensor) -> Tensor:
     return torch.stack([states.pow(power).sum(0) for power in range(3)])
 
 
-def _spread(rollout: Rollout, most: int) -> list[int]:
-    total = len(rollout.trajectories)
+def _spread(batch: TrainBatch, most: int) -> list[int]:
+    total = len(batch.trajectories)
     return [i * total // min(total, most) for i in range(min(total, most))]
 
 
 def _own_passes(
-    models: Models, backend: Backend, rollout: Rollout, rows: list[int]
+    models: Models, backend: Backend, batch: TrainBatch, rows: list[int]
 ) -> Iterator[tuple[MicroBatch, ForwardOutput]]:
-    own = {
-        row: rollout.trajectories[row] for row in rows if rollout.ranks[row] == backend.comm.rank
-    }
-    for batch in models.policy.split(own, models.budget.tokens):
-        yield batch, models.policy.forward(batch)
+    own = {row: batch.trajectories[row] for row in rows if batch.ranks[row] == backend.comm.rank}
+    for micro_batch in models.policy.split(own, models.budget.tokens):
+        yield micro_batch, models.policy.forward(micro_batch)

@@ -15,7 +15,7 @@ from ppotune.algorithm.masked import masked_mean, masked_sum, masked_var, varian
 from ppotune.config import PPOConfig
 from ppotune.errors import Notices
 from ppotune.sampling.params import UNSAMPLED
-from ppotune.types import Metrics, Rollout
+from ppotune.types import Metrics, TrainBatch
 
 MEAN_RATIO, _GAP, _GAP_TOKENS = HIDDEN = ("mean ratio", "sampler gap", "sampler gap's tokens")
 
@@ -30,7 +30,7 @@ class Update(NamedTuple):
 
 
 class TokenRecord(NamedTuple):
-    """The log-probs that a step's updates computed, and where in the rollout each belongs."""
+    """The log-probs that a step's updates computed, and where in the batch each belongs."""
 
     rows: Tensor
     columns: Tensor
@@ -106,36 +106,36 @@ def variances(
     return {"ppo/returns/var": masked_var(returns, mask)} | critics
 
 
-def row_kl(rollout: Rollout) -> Tensor:
-    return masked_sum(rollout.penalties, rollout.mask, 1)
+def row_kl(batch: TrainBatch) -> Tensor:
+    return masked_sum(batch.penalties, batch.mask, 1)
 
 
-def rollout_metrics(
-    config: PPOConfig, rollout: Rollout, record: TokenRecord, kl_coef: float
+def batch_metrics(
+    config: PPOConfig, batch: TrainBatch, record: TokenRecord, kl_coef: float
 ) -> Metrics:
     # One copy, so that each metric does not wait for the device.
-    rollout, (rows, columns, logprobs) = rollout.to("cpu"), (part.cpu() for part in record)
-    mask, scores, trained = rollout.mask, rollout.scores.sum(1), rollout.mask[rows, columns]
+    batch, (rows, columns, logprobs) = batch.to("cpu"), (part.cpu() for part in record)
+    mask, scores, trained = batch.mask, batch.scores.sum(1), batch.mask[rows, columns]
     tensors = {
-        "objective/logprobs": rollout.logprobs,
-        "objective/entropy": -masked_sum(rollout.logprobs, mask, 1).mean(),
-        "ppo/mean_non_score_reward": -kl_coef * masked_mean(rollout.penalties, mask),
+        "objective/logprobs": batch.logprobs,
+        "objective/entropy": -masked_sum(batch.logprobs, mask, 1).mean(),
+        "ppo/mean_non_score_reward": -kl_coef * masked_mean(batch.penalties, mask),
         "ppo/mean_scores": scores.mean(),
         "ppo/std_scores": variance(scores).sqrt(),
-        "ppo/policy/advantages": (rollout.importance * rollout.advantages)[rows, columns][trained],
-        "ppo/policy/ratio": (logprobs - rollout.logprobs[rows, columns]).exp()[trained],
+        "ppo/policy/advantages": (batch.importance * batch.advantages)[rows, columns][trained],
+        "ppo/policy/ratio": (logprobs - batch.logprobs[rows, columns]).exp()[trained],
     }
     if config.has_reference:
-        tensors["objective/kl"] = row_kl(rollout).mean()
-        tensors["objective/kl_dist"] = row_kl(rollout)
-        tensors["objective/ref_logprobs"] = rollout.ref_logprobs
+        tensors["objective/kl"] = row_kl(batch).mean()
+        tensors["objective/kl_dist"] = row_kl(batch)
+        tensors["objective/ref_logprobs"] = batch.ref_logprobs
     if config.compares_in_groups:
         tensors["objective/equal_groups"] = (
-            equal_groups(scores, rollout.group_numbers()).float().mean()
+            equal_groups(scores, batch.group_numbers()).float().mean()
         )
-    if (off_policy := rollout.off_policy()).any():
-        tensors["objective/importance_weight"] = masked_mean(rollout.importance, off_policy)
-    lengths = torch.tensor([(len(t.prompt), len(t.response)) for t in rollout.trajectories]).float()
+    if (off_policy := batch.off_policy()).any():
+        tensors["objective/importance_weight"] = masked_mean(batch.importance, off_policy)
+    lengths = torch.tensor([(len(t.prompt), len(t.response)) for t in batch.trajectories]).float()
     for name, column in zip(("queries", "responses"), lengths.T, strict=True):
         tensors[f"tokens/{name}_len_mean"] = column.mean()
         tensors[f"tokens/{name}_len_std"] = variance(column).sqrt()
@@ -158,19 +158,19 @@ def update_metrics(updates: list[Update]) -> Metrics:
     return means | {"ppo/updates": float(sum(update.is_applied for update in updates))}
 
 
-def warn_of_biased_sampling(rollout: Rollout, notices: Notices) -> None:
+def warn_of_biased_sampling(batch: TrainBatch, notices: Notices) -> None:
     """PPO assumes that responses follow the policy's own distribution."""
-    biases = sorted({bias for each in rollout.trajectories for bias in each.biases})
+    biases = sorted({bias for each in batch.trajectories for bias in each.biases})
     if UNSAMPLED in biases:
         notices.warn(
             "greedy",
             "generate chose the likeliest tokens, as transformers does by default, so PPO has "
             "nothing to explore. Pass do_sample=True.",
         )
-    if not biases and rollout.off_policy().any():
+    if not biases and batch.off_policy().any():
         # Another policy's responses, such as an earlier step's, have importance weights.
         return
-    kl = row_kl(rollout).cpu()
+    kl = row_kl(batch).cpu()
     # Even a fair estimate is below zero now and then, so it must be so beyond its noise.
     margin = 3 * (variance(kl) / len(kl)).sqrt() if len(kl) >= 8 else torch.inf
     if (biases and kl.mean() < -1) or kl.mean() + margin < -0.1:

@@ -13,11 +13,11 @@ from ppotune.devices import to_device
 from ppotune.forward.head import chunks
 from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ForwardOutput, ModelRunner
-from ppotune.models.anatomy import evaluating, vocabulary_size
+from ppotune.models.model_utils import evaluating, vocabulary_size
 from ppotune.models.value_head import ValueHead
 from ppotune.training.budget import Budget
 from ppotune.training.router_loss import forward_with_imbalance
-from ppotune.types import Rollout
+from ppotune.types import TrainBatch
 
 
 class Predictions(NamedTuple):
@@ -56,13 +56,13 @@ class Models:
             contexts.enter_context(evaluating(*filter(None, [self.value_head])))
             yield
 
-    def forward(self, batch: MicroBatch, *, trains_entropy: bool) -> Predictions:
+    def forward(self, micro_batch: MicroBatch, *, trains_entropy: bool) -> Predictions:
         if self.router_coef:
-            output, imbalance = forward_with_imbalance(self.policy, batch)
+            output, imbalance = forward_with_imbalance(self.policy, micro_batch)
         else:
-            output, imbalance = self.policy.forward(batch), None
-        logprobs, entropy = output.log_probs(batch, trains_entropy=trains_entropy)
-        values = self._values((self.critic.forward(batch) if self.critic else output).states)
+            output, imbalance = self.policy.forward(micro_batch), None
+        logprobs, entropy = output.log_probs(micro_batch, trains_entropy=trains_entropy)
+        values = self._values((self.critic.forward(micro_batch) if self.critic else output).states)
         return Predictions(logprobs, entropy, values, imbalance)
 
     def policy_values(self, states: Tensor) -> Tensor:
@@ -79,44 +79,44 @@ class Models:
         return values
 
     @torch.no_grad()
-    def with_old_policy(self, rollout: Rollout) -> Rollout:
+    def with_old_policy(self, batch: TrainBatch) -> TrainBatch:
         """Fills in `logprobs` and `values`. The trajectories gain their trunk states."""
-        logprobs, values = torch.zeros_like(rollout.scores), torch.zeros_like(rollout.scores)
-        rows, unknown = dict(enumerate(rollout.trajectories)), {}
+        logprobs, values = torch.zeros_like(batch.scores), torch.zeros_like(batch.scores)
+        rows, unknown = dict(enumerate(batch.trajectories)), {}
         for row, each in rows.items():
             if each.values is None or each.logprobs is None:
                 unknown[row] = each
             else:
                 logprobs[row, : len(each.response)] = each.logprobs
                 values[row, : len(each.response)] = each.values
-        for batch in self.policy.split(unknown, self.budget.tokens):
-            output, trunks = self.policy.forward_keeping_trunks(batch)
-            _fill(logprobs, batch, output.log_probs(batch)[0])
-            _fill(values, batch, self.policy_values(output.states))
-            for row, trunk in zip(batch.rows, trunks, strict=True):
+        for micro_batch in self.policy.split(unknown, self.budget.tokens):
+            output, trunks = self.policy.forward_keeping_trunks(micro_batch)
+            _fill(logprobs, micro_batch, output.log_probs(micro_batch)[0])
+            _fill(values, micro_batch, self.policy_values(output.states))
+            for row, trunk in zip(micro_batch.rows, trunks, strict=True):
                 rows[row] = replace(rows[row], trunk=trunk or None)
         if self.critic is not None:
-            for batch in self.critic.split(rows, self.budget.tokens):
-                _fill(values, batch, self._values(self.critic.forward(batch).states))
-        return replace(rollout, trajectories=tuple(rows.values()), logprobs=logprobs, values=values)
+            for micro_batch in self.critic.split(rows, self.budget.tokens):
+                _fill(values, micro_batch, self._values(self.critic.forward(micro_batch).states))
+        return replace(batch, trajectories=tuple(rows.values()), logprobs=logprobs, values=values)
 
     @torch.no_grad()
-    def with_reference(self, rollout: Rollout, *, exact: bool) -> Rollout:
+    def with_reference(self, batch: TrainBatch, *, exact: bool) -> TrainBatch:
         """Fills in `ref_logprobs` and, if `exact`, the KL over the vocabulary as `penalties`."""
         if self.reference is None:
-            return replace(rollout, ref_logprobs=rollout.logprobs)
-        logprobs, kl = torch.zeros_like(rollout.scores), torch.zeros_like(rollout.scores)
-        rows, partner = dict(enumerate(rollout.trajectories)), self.policy if exact else None
-        for batch in self.reference.split(rows, self.budget.tokens, partner):
-            output = self.reference.forward(batch)
-            _fill(logprobs, batch, output.log_probs(batch)[0])
+            return replace(batch, ref_logprobs=batch.logprobs)
+        logprobs, kl = torch.zeros_like(batch.scores), torch.zeros_like(batch.scores)
+        rows, partner = dict(enumerate(batch.trajectories)), self.policy if exact else None
+        for micro_batch in self.reference.split(rows, self.budget.tokens, partner):
+            output = self.reference.forward(micro_batch)
+            _fill(logprobs, micro_batch, output.log_probs(micro_batch)[0])
             if exact:
-                _fill(kl, batch, self._exact_kl(batch, output))
-        return replace(rollout, ref_logprobs=logprobs, penalties=kl)
+                _fill(kl, micro_batch, self._exact_kl(micro_batch, output))
+        return replace(batch, ref_logprobs=logprobs, penalties=kl)
 
-    def _exact_kl(self, batch: MicroBatch, reference: ForwardOutput) -> Tensor:
-        policy = self.policy.forward(batch)
-        temperatures = batch.temperatures(policy.features.device)[:, None]
+    def _exact_kl(self, micro_batch: MicroBatch, reference: ForwardOutput) -> Tensor:
+        policy = self.policy.forward(micro_batch)
+        temperatures = micro_batch.temperatures(policy.features.device)[:, None]
 
         def logprobs(output: ForwardOutput, chunk: slice) -> Tensor:
             return (output.logits(chunk).to(temperatures) / temperatures[chunk]).log_softmax(-1)
@@ -125,6 +125,6 @@ class Models:
         return torch.cat([exact_kl(logprobs(policy, c), logprobs(reference, c)) for c in parts])
 
 
-def _fill(grid: Tensor, batch: MicroBatch, by_token: Tensor) -> None:
-    rows, columns = (to_device(index, grid.device) for index in batch.token_index())
+def _fill(grid: Tensor, micro_batch: MicroBatch, by_token: Tensor) -> None:
+    rows, columns = (to_device(index, grid.device) for index in micro_batch.token_index())
     grid[rows, columns] = by_token.to(grid.device)

@@ -11,12 +11,12 @@ from ppotune.devices import Hardware, free_bytes
 from ppotune.distributed.runtime import Runtime
 from ppotune.forward.probe import probe_rows
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import LanguageModel, block_stacks
+from ppotune.models.model_utils import LanguageModel, block_stacks
 from ppotune.models.precision import (
+    cast_to_fp16,
     four_bit_layers,
     has_half_weights,
-    narrow_to_fp16,
-    tensors_to_widen,
+    tensors_to_upcast,
     trains_in_half_precision,
 )
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
@@ -70,18 +70,18 @@ def convert_weights(
 ) -> None:
     """Whole models are converted, so that the caller can still run them outside autocast."""
     if trains_in_half_precision(model) or _needs_fp32_base(runtime, model):
-        runtime.widen(model)
+        runtime.upcast(model)
         # Under a GPU's autocast, half-precision weights round just as their fp32 copies do.
         rounds_alike = runtime.autocast is not None and Hardware.of(runtime.device).is_cuda
-        can_widen = reference and not getattr(language_model(reference), "is_quantized", False)
-        if reference and can_widen and (not rounds_alike or shares_weights(model, reference)):
-            runtime.widen(reference)
+        can_upcast = reference and not getattr(language_model(reference), "is_quantized", False)
+        if reference and can_upcast and (not rounds_alike or shares_weights(model, reference)):
+            runtime.upcast(reference)
     elif runtime.autocast == torch.float16 and has_half_weights(model) and not runtime.reads_shards:
         # Autocast would copy each frozen bf16 weight for every token, and keep those copies.
         for each in filter(None, (model, reference)):
-            narrow_to_fp16(each)
+            cast_to_fp16(each)
     if critic is not None and trains_in_half_precision(critic):
-        runtime.widen(critic)
+        runtime.upcast(critic)
 
 
 def _needs_fp32_base(runtime: Runtime, model: PreTrainedModelWrapper) -> bool:
@@ -100,6 +100,6 @@ def computes_in_fp16(model: nn.Module, autocast: torch.dtype | None) -> bool:
     """Whether some of its backward pass is in fp16, where unscaled gradients round to zero."""
     if autocast is not None:
         return autocast == torch.float16
-    weights = set(model.parameters()) - tensors_to_widen(model)
+    weights = set(model.parameters()) - tensors_to_upcast(model)
     dtypes = {p.dtype for p in weights} | {each.compute_dtype for each in four_bit_layers(model)}
     return torch.float16 in dtypes

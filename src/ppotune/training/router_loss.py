@@ -15,7 +15,7 @@ from ppotune.devices import to_device
 from ppotune.errors import InputError, warn
 from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ForwardOutput, ModelRunner
-from ppotune.models.anatomy import LanguageModel, text_config, without_peft
+from ppotune.models.model_utils import LanguageModel, text_config, without_peft
 
 
 def router_coef(config: PPOConfig, model: LanguageModel) -> float:

@@ -29,10 +29,10 @@ from ppotune.devices import to_device
 from ppotune.forward.packing import MicroBatch
 from ppotune.training.metrics import loss_sums, sampler_gap_sums
 from ppotune.training.models import Models
-from ppotune.types import Rollout, Trajectory
+from ppotune.types import TrainBatch, Trajectory
 
 TokenIndex = tuple[Tensor, Tensor]
-"""The rows and the columns of some tokens in a rollout's tensors."""
+"""The rows and the columns of some tokens in a batch's tensors."""
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class StepPlan:
 class MiniBatch:
     """The rows of one optimizer update, on all ranks."""
 
-    rollout: Rollout
+    batch: TrainBatch
     rows: list[int]
     weights: Tensor
     """Each token's share of the loss. It is set beforehand, so the split does not matter."""
@@ -68,17 +68,17 @@ class MiniBatch:
         entropy: Tensor,
         values: Tensor,
     ) -> LossInputs:
-        rollout, has_old = self.rollout, self.step.has_old_logprobs
+        batch, has_old = self.batch, self.step.has_old_logprobs
         return LossInputs(
             logprobs=logprobs,
             entropy=entropy,
             values=values,
-            old_logprobs=rollout.logprobs[index] if has_old else logprobs.detach(),
-            ref_logprobs=logprobs.detach() if self.is_at_reference else rollout.ref_logprobs[index],
-            old_values=rollout.values[index],
-            advantages=rollout.advantages[index],
-            returns=rollout.returns[index],
-            importance=rollout.importance[index],
+            old_logprobs=batch.logprobs[index] if has_old else logprobs.detach(),
+            ref_logprobs=logprobs.detach() if self.is_at_reference else batch.ref_logprobs[index],
+            old_values=batch.values[index],
+            advantages=batch.advantages[index],
+            returns=batch.returns[index],
+            importance=batch.importance[index],
             weights=self.weights[index],
             sequence_ids=sequence_ids,
         )
@@ -115,46 +115,46 @@ class Stages:
         has_other = has_kl or config.has_critic or config.entropy_coef or self.models.router_coef
         return not has_other and FastPath.ZERO_ADVANTAGE in config.wanted_paths
 
-    def pinned_rows(self, rollout: Rollout) -> list[int]:
+    def pinned_rows(self, batch: TrainBatch) -> list[int]:
         """Those that no other rank should run: it would have to compute their trunk states."""
-        return [row for row, each in enumerate(rollout.trajectories) if each.trunk is not None]
+        return [row for row, each in enumerate(batch.trajectories) if each.trunk is not None]
 
-    def compute_log_probs(self, rollout: Rollout, *, with_old_policy: bool) -> Rollout:
+    def compute_log_probs(self, batch: TrainBatch, *, with_old_policy: bool) -> TrainBatch:
         if with_old_policy:
-            rollout = self.models.with_old_policy(rollout)
-        rollout = self.models.with_reference(rollout, exact=self.config.kl_penalty == "full")
-        return self.with_penalties(rollout) if with_old_policy else rollout
+            batch = self.models.with_old_policy(batch)
+        batch = self.models.with_reference(batch, exact=self.config.kl_penalty == "full")
+        return self.with_penalties(batch) if with_old_policy else batch
 
-    def with_penalties(self, rollout: Rollout) -> Rollout:
+    def with_penalties(self, batch: TrainBatch) -> TrainBatch:
         if (kind := self.config.kl_penalty) == "full":
-            return rollout
-        penalties = SAMPLED_PENALTIES[kind](rollout.logprobs - rollout.ref_logprobs)
-        return replace(rollout, penalties=penalties)
+            return batch
+        penalties = SAMPLED_PENALTIES[kind](batch.logprobs - batch.ref_logprobs)
+        return replace(batch, penalties=penalties)
 
-    def compute_rewards(self, rollout: Rollout, kl_coef: float) -> tuple[Rollout, Tensor]:
+    def compute_rewards(self, batch: TrainBatch, kl_coef: float) -> tuple[TrainBatch, Tensor]:
         kl_coef = 0.0 if self.config.penalises_in_loss else kl_coef
-        return rollout, token_rewards(rollout.scores, rollout.penalties, rollout.mask, kl_coef)
+        return batch, token_rewards(batch.scores, batch.penalties, batch.mask, kl_coef)
 
-    def compute_advantages(self, rollout: Rollout, rewards: Tensor) -> Rollout:
-        config, mask = self.config, rollout.mask
+    def compute_advantages(self, batch: TrainBatch, rewards: Tensor) -> TrainBatch:
+        config, mask = self.config, batch.mask
         if not config.compares_in_groups:
-            advantages, returns = advantages_across_batch(config, rollout.values, rewards, mask)
-            return replace(rollout, advantages=advantages, returns=returns)
-        totals, groups = masked_sum(rewards, mask, 1), rollout.group_numbers()
+            advantages, returns = advantages_across_batch(config, batch.values, rewards, mask)
+            return replace(batch, advantages=advantages, returns=returns)
+        totals, groups = masked_sum(rewards, mask, 1), batch.group_numbers()
         if config.advantage_estimator == "grpo":
             each = grpo(totals, groups, scale=config.scale_by_group_std)
         else:
             each = rloo(totals, groups)
         advantages, returns = (torch.where(mask, x[:, None], 0) for x in (each, totals))
-        return replace(rollout, advantages=advantages, returns=returns)
+        return replace(batch, advantages=advantages, returns=returns)
 
-    def with_importance(self, rollout: Rollout) -> Rollout:
-        theirs = torch.where(rollout.off_policy(), rollout.sampler_logprobs, torch.nan)
-        weights = importance_weights(rollout.logprobs, theirs, self.config.max_importance_weight)
-        return replace(rollout, importance=weights)
+    def with_importance(self, batch: TrainBatch) -> TrainBatch:
+        theirs = torch.where(batch.off_policy(), batch.sampler_logprobs, torch.nan)
+        weights = importance_weights(batch.logprobs, theirs, self.config.max_importance_weight)
+        return replace(batch, importance=weights)
 
-    def micro_batches(self, rollout: Rollout, rows: Sequence[int]) -> list[MicroBatch]:
-        own, models = {row: rollout.trajectories[row] for row in rows}, self.models
+    def micro_batches(self, batch: TrainBatch, rows: Sequence[int]) -> list[MicroBatch]:
+        own, models = {row: batch.trajectories[row] for row in rows}, self.models
         return models.policy.split(own, models.budget.tokens, models.critic)
 
     def loss(self, mini_batch: MiniBatch, micro_batch: MicroBatch) -> tuple[Tensor, LossOutput]:
@@ -173,9 +173,7 @@ class Stages:
         losses = compute_losses(inputs, config, mini_batch.step.kl_coef)
 
         sums = loss_sums(inputs, losses, config, mini_batch.tokens)
-        sums |= sampler_gap_sums(
-            inputs.logprobs, mini_batch.rollout.sampler_logprobs[rows, columns]
-        )
+        sums |= sampler_gap_sums(inputs.logprobs, mini_batch.batch.sampler_logprobs[rows, columns])
         loss, logprobs = (inputs.weights * losses.total).sum(), outputs.logprobs.detach().to(device)
         if outputs.imbalance is not None:
             imbalance = outputs.imbalance.sum().to(device) / len(mini_batch.rows)

@@ -35,7 +35,7 @@ def capture(backend: Backend, scheduler: Any, shared: dict[str, Any], extra: Any
 def check_fit(backend: Backend, scheduler: Any, checkpoint: Checkpoint) -> None:
     """Every rank must call it."""
     # A rank that could not read the checkpoint says so here, before others wait for its weights.
-    backend.comm.exchange("reading a checkpoint", None)
+    backend.comm.all_gather("reading a checkpoint", None)
     saved, processes = dict(checkpoint.own["make"]), backend.comm.world_size
     if checkpoint.processes != processes and not (
         checkpoint.shards or backend.reshards_checkpoints

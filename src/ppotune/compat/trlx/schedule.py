@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 
 from ppotune.compat.trlx.configs import TRLConfig
-from ppotune.envs.rewards import Scores
+from ppotune.rewards.combined import Scores
+from ppotune.run.components import Hooks
 from ppotune.run.loop import Run
-from ppotune.run.plan import Hooks
 
 
 class TrlxSchedule(Hooks):

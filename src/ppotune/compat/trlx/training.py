@@ -20,18 +20,18 @@ from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
 from ppotune.distributed.runtime import Runtime
-from ppotune.envs.functions import UserFunction
-from ppotune.envs.rewards import Reward, RewardSettings
-from ppotune.envs.samples import Batch, decoded
 from ppotune.errors import InputError, warn
-from ppotune.models.anatomy import evaluating
+from ppotune.models.model_utils import evaluating
 from ppotune.models.options import current_options, with_default_dtype
 from ppotune.models.wrappers import PreTrainedModelWrapper, wrapper_for
-from ppotune.run.folder import RunFolder
+from ppotune.rewards.combined import Reward, RewardSettings
+from ppotune.rewards.functions import UserFunction
+from ppotune.rollouts import Batch, decoded
+from ppotune.run.components import RunComponents
 from ppotune.run.logs import SAMPLES
 from ppotune.run.loop import Run
 from ppotune.run.optimizers import named_optimizer
-from ppotune.run.plan import Plan
+from ppotune.run.output_dir import OutputDir
 from ppotune.run.policy import load_policy, load_tokenizer
 from ppotune.run.settings import RunSettings
 
@@ -108,7 +108,7 @@ def train(
         warn(f"train.resume_from_checkpoint is {resume_from}, which does not exist. Starting anew.")
         resume_from = None
     asking = (f'train.trainer_kwargs={{"{name}": True}}' for name in ("resume", "overwrite"))
-    folder = RunFolder(Path(config.train.checkpoint_dir), "best_checkpoint/hf_model", *asking)
+    folder = OutputDir(Path(config.train.checkpoint_dir), "best_checkpoint/hf_model", *asking)
     if resume_from and Path(resume_from).resolve().parent == folder.path.resolve():
         settings.resume, settings.overwrite = True, False
     comm = Runtime(settings, trackers=[]).comm
@@ -136,7 +136,7 @@ def train(
     policy = _policy(config, settings)
     optimizer = named_optimizer(settings, policy)
     rollouts = config.train.rollout_logging_dir
-    plan = Plan(
+    plan = RunComponents(
         settings=settings,
         policy=policy,
         tokenizer=tokenizer,

@@ -13,9 +13,9 @@ import torch
 
 from ppotune.compat.trlx.configs import PPOConfig, TrainConfig, TRLConfig, require_ppo
 from ppotune.errors import InputError, warn
-from ppotune.rules import COUNT, POSITIVE, one_of
 from ppotune.run.settings import RunSettings
 from ppotune.run.settings_file import build_settings, require_known
+from ppotune.validation import COUNT, POSITIVE, one_of
 
 _OPTIMIZERS = {
     "adam": "adam",

@@ -16,25 +16,25 @@ from ppotune.config import FastPath
 from ppotune.devices import is_out_of_memory
 from ppotune.distributed.runtime import Runtime
 from ppotune.envs.episodes import shortened
-from ppotune.envs.rewards import RewardOutput
-from ppotune.envs.samples import Batch, continuation, decoded
-from ppotune.envs.user_code import load_function
 from ppotune.errors import InputError, PPOWarning
+from ppotune.rewards.combined import RewardOutput
+from ppotune.rollouts import Batch, continuation, decoded
 from ppotune.run.check.memory import Estimator, Lengths
 from ppotune.run.check.shapes import meta_policy
 from ppotune.run.check.trial import Trial
-from ppotune.run.collector import prompt_encoder, sampling_options
-from ppotune.run.folder import RunFolder
+from ppotune.run.components import RunComponents
 from ppotune.run.inputs import input_paths
-from ppotune.run.plan import Plan
+from ppotune.run.output_dir import OutputDir
 from ppotune.run.policy import check_loading, tokenizer_for
 from ppotune.run.settings import LOADING, RunSettings
 from ppotune.run.setup import load_plan
+from ppotune.run.worker import prompt_encoder, sampling_options
 from ppotune.sampling.client import Client, ServerError
 from ppotune.sampling.params import SamplingParams
 from ppotune.sampling.vllm import ServerInfo, adapter_rank
 from ppotune.text import say
 from ppotune.training.engine import Engine
+from ppotune.user_code.loading import load_function
 
 _RESPONSES_SHOWN = 4
 _CHARACTERS_SHOWN = 2000
@@ -72,7 +72,7 @@ class _Check:
             load_function(reference)
         self._estimator, self._done = Estimator(settings, self._runtime.device), 0
         if settings.output_dir is not None:
-            folder = RunFolder(Path(settings.output_dir), best="best", is_read_only=True)
+            folder = OutputDir(Path(settings.output_dir), best="best", is_read_only=True)
             paths = input_paths(settings, ())
             folder.check_early(settings, paths)
             folder.check(settings, paths, saves_configs=not self._estimator.adapter(settings))
@@ -103,7 +103,7 @@ class _Check:
         say("\nThe models are too large to load here, so nothing was sampled or timed.")
         return self._show_memory(lengths, None) and suits
 
-    def _plan(self, *, has_weights: bool) -> Plan:
+    def _plan(self, *, has_weights: bool) -> RunComponents:
         """Without weights, it serves only to make prompts."""
         settings, objects = self._settings, dict[str, Any]()
         if not has_weights:
@@ -115,7 +115,7 @@ class _Check:
             settings = RunSettings(**values)
         return load_plan(settings, self._runtime.comm, has_begun=self._done > 0, **objects)
 
-    def _show_server(self, plan: Plan, longest_prompt: int) -> bool:
+    def _show_server(self, plan: RunComponents, longest_prompt: int) -> bool:
         """It is only asked how it was started, since weights would reach it through files."""
         settings, policy = self._settings, plan.policy
         if settings.sampler_url is None:
@@ -140,7 +140,7 @@ class _Check:
         say("A check gives the server no weights, so all that follows is found without it.\n")
         return suits
 
-    def _try(self, plan: Plan, trial: Trial, lengths: Lengths) -> bool:
+    def _try(self, plan: RunComponents, trial: Trial, lengths: Lengths) -> bool:
         batch = trial.sample()
         _show_prompt(plan, batch.samples[0].prompt_ids)
         rewards = trial.judge(batch)
@@ -231,7 +231,9 @@ class _Check:
         )
         return False
 
-    def _show_time(self, plan: Plan, seconds: dict[str, float], equal_share: float) -> None:
+    def _show_time(
+        self, plan: RunComponents, seconds: dict[str, float], equal_share: float
+    ) -> None:
         settings, left = self._settings, max(self._settings.length - self._done, 0)
         rows = len(plan.eval_prompts or ()) * settings.eval_samples_per_prompt
         batches = math.ceil(rows / settings.batch_size)
@@ -249,7 +251,7 @@ class _Check:
             say("That is without torch.compile, which a run may use to go faster.")
 
 
-def _show_prompt(plan: Plan, ids: list[int]) -> None:
+def _show_prompt(plan: RunComponents, ids: list[int]) -> None:
     last = continuation(plan.tokenizer, ids[:-1], ids[-1:], skip_special=False)
     say(f"The first prompt as the model sees it ({len(ids)} tokens, the last being {last!r}):")
     _quote(decoded(plan.tokenizer, ids, skip_special=False))

@@ -78,9 +78,9 @@ class Estimator:
         """What it takes to load the models and sample from them."""
         policy, adapter = self._policy, self.adapter(settings)
         (trained, _), size = self._trained(settings), self._size(settings, policy)
-        # A model whose own weights train is widened to fp32.
-        is_widened = size == 2 and not adapter
-        is_fp32, is_halved = size == 4 or is_widened, self._computes_in_half(settings)
+        # A model whose own weights train is upcast to fp32.
+        is_upcast = size == 2 and not adapter
+        is_fp32, is_halved = size == 4 or is_upcast, self._computes_in_half(settings)
         plain, quantised = _plain_and_quantised(settings, policy)
         weights = plain * (4 if is_fp32 else 2) + quantised
         weights += 4 * adapter.in_top(policy.blocks) if adapter else 0
@@ -90,7 +90,7 @@ class Estimator:
             reference *= settings.has_reference
         else:
             count, reference = _plain_and_quantised(settings, self._reference)
-            follows = is_widened and (self._on_cpu or not is_halved)
+            follows = is_upcast and (self._on_cpu or not is_halved)
             reference += count * (4 if follows else self._size(settings, self._reference))
         copy, paths = 0.0, settings.wanted_paths if is_fp32 else ()
         if self._on_cpu and FastPath.CPU_MATMUL in paths:

@@ -8,8 +8,8 @@ import torch
 import transformers as hf
 from peft import PeftConfig, get_peft_model
 
-from ppotune.models.anatomy import LanguageModel, block_stacks, text_config, vocabulary_size
 from ppotune.models.loading import explained_failures, model_config
+from ppotune.models.model_utils import LanguageModel, block_stacks, text_config, vocabulary_size
 from ppotune.models.source import Source
 from ppotune.run.policy import explained_targets, loading_options, new_adapter
 from ppotune.run.settings import RunSettings

@@ -11,16 +11,16 @@ from typing import Any
 import torch
 
 from ppotune.config import FastPath
-from ppotune.data.encoding import PromptEncoder
-from ppotune.envs.rewards import RewardOutput
-from ppotune.envs.samples import Batch
+from ppotune.data.tokenization import PromptEncoder
 from ppotune.errors import PPOWarning
+from ppotune.rewards.combined import RewardOutput
+from ppotune.rollouts import Batch
 from ppotune.run.check.memory import rows_at_once
-from ppotune.run.collector import Collector
-from ppotune.run.plan import Plan
+from ppotune.run.components import RunComponents
+from ppotune.run.worker import RolloutWorker
+from ppotune.tracking.reporter import tracker_names
 from ppotune.training.engine import Engine
 from ppotune.training.measuring import measured_rows
-from ppotune.training.tracking import tracker_names
 from ppotune.types import Trajectory
 
 _SHARE_THAT_STEPS = 1 / 8
@@ -29,7 +29,7 @@ _SHARE_THAT_STEPS = 1 / 8
 class Trial:
     """It starts no tracker and pushes nothing. It does change the plan's weights."""
 
-    def __init__(self, plan: Plan, encoder: PromptEncoder) -> None:
+    def __init__(self, plan: RunComponents, encoder: PromptEncoder) -> None:
         tracker_names(plan.settings)
         # Compiling would take a minute, and be timed. A critic's warm-up is no typical step.
         self._settings = replace(
@@ -48,7 +48,7 @@ class Trial:
             optimizer=plan.optimizer,
             value_model=plan.value_model,
         )
-        self._collector = Collector(plan, encoder, self.engine)
+        self._collector = RolloutWorker(plan, encoder, self.engine)
         self.token_budget = self.engine.models.budget.tokens
         self._rows = rows_at_once(plan.settings, self.engine.device)
         self.seconds: dict[str, float] = {}

@@ -17,7 +17,7 @@ from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError
 from ppotune.models.options import four_bit_options
 from ppotune.run.api import names_and_objects
-from ppotune.run.collector import Collector, prompt_encoder
+from ppotune.run.components import RunComponents
 from ppotune.run.evaluation import held_out
 from ppotune.run.evaluation.estimates import (
     Grid,
@@ -28,10 +28,10 @@ from ppotune.run.evaluation.estimates import (
 )
 from ppotune.run.evaluation.settings import eval_settings
 from ppotune.run.logs import Record
-from ppotune.run.plan import Plan
 from ppotune.run.policy import load_policy, tokenizer_for
 from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.run.setup import load_sampling_plan
+from ppotune.run.worker import RolloutWorker, prompt_encoder
 from ppotune.training.inference import InferenceEngine
 
 # Enough to fill the sampler twice, and few enough for a failing reward to show early.
@@ -94,7 +94,7 @@ def run_evaluation(settings: RunSettings, baseline: Any, objects: dict[str, Any]
     return metrics
 
 
-def _plans(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list[Plan]:
+def _plans(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list[RunComponents]:
     """The baseline is loaded before any sampling, so that a slip in its name costs no time."""
     given = vars(settings) | objects
     require_essentials(given, ("model", "prompts"))
@@ -119,7 +119,7 @@ def _plans(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> lis
     return [plan, replace(plan, policy=policy, tokenizer=tokenizer)]
 
 
-def _judge(plan: Plan, title: str) -> tuple[Record, Grid]:
+def _judge(plan: RunComponents, title: str) -> tuple[Record, Grid]:
     size, everything = plan.settings.eval_samples_per_prompt, range(len(plan.prompts))
     encoder = prompt_encoder(plan)
     engine = InferenceEngine(plan.settings, plan.policy, plan.tokenizer)
@@ -135,7 +135,7 @@ def _judge(plan: Plan, title: str) -> tuple[Record, Grid]:
         # Drawing only when told leaves the line alone for a reward that asks a person.
         auto_refresh=False,
     )
-    collector = Collector(plan, encoder, engine)
+    collector = RolloutWorker(plan, encoder, engine)
     metrics, _, rewards = held_out.evaluate(plan, collector, plan.prompts, parts=parts)
     encoder.report_cuts()
     scores = by_prompt(rewards.totals, size)

@@ -11,21 +11,21 @@ import torch
 from ppotune import interrupts
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
-from ppotune.envs.functions import CallLog
-from ppotune.envs.rewards import RewardOutput, guarded
-from ppotune.envs.samples import Batch, Sample
 from ppotune.errors import InputError
-from ppotune.run.collector import Collector
+from ppotune.rewards.combined import RewardOutput, guarded
+from ppotune.rewards.functions import CallLog
+from ppotune.rollouts import Batch, Sample
+from ppotune.run.components import RunComponents
 from ppotune.run.evaluation.estimates import by_prompt, reward_interval
 from ppotune.run.logs import Record
-from ppotune.run.plan import Plan
 from ppotune.run.records import reward_metrics
+from ppotune.run.worker import RolloutWorker
 from ppotune.training.state import random_states, set_random_states
 
 
 def evaluate(
-    plan: Plan,
-    collector: Collector,
+    plan: RunComponents,
+    collector: RolloutWorker,
     prompts: PromptSet,
     position: int = 0,
     parts: Iterable[range] | None = None,
@@ -62,7 +62,7 @@ def own_random_states() -> Iterator[None]:
         set_random_states(states)
 
 
-def _metrics(plan: Plan, batch: Batch) -> Record:
+def _metrics(plan: RunComponents, batch: Batch) -> Record:
     if (function := plan.metric_fn) is None:
         return {}
     log = CallLog()

@@ -7,9 +7,9 @@ from typing import Any
 
 from ppotune.config import NF4
 from ppotune.errors import InputError
-from ppotune.rules import COUNT, SWITCH
 from ppotune.run.settings import LOADING, RunSettings
 from ppotune.run.settings_file import build_settings, read_settings, require_known
+from ppotune.validation import COUNT, SWITCH
 
 _REWARD = [each.name for each in fields(RunSettings) if each.name.startswith("reward")]
 SHARED = {

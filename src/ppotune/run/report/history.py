@@ -10,7 +10,7 @@ from ppotune.run.logs import EVALUATIONS, METRICS, SAMPLES, Record
 from ppotune.run.settings import RunSettings
 
 if TYPE_CHECKING:
-    from ppotune.run.folder import RunFolder
+    from ppotune.run.output_dir import OutputDir
 
 _WINDOW = 5
 _RUNAWAY_KL_PER_TOKEN = 1.0
@@ -40,7 +40,7 @@ class History:
     _stride: int = 1
 
     @classmethod
-    def read(cls, folder: "RunFolder") -> "History":
+    def read(cls, folder: "OutputDir") -> "History":
         history = cls(list(folder.read(METRICS)), list(folder.read(EVALUATIONS)))
         history.add_texts(folder.read(SAMPLES))
         return history

@@ -11,7 +11,7 @@ from ppotune.distributed.sharded import Sharded
 from ppotune.errors import InputError, warn
 from ppotune.forward.compiler import repays_compiling
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.anatomy import block_stacks
+from ppotune.models.model_utils import block_stacks
 from ppotune.sampling.sampler import LocalSampler, Sampler, chosen_sampler_paths
 from ppotune.training.models import Models
 

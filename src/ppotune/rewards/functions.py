@@ -6,8 +6,8 @@ from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-from ppotune.envs.samples import Batch, Sample, decoded
 from ppotune.errors import InputError
+from ppotune.rollouts import Batch, Sample, decoded
 
 _OURS = ("samples", "prompts", "outputs", "output_ids", "tokenizer", "finished")
 _TRLS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")

@@ -19,7 +19,7 @@ from ppotune.training.batch import own_rows
 from ppotune.training.measuring import STEP_KL, step_kl, tells_of_rate
 from ppotune.training.metrics import MEAN_RATIO, TokenRecord, Update, variances
 from ppotune.training.stages import LossOutput, MiniBatch, Stages, StepPlan
-from ppotune.types import Rollout
+from ppotune.types import TrainBatch
 
 
 @dataclass
@@ -36,7 +36,7 @@ class Updater:
 
     def run(
         self,
-        rollout: Rollout,
+        batch: TrainBatch,
         after_update: Callable[[], bool],
         on_forecast: Callable[[float], None] | None = None,
     ) -> list[Update]:
@@ -45,32 +45,32 @@ class Updater:
         with self._training() as prepare_gradients:
             for _ in range(self.config.ppo_epochs):
                 first = len(updates)
-                for mini_batch in self._mini_batches(rollout):
+                for mini_batch in self._mini_batches(batch):
                     updates.append(self._update(mini_batch, prepare_gradients))
                     if not after_update():
                         return updates
                     if on_forecast and len(updates) == 1:
-                        self._forecast(rollout, updates, on_forecast)
+                        self._forecast(batch, updates, on_forecast)
                 if self.config.early_stopping and self._exceeds_target_kl(updates[first:]):
                     break
         return updates
 
     def _forecast(
-        self, rollout: Rollout, first: list[Update], tell: Callable[[float], None]
+        self, batch: TrainBatch, first: list[Update], tell: Callable[[float], None]
     ) -> None:
         """The step's KL if all its updates go the way of the first. It grows with their square."""
-        planned = self.config.ppo_epochs * self._updates_in_epoch(rollout)
-        if planned > 1 and tells_of_rate(rollout, self.step, first):
-            tell(step_kl(self.stages.models, self.backend, rollout)[STEP_KL] * planned**2)
+        planned = self.config.ppo_epochs * self._updates_in_epoch(batch)
+        if planned > 1 and tells_of_rate(batch, self.step, first):
+            tell(step_kl(self.stages.models, self.backend, batch)[STEP_KL] * planned**2)
 
-    def _updates_in_epoch(self, rollout: Rollout) -> int:
-        return math.ceil(len(rollout.mask) / self.config.global_backward_batch_size)
+    def _updates_in_epoch(self, batch: TrainBatch) -> int:
+        return math.ceil(len(batch.mask) / self.config.global_backward_batch_size)
 
     def _update(self, mini_batch: MiniBatch, prepare: Callable[[], None]) -> Update:
         """One optimizer step, unless its gradient cannot be trusted."""
         backend, budget = self.backend, self.stages.models.budget
         work, objection = partial(self._accumulate, mini_batch, prepare), None
-        longest = max(mini_batch.rollout.trajectories[row].length for row in mini_batch.rows)
+        longest = max(mini_batch.batch.trajectories[row].length for row in mini_batch.rows)
         for _ in backend.attempts():
             outputs = budget.within_memory(
                 work, longest, trains=True, may_repeat=backend.can_repeat_passes
@@ -99,19 +99,21 @@ class Updater:
 
     def _accumulate(self, mini_batch: MiniBatch, prepare: Callable[[], None]) -> list[LossOutput]:
         """Add up this rank's part of the gradient, one micro-batch at a time."""
-        stages, backend, rollout = self.stages, self.backend, mini_batch.rollout
-        trained, skipped = own_rows(rollout, stages, backend.comm, *self._by_gradient(mini_batch))
+        stages, backend, batch = self.stages, self.backend, mini_batch.batch
+        trained, skipped = own_rows(batch, stages, backend.comm, *self._by_gradient(mini_batch))
         backend.zero_grad()
         prepare()
         with self._differentiating():
-            batches = stages.micro_batches(rollout, trained)
+            batches = stages.micro_batches(batch, trained)
             # The back end calls each pass, since under DDP only the last may exchange gradients.
-            passes = [partial(stages.loss, mini_batch, batch) for batch in batches]
+            passes = [partial(stages.loss, mini_batch, micro_batch) for micro_batch in batches]
             outputs = backend.backward(passes, stages.idle_loss)
             # The metrics still cover every row.
             with torch.no_grad():
-                batches = stages.micro_batches(rollout, skipped)
-                return outputs + [stages.loss(mini_batch, batch)[1] for batch in batches]
+                batches = stages.micro_batches(batch, skipped)
+                return outputs + [
+                    stages.loss(mini_batch, micro_batch)[1] for micro_batch in batches
+                ]
 
     def _by_gradient(self, mini_batch: MiniBatch) -> tuple[list[int], list[int]]:
         """The rows that need a backward pass, and the others."""
@@ -119,25 +121,25 @@ class Updater:
         # Ranks that hold shards of the weights must all make the same passes.
         if self.backend.shards_weights or not self.stages.skips_zero_advantages(self.step.kl_coef):
             return rows, []
-        has_advantage = mini_batch.rollout.advantages.any(1).tolist()
+        has_advantage = mini_batch.batch.advantages.any(1).tolist()
         return [r for r in rows if has_advantage[r]], [r for r in rows if not has_advantage[r]]
 
     def token_record(self, device: torch.device) -> TokenRecord:
         """Of all updates so far, on all ranks."""
         own = [(*each.token_index, each.logprobs) for each in self._outputs]
         joined = [torch.cat(column) for column in zip(*own, strict=True)]
-        parts = self.backend.comm.exchange_tensors("the end of a step", joined, device)
+        parts = self.backend.comm.all_gather_tensors("the end of a step", joined, device)
         return TokenRecord(*map(torch.cat, zip(*filter(None, parts), strict=True)))
 
-    def _mini_batches(self, rollout: Rollout) -> Iterator[MiniBatch]:
-        counts = rollout.mask.sum(1).cpu()
+    def _mini_batches(self, batch: TrainBatch) -> Iterator[MiniBatch]:
+        counts = batch.mask.sum(1).cpu()
         # Where rows were left out, no few that remain may get a whole update to themselves.
-        for rows in self._shuffled(rollout.ranks).tensor_split(self._updates_in_epoch(rollout)):
-            weights, on_device = torch.zeros_like(rollout.scores), rows.to(rollout.mask.device)
-            weights[on_device] = token_weights(rollout.mask[on_device], self.config)
+        for rows in self._shuffled(batch.ranks).tensor_split(self._updates_in_epoch(batch)):
+            weights, on_device = torch.zeros_like(batch.scores), rows.to(batch.mask.device)
+            weights[on_device] = token_weights(batch.mask[on_device], self.config)
             # Asked anew each time, since an update may leave the weights as they were.
             facts = self.step, self.is_at_reference()
-            yield MiniBatch(rollout, rows.tolist(), weights, int(counts[rows].sum()), *facts)
+            yield MiniBatch(batch, rows.tolist(), weights, int(counts[rows].sum()), *facts)
 
     def _shuffled(self, ranks: tuple[int, ...]) -> Tensor:
         """A random order in which each rank's rows are spread evenly, so that few must move."""
@@ -149,9 +151,9 @@ class Updater:
         return places.argsort(stable=True)
 
     def _summed(self, mini_batch: MiniBatch, outputs: list[LossOutput]) -> dict[str, float]:
-        rollout = mini_batch.rollout
-        fixed = variances(self.config, rollout.returns, rollout.values, mini_batch.weights > 0)
-        sums = self.backend.comm.sum("the end of an update", [each.sums for each in outputs])
+        batch = mini_batch.batch
+        fixed = variances(self.config, batch.returns, batch.values, mini_batch.weights > 0)
+        sums = self.backend.comm.all_reduce("the end of an update", [each.sums for each in outputs])
         return sums | {name: value.item() for name, value in fixed.items()}
 
     def _exceeds_target_kl(self, epoch: list[Update]) -> bool:

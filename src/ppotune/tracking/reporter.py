@@ -12,8 +12,8 @@ from ppotune.config import PPOConfig
 from ppotune.core import stats_to_np
 from ppotune.errors import InputError, Notices, optional_import
 from ppotune.redaction import without_secrets
+from ppotune.tracking.trackers import Table, Tracker, tracker_for
 from ppotune.training.inputs import checked_scores
-from ppotune.training.trackers import Table, Tracker, tracker_for
 from ppotune.types import Metrics
 
 _EXTRAS = ("wandb", "tensorboard", "trackio", "mlflow")

@@ -10,8 +10,8 @@ import torch
 
 from ppotune.data.prompt_set import PromptSet
 from ppotune.envs.environments import Environment
-from ppotune.envs.rewards import Reward, Scores
 from ppotune.models.wrappers import PreTrainedModelWrapper
+from ppotune.rewards.combined import Reward, Scores
 from ppotune.run.settings import RunSettings
 
 if TYPE_CHECKING:
@@ -55,7 +55,7 @@ class Hooks:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Plan:
+class RunComponents:
     settings: RunSettings
     policy: PreTrainedModelWrapper
     tokenizer: Any

@@ -4,8 +4,8 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from ppotune.run.folder import REPORT_FILE, RunFolder
 from ppotune.run.logs import EVALUATIONS, METRICS, SAMPLES, Record
+from ppotune.run.output_dir import REPORT_FILE, OutputDir
 from ppotune.run.report.history import History
 from ppotune.run.report.page import render_report
 from ppotune.run.report.terminal import Display
@@ -15,8 +15,8 @@ _SECONDS_BETWEEN_REPORTS = 30
 _SHARE_OF_TIME_FOR_REPORTS = 0.02
 
 
-class Journal:
-    def __init__(self, folder: RunFolder, settings: RunSettings, *, writes: bool) -> None:
+class RunLogger:
+    def __init__(self, folder: OutputDir, settings: RunSettings, *, writes: bool) -> None:
         """Unless it `writes`, it keeps the history in memory and nothing more."""
         self._folder, self._settings, self._writes = folder, settings, writes
         self._display = Display(settings.length, is_shown=settings.progress and writes)

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from ppotune import interrupts
-from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import Prompt
+from ppotune.data.tokenization import PromptEncoder
 from ppotune.envs.chat_format import ChatFormat
 from ppotune.envs.dialogue import Dialogues
 from ppotune.envs.episodes import Episode, advance
-from ppotune.envs.rewards import RewardOutput
-from ppotune.envs.samples import Batch, Sample, decoded_sample
 from ppotune.errors import InputError
-from ppotune.models.anatomy import context_length
-from ppotune.run.plan import Plan
+from ppotune.models.model_utils import context_length
+from ppotune.rewards.combined import RewardOutput
+from ppotune.rollouts import Batch, Sample, decoded_sample
+from ppotune.run.components import RunComponents
 from ppotune.run.serving import ServedPolicy, served_policy
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.training.engine import Engine
@@ -30,7 +30,7 @@ _Turns = Callable[[], list[Trajectory]]
 """Gives the next turn of each episode. A server is at work on them before it is called."""
 
 
-def prompt_encoder(plan: Plan) -> PromptEncoder:
+def prompt_encoder(plan: RunComponents) -> PromptEncoder:
     side = plan.settings.truncation_side
     encoder = PromptEncoder(plan.tokenizer, _prompt_limit(plan), side, plan.add_special_tokens)
     if plan.environment is not None:
@@ -38,8 +38,8 @@ def prompt_encoder(plan: Plan) -> PromptEncoder:
     return encoder
 
 
-class Collector:
-    def __init__(self, plan: Plan, encoder: PromptEncoder, engine: Engine) -> None:
+class RolloutWorker:
+    def __init__(self, plan: RunComponents, encoder: PromptEncoder, engine: Engine) -> None:
         self._plan, self._encoder, self._engine = plan, encoder, engine
         self.comm, self._checker = engine.comm, InputChecker(engine)
         if plan.environment is not None and plan.policy.is_encoder_decoder:
@@ -81,13 +81,15 @@ class Collector:
             first_turns = self._first_turns(episodes, params)
         if self._served:
             # A rank that has failed must not be met in the middle of an update.
-            comm.exchange("the start of sampling", None)
+            comm.all_gather("the start of sampling", None)
 
         def finish() -> Batch:
             with self._sampling():
                 self._play(episodes, params, first_turns)
                 own = close()
-            by_rank = comm.exchange("the end of sampling", [each.for_other_ranks() for each in own])
+            by_rank = comm.all_gather(
+                "the end of sampling", [each.for_other_ranks() for each in own]
+            )
             by_rank[comm.rank] = own
             pairs = zip(chain(*by_rank), prompts, strict=True)
             samples = [replace(sample, source=prompt) for sample, prompt in pairs]
@@ -136,7 +138,7 @@ class Collector:
     def _has_work(self, episodes: Sequence[Episode]) -> bool:
         """Where weights are sharded, a rank samples for as long as any other does."""
         if self._samples_in_lockstep:
-            return any(self.comm.exchange("the next turn", bool(episodes)))
+            return any(self.comm.all_gather("the next turn", bool(episodes)))
         return bool(episodes)
 
     def _next_turns(self, episodes: Sequence[Episode], params: SamplingParams) -> _Turns:
@@ -196,7 +198,7 @@ class Collector:
         return params
 
 
-def sampling_options(plan: Plan, *, is_training: bool) -> dict[str, Any]:
+def sampling_options(plan: RunComponents, *, is_training: bool) -> dict[str, Any]:
     settings = plan.settings
     own = None if is_training else plan.hooks.eval_generation_kwargs
     defaults = {
@@ -208,12 +210,12 @@ def sampling_options(plan: Plan, *, is_training: bool) -> dict[str, Any]:
     return defaults | (usual if own is None else own)
 
 
-def _token_limit(plan: Plan) -> int | None:
+def _token_limit(plan: RunComponents) -> int | None:
     limits = context_length(plan.policy.pretrained_model), plan.settings.max_episode_tokens
     return min(filter(None, limits), default=None)
 
 
-def _prompt_limit(plan: Plan) -> int | None:
+def _prompt_limit(plan: RunComponents) -> int | None:
     settings, context = plan.settings, _token_limit(plan)
     if context is None:
         return settings.max_prompt_tokens

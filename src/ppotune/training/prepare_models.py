@@ -16,7 +16,8 @@ from ppotune.forward.compiler import Compiler
 from ppotune.forward.probe import require_gradients
 from ppotune.forward.runner import ModelRunner
 from ppotune.forward.trunk import Trunk
-from ppotune.models.anatomy import (
+from ppotune.models.critic import Critic, own_parameters, with_own_top_blocks
+from ppotune.models.model_utils import (
     LanguageModel,
     decoder_start,
     input_device,
@@ -24,7 +25,6 @@ from ppotune.models.anatomy import (
     output_size,
     without_peft,
 )
-from ppotune.models.critic import Critic, own_parameters, with_own_top_blocks
 from ppotune.models.precision import (
     keep_differentiable,
 )
@@ -166,7 +166,7 @@ def assembled(
     value_model: nn.Module | None,
     num_shared_layers: int | None,
 ) -> Learner:
-    """Freeze, widen and place the models as needed, and make those that were not given."""
+    """Freeze, upcast and place the models as needed, and make those that were not given."""
     runtime.place(model)
     if num_shared_layers is not None:
         freeze_lower_layers(model.pretrained_model, num_shared_layers)

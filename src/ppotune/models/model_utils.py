@@ -161,7 +161,7 @@ def checksum(weights: Sequence[Tensor]) -> list[int]:
     parts = []
     for weight in weights:
         flat = weight.detach().reshape(-1)
-        # Narrower entries would first be widened, into a copy several times the weight's size.
+        # Narrower entries would first be upcast, into a copy several times the weight's size.
         is_in_words = flat.nbytes % 4 == 0 and flat.storage_offset() * flat.itemsize % 4 == 0
         bits = flat.view(torch.int32 if is_in_words else torch.uint8)
         # An even number of sign flips cancels in a wrapping sum, so one entry stands beside it.

@@ -8,9 +8,9 @@ from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
 
-from ppotune.envs.concurrency import Call, Overdue, call_all, can_interrupt
-from ppotune.envs.user_code import described
 from ppotune.errors import warn
+from ppotune.user_code.concurrency import Call, Overdue, call_all, can_interrupt
+from ppotune.user_code.loading import described
 
 _SECONDS_BEFORE_RETRIES = (1, 4, 16, 60)
 _logger = logging.getLogger(__name__)

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ppotune.models.anatomy import adapter_state, checksum
+from ppotune.models.model_utils import adapter_state, checksum
 from ppotune.types import Tokens, Trajectory
 
 # Enough that an evaluation between `generate` and `step` does not push the batch out.
@@ -22,7 +22,7 @@ def fingerprint(model: nn.Module) -> list[Any]:
     ]
 
 
-class SampleMemory:
+class GenerationCache:
     """The trajectories since the last step. Only the latest `with_states` keep their states."""
 
     def __init__(self, with_states: int) -> None:

@@ -26,7 +26,7 @@ _LOCK_FILE = ".ppotune.lock"
 _CHECKPOINT = re.compile(r"checkpoint_(\d+)")
 
 
-class RunFolder:
+class OutputDir:
     def __init__(
         self,
         path: Path,

@@ -9,23 +9,23 @@ from peft.utils import load_peft_weights
 from transformers import AutoModelForSequenceClassification
 
 from ppotune.data.chats import ChatRenderer, Messages, continued
-from ppotune.data.encoding import PromptEncoder
 from ppotune.data.rows import Prompt
+from ppotune.data.tokenization import PromptEncoder
 from ppotune.devices import without_cudnn_attention
-from ppotune.envs.samples import Batch, Sample
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
-from ppotune.models.anatomy import context_length, evaluating, vocabulary_size
 from ppotune.models.loading import (
     explained_failures,
     held_load_reports,
     load_pretrained,
     named_tokenizer,
 )
+from ppotune.models.model_utils import context_length, evaluating, vocabulary_size
 from ppotune.models.placement import is_placed, own_device
 from ppotune.models.source import Source
-from ppotune.rules import COUNT, one_of
+from ppotune.rollouts import Batch, Sample
 from ppotune.types import Tokens
+from ppotune.validation import COUNT, one_of
 
 
 class RewardModel:

@@ -11,15 +11,15 @@ from typing import Any
 
 import numpy as np
 
-from ppotune.envs.calls import call_with_retries
 from ppotune.envs.environments import Environment
-from ppotune.envs.functions import CallLog, UserFunction
-from ppotune.envs.reward_model import RewardModel
-from ppotune.envs.samples import Batch, Sample
-from ppotune.envs.user_code import described, load_function, names_function
 from ppotune.errors import InputError, Notices, warn
-from ppotune.rules import FINITE
+from ppotune.rewards.functions import CallLog, UserFunction
+from ppotune.rewards.reward_model import RewardModel
+from ppotune.rollouts import Batch, Sample
 from ppotune.training.inputs import checked_score
+from ppotune.user_code.loading import described, load_function, names_function
+from ppotune.user_code.retries import call_with_retries
+from ppotune.validation import FINITE
 
 Scores = np.ndarray[Any, Any]
 """A sample's score at each of its response's tokens."""

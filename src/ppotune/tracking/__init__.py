@@ -1,0 +1,1 @@
+"""What leaves the machine during training: experiment trackers and pushes to the Hub."""
