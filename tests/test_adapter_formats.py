@@ -13,8 +13,9 @@ from transformers import AutoModelForCausalLM
 
 from ppotune import AutoModelForCausalLMWithValueHead, InputError
 from ppotune.cli.main import main
-from ppotune.config import FP4, NF4
+from ppotune.config import NF4
 from ppotune.models.options import four_bit_options
+from ppotune.upgrade import FP4
 
 pytest.importorskip("bitsandbytes")
 pytestmark = pytest.mark.filterwarnings("ignore:KL is negative")

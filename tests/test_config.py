@@ -1,9 +1,13 @@
+import math
+from dataclasses import dataclass
+
+import numpy as np
 import pytest
 import tiny
 import tyro
 from transformers import HfArgumentParser
 
-from ppotune import PPOConfig, PPOTrainer
+from ppotune import PPOConfig, PPOTrainer, PPOWarning
 
 
 @pytest.mark.parametrize(
@@ -33,7 +37,7 @@ def test_the_default_minibatch_fits_the_batch(batch_size, accumulation, mini_bat
         {"kl_penalty": "k"},
         {"use_score_norm": True},
         {"early_stopping": "no"},
-        {"disabled_fast_paths": ["warp"]},
+        {"policy_loss": "dpo"},
         {"forward_batch_size": 2, "mini_batch_size": 4},
     ],
     ids=str,
@@ -48,6 +52,22 @@ def test_a_setting_changed_later_is_checked_by_the_trainer():
     config.cliprange = -1
     with pytest.raises(ValueError, match="cliprange"):
         PPOTrainer(config, tiny.policy())
+
+
+def test_a_name_that_is_no_fast_path_gets_a_warning():
+    with pytest.warns(PPOWarning, match="names warp, which is no fast path"):
+        tiny.trainer(disabled_fast_paths=["warp"])
+
+
+def test_values_as_scripts_compute_them_are_taken():
+    config = PPOConfig(batch_size=np.int64(8), steps=1e4, cliprange=math.inf, early_stopping=1)
+    assert config.engine_config().update.target_kl == 1
+
+    @dataclass
+    class Extended(PPOConfig):
+        own: str = None
+
+    assert Extended(batch_size=4).own is None
 
 
 def test_old_names_and_derived_values():

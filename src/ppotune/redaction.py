@@ -1,29 +1,28 @@
-"""Keeps access tokens, keys and passwords out of everything that is logged or published."""
+"""Leaves the settings that can hold credentials out of all that is saved, logged or published."""
 
 import re
 from collections.abc import Mapping
 from typing import Any
 
-# Matched against a name's words, in lower case and joined by "_".
-_SECRET_NAME = re.compile(
-    r".*(key|token|passwd|passphrase|credentials?|authorization|cookies?)"
-    r"|.*(secret|password).*"
-    r"|(.*_)?(auth|pass|pwd|pat|dsn|connection_string|key_id)"
-    r"|(.*_)?(api|access|auth|hf|hub|private)_?(keys|tokens)"
+_HUB_TOKENS = ("token", "use_auth_token")
+# A tracker takes any options, so only these, which say where a run is filed, are known to be safe.
+_PUBLIC_TRACKER_OPTIONS = (
+    *("name", "entity", "group", "tags", "notes", "job_type", "id", "resume", "mode", "dir"),
+    *("run_name", "run_id", "experiment_name", "description", "nested_run", "flush_secs"),
 )
-_TOKENIZER_NAME = re.compile(r"(.*_)?(bos|eos|pad|unk|sep|cls|mask|start|stop|per)_token")
-_ASSIGNED_NAME = re.compile(r"""(?<![\w.-])([\w.-]+)(?:['"]?=|['"]:)""")
-_SECRET_TEXT = re.compile(r"://[^/@\s]+@|\bBearer \S|\b(hf_|sk-|ghp_)[\w-]{20,}")
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """The settings, less whatever is named like a secret, or looks like one, in any `*_kwargs`."""
-    urls = {n: without_login(url) for n, url in settings.items() if n.endswith("_url") and url}
-    return {
-        name: _public(value) if name.endswith("_kwargs") else value
-        for name, value in settings.items()
-        if not _names_secret(name)
-    } | urls
+    """All other settings stay whole, so that a run resumes with them."""
+    cleaners: dict[str, Any] = {
+        "sampler_url": without_login,
+        "project_kwargs": lambda options: {k: _public_place(x) for k, x in options.items()},
+        "tracker_kwargs": lambda trackers: {k: _public_options(x) for k, x in trackers.items()},
+        "push_to_hub_if_best_kwargs": lambda options: {
+            name: value for name, value in options.items() if name not in _HUB_TOKENS
+        },
+    }
+    return {n: cleaners[n](x) if n in cleaners and x else x for n, x in settings.items()}
 
 
 def without_login(url: str) -> str:
@@ -31,32 +30,12 @@ def without_login(url: str) -> str:
     return re.sub(r"(?<=://).*@", "", url)
 
 
-def _public(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return {
-            name: each if name == "stop_strings" else _public(each)
-            for name, each in value.items()
-            if not _names_secret(str(name)) and not _shows_secret(each)
-        }
-    if isinstance(value, list | tuple):
-        # A secret may follow its name, as in ("api_key", KEY) and ["--token", TOKEN].
-        return [
-            _public(each)
-            for before, each in zip([None, *value], value, strict=False)
-            if not (isinstance(before, str) and _names_secret(before)) and not _shows_secret(each)
-        ]
-    return value
+def _public_options(options: Any) -> dict[str, Any]:
+    given = options if isinstance(options, Mapping) else {}
+    return {name: _public_place(given[name]) for name in given if name in _PUBLIC_TRACKER_OPTIONS}
 
 
-def _names_secret(name: str) -> bool:
-    words = "_".join(re.findall(r"[a-z0-9]+", re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()))
-    stem = words.rstrip("_0123456789")
-    return bool(_SECRET_NAME.fullmatch(stem)) and not _TOKENIZER_NAME.fullmatch(stem)
-
-
-def _shows_secret(value: Any) -> bool:
-    """Whether a text does, or an object, which is written down as its text."""
-    if isinstance(value, Mapping | list | tuple):
-        return False
-    text = str(value)
-    return bool(_SECRET_TEXT.search(text)) or any(map(_names_secret, _ASSIGNED_NAME.findall(text)))
+def _public_place(place: Any) -> Any:
+    """A URL's query may be a signature that grants access."""
+    is_url = isinstance(place, str) and "://" in place
+    return without_login(place).partition("?")[0] if is_url else place

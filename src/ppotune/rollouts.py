@@ -1,25 +1,51 @@
-"""Sampled responses, as ids for training and as texts for the reward."""
+"""`Rollout`: the one record that goes from the sampler, through the rewards, to the log."""
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from statistics import fmean
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
 
 from ppotune.data.rows import Prompt
 from ppotune.types import Trajectory
 
+TokenScores = np.ndarray[Any, Any]
+"""A score for each token of a response."""
+
+
+class Score(NamedTuple):
+    """What the rewards made of one response."""
+
+    by_token: TokenScores | None
+    """Their weighted sum. None if none of them applies."""
+    by_reward: Mapping[str, float]
+    """Each reward's own total, before weighting. NaN where it does not apply."""
+    extras: Mapping[str, Any]
+    """From `log_extra`."""
+    metrics: Mapping[str, list[float]]
+    """From `log_metric`. The first response of each call holds those of the whole call."""
+
+
+_UNSCORED = Score(None, {}, {}, {})
+
 
 @dataclass(frozen=True)
-class Sample:
-    source: Prompt
+class Rollout:
+    """A row of the prompts, with one response or one whole episode."""
+
+    row: Prompt
     trajectory: Trajectory
-    """The ids as they were drawn. Training uses these, never the text encoded again."""
+    """The token ids as they were sampled. Training uses these, and never tokenises the text."""
     prompt: str
     response: str
     """Without special tokens, and cut before any stop sequence."""
     finished: bool
     """Whether it ended by itself, and not at the length limit."""
     met_stop_sequence: bool
+    score: Score = _UNSCORED
+
     messages: list[dict[str, Any]] | None = None
     """What an episode added to the chat. `response` is then the text of its last turn."""
     environment: Any = None
@@ -29,6 +55,24 @@ class Sample:
     last_turn_start: int = 0
     tool_errors: int = 0
 
+    @classmethod
+    def decode(
+        cls,
+        row: Prompt,
+        prompt: str,
+        trajectory: Trajectory,
+        tokenizer: Any,
+        stop_sequences: Sequence[str],
+        *,
+        is_causal: bool,
+    ) -> "Rollout":
+        context = list(trajectory.prompt) if is_causal else []
+        text = continuation(tokenizer, context, list(trajectory.response))
+        response = before_stop(text, stop_sequences)
+        is_cut = response != text
+        finished = trajectory.finish_reason == "stop" or is_cut
+        return cls(row, trajectory, prompt, response, finished, is_cut)
+
     @property
     def prompt_ids(self) -> list[int]:
         return list(self.trajectory.prompt)
@@ -37,66 +81,33 @@ class Sample:
     def response_ids(self) -> list[int]:
         return list(self.trajectory.response)
 
-    def for_other_ranks(self) -> "Sample":
-        """They have the row already, and an environment may not be picklable."""
-        trajectory = self.trajectory.without_states()
-        return replace(self, source=Prompt("", {}), trajectory=trajectory, environment=None)
-
-
-@dataclass(frozen=True)
-class Batch:
-    samples: Sequence[Sample]
-    columns: Collection[str]
-    tokenizer: Any
-    is_training: bool
-    is_causal: bool
-    stop_sequences: Sequence[str]
-    position: int = 0
-    length: int = 0
-    """How far the run is, and how far it will go."""
+    @property
+    def reward(self) -> float:
+        """The total, or NaN if no reward applies."""
+        return math.nan if self.score.by_token is None else float(self.score.by_token.sum())
 
     @property
-    def mean_trained_tokens(self) -> float:
-        return fmean(sum(sample.trajectory.trained) for sample in self.samples)
+    def trained_tokens(self) -> int:
+        return sum(self.trajectory.trained)
 
-    def joined(self, prompt: str, response: str) -> str:
-        return prompt + response if self.is_causal else f"{prompt} {response}"
+    def untrained(self) -> "Rollout":
+        """With no token in the loss. The engine then leaves it out of its group too."""
+        nothing = (False,) * len(self.trajectory.response)
+        return replace(self, trajectory=replace(self.trajectory, loss_mask=nothing))
 
-    def with_special_tokens(self, sample: Sample) -> str:
-        """Its response, with every token that was sampled before a stop sequence."""
-        ids, start = sample.response_ids, sample.last_turn_start
-        context = sample.prompt_ids + ids[:start] if self.is_causal else []
-        text = continuation(self.tokenizer, context, ids[start:], skip_special=False)
-        return _before(self.stop_sequences, text)
-
-    def episode_metrics(self) -> dict[str, float]:
-        """Means over the episodes, if the samples are such."""
-        if self.samples[0].messages is None:
-            return {}
-        said = [message for sample in self.samples for message in sample.messages or ()]
-        totals = {
-            "episode/turns": sum(message["role"] == "assistant" for message in said),
-            "episode/tool_calls": sum(len(message.get("tool_calls") or ()) for message in said),
-            "episode/tool_errors": sum(sample.tool_errors for sample in self.samples),
-        }
-        return {name: total / len(self.samples) for name, total in totals.items()}
+    def for_other_ranks(self) -> "Rollout":
+        """They have the row already, and an environment may not be picklable."""
+        trajectory = self.trajectory.without_states()
+        return replace(self, row=Prompt("", {}), trajectory=trajectory, environment=None)
 
 
-def decoded_sample(
-    source: Prompt,
-    prompt: str,
-    trajectory: Trajectory,
-    tokenizer: Any,
-    stop_sequences: Sequence[str],
-    *,
-    is_causal: bool,
-) -> Sample:
-    context = list(trajectory.prompt) if is_causal else []
-    text = continuation(tokenizer, context, list(trajectory.response))
-    response = _before(stop_sequences, text)
-    is_cut = response != text
-    finished = trajectory.finish_reason == "stop" or is_cut
-    return Sample(source, trajectory, prompt, response, finished, is_cut)
+def mean_trained_tokens(rollouts: Sequence[Rollout]) -> float:
+    return fmean(each.trained_tokens for each in rollouts)
+
+
+def scores_by_reward(rollouts: Sequence[Rollout]) -> dict[str, list[float]]:
+    names = rollouts[0].score.by_reward
+    return {name: [each.score.by_reward[name] for each in rollouts] for name in names}
 
 
 def decoded(tokenizer: Any, ids: list[int], skip_special: bool = True) -> str:
@@ -112,5 +123,5 @@ def continuation(
     return whole[len(start) :] if whole.startswith(start) else decoded(tokenizer, ids, skip_special)
 
 
-def _before(stop_sequences: Sequence[str], text: str) -> str:
+def before_stop(text: str, stop_sequences: Sequence[str]) -> str:
     return text[: min((text.index(stop) for stop in stop_sequences if stop in text), default=None)]

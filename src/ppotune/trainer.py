@@ -8,19 +8,21 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppotune.compat.trl_methods import TRLMethods, with_trls_habits
-from ppotune.config import PPOConfig
+from ppotune.compat.trl_methods import TRLMethods, WrappedScheduler
 from ppotune.core import PPODecorators
-from ppotune.errors import warn
-from ppotune.models.card import CARD_FILE, card_text
+from ppotune.errors import InputError, warn
+from ppotune.launch import build_engine, start_runtime
+from ppotune.models.card import card_text
+from ppotune.models.manifest import CARD_FILE
 from ppotune.models.model_utils import decoder_start
+from ppotune.ppo_config import PPOConfig
 from ppotune.sampling.params import SamplingParams
-from ppotune.training.engine import Engine
+from ppotune.tracking.reporter import Reporter, tracker_names
 from ppotune.training.generation_cache import GenerationCache, fingerprint
 from ppotune.training.inputs import InputChecker, StepInputs, is_single_row
 from ppotune.training.loader import Collator, Loader
 from ppotune.types import Metrics, Tokens, Trajectory
-from ppotune.validation import COUNT
+from ppotune.validation import Count, check_value
 
 _FEWEST_ROWS_WITH_STATES = 64
 
@@ -59,15 +61,24 @@ class PPOTrainer(TRLMethods):
         value_model: nn.Module | None = None,
     ) -> None:
         self._refuse_retired_methods()
-        self._engine = engine = Engine(
-            *(config, model, ref_model, tokenizer, optimizer, lr_scheduler),
+        if not isinstance(config, PPOConfig):
+            raise InputError(f"config is a {type(config).__name__}. Give a PPOConfig.")
+        self._engine = engine = build_engine(
+            config,
+            start_runtime(config, tracker_names(config)),
+            model,
+            ref_model=ref_model,
             value_model=value_model,
+            optimizer=optimizer,
+            scheduler=lr_scheduler,
             num_shared_layers=num_shared_layers,
         )
+        self._reporter = Reporter(config, engine, tokenizer)
         self.config, self.model, self.tokenizer = config, engine.model, tokenizer
         self.ref_model = engine.backend.learner.reference
         self.value_model = engine.backend.learner.critic
-        self.optimizer, self.lr_scheduler = engine.backend.optimizer, with_trls_habits(lr_scheduler)
+        self.optimizer = engine.backend.optimizer
+        self.lr_scheduler: Any = None if lr_scheduler is None else WrappedScheduler(lr_scheduler)
         self.kl_ctl, self.accelerator = engine.kl_controller, engine.accelerator
         self.current_device, self.is_distributed = engine.device, engine.comm.world_size > 1
         self.is_peft_model = engine.model.is_peft_model
@@ -78,8 +89,8 @@ class PPOTrainer(TRLMethods):
             self.dataloader = Loader(
                 dataset, data_collator, config.batch_size, config.seed, engine.device, engine.comm
             )
-        self._checker = InputChecker(engine)
-        self._memory = GenerationCache(max(2 * config.batch_size, _FEWEST_ROWS_WITH_STATES))
+        self._checker = InputChecker(engine.models, tokenizer)
+        self._generated = GenerationCache(max(2 * config.batch_size, _FEWEST_ROWS_WITH_STATES))
         self._fingerprint: list[Any] | None = None
         PPODecorators.optimize_device_cache = config.optimize_device_cache
 
@@ -109,23 +120,24 @@ class PPOTrainer(TRLMethods):
             **generation_kwargs: Options of transformers' `generate`. With `do_sample=True`, the
                 whole distribution is sampled unless these narrow it.
         """
-        engine, given = self._engine, generation_kwargs | {"batch_size": batch_size}
-        with engine.sharing_sampling_failures():
+        sampler, given = self._engine.sampler, generation_kwargs | {"batch_size": batch_size}
+        with sampler.sharing_failures():
+            self._follow_attributes()
             is_padded = not given.pop("remove_padding", True)
             multiple = given.pop("pad_to_multiple_of", None)
-            COUNT.or_none().enforce("pad_to_multiple_of", multiple)
+            check_value("pad_to_multiple_of", multiple, Count | None)
             queries, masks = query_tensor, given.pop("attention_mask", None)
             if is_single := is_single_row(queries):
                 queries, masks = [queries], None if masks is None else [masks]
             prompts = self._checker.queries(queries, "query_tensor", masks)
-            params = self._checker.sampling_params(given)
+            params = self._checker.sampling_params(given, self.config.temperature)
             requests = self._checker.requests(prompts, params, length_sampler)
         self._notice_edited_weights()
-        drawn = [engine.sample(requests, params)]
+        drawn = [sampler.sample(requests, params)]
         if generate_ref_response:
             requests = [request.copy(params.n) for request in requests]
-            drawn.append(engine.sample(requests, params, from_reference=True))
-        self._memory.remember(drawn[0])
+            drawn.append(sampler.sample(requests, params, from_reference=True))
+        self._generated.remember(drawn[0])
 
         outputs: list[Any] = [self._tensors(each, return_prompt) for each in drawn]
         if is_single or is_padded:
@@ -156,18 +168,28 @@ class PPOTrainer(TRLMethods):
             sampling_logprobs: For responses that another policy drew, its log-prob of each token.
                 A row that this policy drew may have None.
         """
-        engine = self._in_step_with_attributes()
+        engine = self._engine
         given = StepInputs(queries, responses, scores, response_masks, group_ids, sampling_logprobs)
         with engine.comm.sharing_failures(may_block_others=False):
+            self._follow_attributes()
+            if group_ids is not None and not self.config.compares_in_groups:
+                engine.notices.warn("groups", "group_ids has an effect only under grpo and rloo.")
             stages = self._overridden_stages(engine)
             self._notice_edited_weights()
-            batch = self._checker.batch(given, self._recall)
-        metrics = engine.train_on(*batch, stages=stages)
-        engine.advance_schedule()
-        self._memory.note_training()
+            batch = self._checker.batch(
+                given, self._recall, self.config.temperature, engine.comm.rank
+            )
+        with engine.step(*batch, stages) as step:
+            self._reporter.on_batch(step)
+            step.run()
+        if isinstance(scheduler := engine.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
+            scheduler.step(step.mean_score * (1 if scheduler.mode == "max" else -1))
+        elif scheduler is not None:
+            scheduler.step()
+        self._generated.note_training()
         if left_out := [row for row, each in enumerate(batch[0]) if not any(each.trained)]:
             warn(f"Rows {left_out} are left out, since their responses are empty or wholly masked.")
-        return metrics
+        return step.metrics
 
     def log_stats(
         self,
@@ -177,7 +199,7 @@ class PPOTrainer(TRLMethods):
         columns_to_log: Sequence[str] = ("query", "response"),
     ) -> None:
         """Send the statistics, the rewards' and a table of `batch`'s texts to `config.log_with`."""
-        self._engine.tracking.log(stats, batch, rewards, columns_to_log)
+        self._reporter.log(stats, batch, rewards, columns_to_log)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Save the policy, its value head, the tokenizer and a card, as the model's method does."""
@@ -202,26 +224,42 @@ class PPOTrainer(TRLMethods):
         Args:
             extra: Your own loop's state, of plain values and tensors. Loading gives it back.
         """
-        self._in_step_with_attributes().save_checkpoint(directory, extra, self.dataloader)
+        self._follow_attributes()
+        shared = self._reporter.state_dict()
+        if self.dataloader is not None and hasattr(self.dataloader, "state_dict"):
+            shared["loader"] = self.dataloader.state_dict()
+        self._engine.save_checkpoint(directory, shared, extra)
 
     def load_checkpoint(self, directory: str | os.PathLike[str]) -> Any:
         """Restore a trainer that is built like the one that saved. Gives back `extra`."""
-        return self._in_step_with_attributes().load_checkpoint(directory, self.dataloader)
+        self._follow_attributes()
+        shared, extra = self._engine.load_checkpoint(directory)
+        self._reporter.load_state_dict(shared)
+        if (
+            "loader" in shared
+            and self.dataloader is not None
+            and hasattr(self.dataloader, "load_state_dict")
+        ):
+            self.dataloader.load_state_dict(shared["loader"])
+        return extra
 
-    def _in_step_with_attributes(self) -> Engine:
-        """Scripts replace these two on a trainer that is built."""
-        self._engine.kl_controller, self._engine.scheduler = self.kl_ctl, self.lr_scheduler
-        return self._engine
+    def _follow_attributes(self) -> None:
+        """Scripts edit the config of a trainer that is built, and replace these two."""
+        self.config.check()
+        self._engine.reconfigure(self.config.engine_config())
+        self._engine.kl_controller = self.kl_ctl
+        is_wrapped = isinstance(self.lr_scheduler, WrappedScheduler)
+        self._engine.scheduler = self.lr_scheduler.scheduler if is_wrapped else self.lr_scheduler
 
     def _notice_edited_weights(self) -> None:
         """Between two calls, the caller may have done anything to the model."""
         if not self._engine.backend.shards_weights:
             before, self._fingerprint = self._fingerprint, fingerprint(self.model)
             if before != self._fingerprint:
-                self._engine.note_new_weights()
+                self._engine.models.version += 1
 
     def _recall(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[Trajectory]:
-        return self._memory.recall(pairs, self.config.temperature, self._engine.version)
+        return self._generated.recall(pairs, self.config.temperature, self._engine.models.version)
 
     def _tensors(self, trajectories: list[Trajectory], return_prompt: bool) -> list[Tensor]:
         start = decoder_start(self.model.pretrained_model)

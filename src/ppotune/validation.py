@@ -1,97 +1,73 @@
-"""What a setting may be, and the error when it is not."""
+"""The types of settings. pydantic checks values against them, and `InputError` reports a misfit."""
 
-import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import fields
 from functools import cache
-from numbers import Integral, Real
-from typing import Annotated, Any, Literal, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, get_type_hints
+
+from annotated_types import Ge, Gt, Interval
 
 from ppotune.errors import InputError
 
-
-@dataclass(frozen=True)
-class Rule:
-    """What a setting must be, as words for the error and as a test."""
-
-    wording: str
-    holds: Callable[[Any], bool]
-
-    def or_none(self) -> "Rule":
-        return Rule(f"{self.wording}, or None", lambda value: value is None or self.holds(value))
-
-    def each(self) -> "Rule":
-        return Rule(
-            f"a list whose entries are each {self.wording}",
-            lambda values: isinstance(values, list | tuple) and all(map(self.holds, values)),
-        )
-
-    def enforce(self, name: str, value: Any) -> None:
-        if not self.holds(value):
-            raise InputError(f"{name} must be {self.wording}, but is {value!r}.")
+Count = Annotated[int, Ge(1)]
+Whole = Annotated[int, Ge(0)]
+Seed = Annotated[int, Interval(ge=0, lt=2**32)]
+Positive = Annotated[float, Gt(0)]
+Fraction = Annotated[float, Interval(ge=0, le=1)]
+Weight = Annotated[float, Ge(0)]
+Options = dict[str, Any]
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool) and not math.isnan(value)
+class _MayBeInfinite:
+    def __get_pydantic_core_schema__(self, kind: Any, handler: Any) -> Any:
+        return handler(kind) | {"allow_inf_nan": True}
 
 
-def is_whole(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+Limit = Annotated[float, _MayBeInfinite(), Gt(0)]
+"""Infinity turns it off."""
 
 
-def one_of(choices: Sequence[str]) -> Rule:
-    return Rule(f"one of {', '.join(choices)}", lambda value: value in choices)
+def check_value(name: str, value: Any, kind: Any) -> None:
+    # Imported here, since it would make `ppotune --help` take half as long again.
+    from pydantic import ValidationError
+
+    value = _plain(value)
+    if kind in (bool, bool | None) and value in (0, 1):
+        return
+    try:
+        _adapter(kind).validate_python(value)
+    except ValidationError as misfit:
+        error = misfit.errors()[0]
+        place = "".join(f"[{index}]" for index in error["loc"] if isinstance(index, int))
+        rule = error["msg"].replace("Input should", "must").replace("valid ", "")
+        rule = rule.replace("a integer", "an integer")
+        raise InputError(f"{name}{place} {rule}, but is {error['input']!r}.") from None
 
 
-FINITE = Rule("a finite number", lambda v: _is_number(v) and math.isfinite(v))
-COUNT = Rule("a whole number of at least 1", lambda v: is_whole(v) and v >= 1)
-WHOLE = Rule("a whole number of at least 0", lambda v: is_whole(v) and v >= 0)
-POSITIVE = Rule("a finite number above 0", lambda v: _is_number(v) and 0 < v < math.inf)
-FRACTION = Rule("a number from 0 to 1", lambda v: _is_number(v) and 0 <= v <= 1)
-LIMIT = Rule("a number above 0", lambda v: _is_number(v) and v > 0)
-WEIGHT = Rule("a finite number of at least 0", lambda v: _is_number(v) and 0 <= v < math.inf)
-SWITCH = Rule("True or False", lambda v: v in (True, False))
-
-TEXT = Rule("text", lambda value: isinstance(value, str))
-DICT = Rule("a dict", lambda value: isinstance(value, dict))
-SEED = Rule("a whole number from 0 to 2**32 - 1", lambda v: is_whole(v) and 0 <= v < 2**32)
-
-# A setting's annotation is its rule, so that the two cannot drift apart.
-Count = Annotated[int, COUNT]
-Whole = Annotated[int, WHOLE]
-Seed = Annotated[int, SEED]
-Finite = Annotated[float, FINITE]
-Positive = Annotated[float, POSITIVE]
-Fraction = Annotated[float, FRACTION]
-Limit = Annotated[float, LIMIT]
-Weight = Annotated[float, WEIGHT]
-Switch = Annotated[bool, SWITCH]
-Text = Annotated[str, TEXT]
-Options = Annotated[dict[str, Any], DICT]
+def check_fields(settings: Any, unchecked: tuple[str, ...] = ()) -> None:
+    """Raise unless each field of this dataclass has the type in its annotation."""
+    for name, kind in _annotations(settings.__class__).items():
+        if name not in unchecked:
+            check_value(name, getattr(settings, name), kind)
 
 
-def _rule_of(annotation: Any) -> Rule | None:
-    """The rule of a `Literal` or of one of the types above, also in a list or beside None."""
-    origin, arguments = get_origin(annotation), get_args(annotation)
-    if origin is Annotated:
-        return next((each for each in arguments if isinstance(each, Rule)), None)
-    if origin is Literal:
-        return one_of(arguments)
-    inner = _rule_of(arguments[0]) if arguments else None
-    if inner is None:
-        return None
-    return inner.each() if origin is list else inner.or_none()
+def _plain(value: Any) -> Any:
+    """Scripts compute settings with NumPy, and give tuples for lists."""
+    if isinstance(value, list | tuple):
+        return list(map(_plain, value))
+    return value.item() if getattr(value, "ndim", None) == 0 else value
 
 
 @cache
-def _rules_of(kind: type) -> dict[str, Rule]:
-    # Not from the dataclass's fields, whose types HfArgumentParser overwrites.
-    annotations = get_type_hints(kind, include_extras=True)
-    return {name: rule for name, hint in annotations.items() if (rule := _rule_of(hint))}
+def _adapter(kind: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter
+
+    return TypeAdapter(kind, config=ConfigDict(strict=True, allow_inf_nan=False))
 
 
-def check_fields(settings: Any) -> None:
-    """Raise unless each field keeps the rule in its annotation."""
-    kind: type = type(settings)
-    for name, rule in _rules_of(kind).items():
-        rule.enforce(name, getattr(settings, name))
+@cache
+def _annotations(kind: type) -> dict[str, Any]:
+    """A script's subclass may add fields, which are its own business."""
+    ours = next(each for each in kind.__mro__ if each.__module__.startswith("ppotune."))
+    # Not the types of the dataclass's fields, which HfArgumentParser overwrites.
+    hints = get_type_hints(ours, include_extras=True)
+    return {each.name: hints[each.name] for each in fields(ours) if each.init}

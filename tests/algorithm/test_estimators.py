@@ -36,18 +36,24 @@ def test_the_estimators_by_hand():
     assert close(advantages, [-1, 0, 0, 1, 0, 0])
 
 
+def loss_config(**settings):
+    return PPOConfig(**settings).engine_config().loss
+
+
 def test_the_loss_options_by_hand():
     assert close(k3(torch.tensor([0, math.log(2), -math.log(2)])), [0, 0.193147, 0.306853])
     assert k3(torch.linspace(-200, 200, 4001)).isfinite().all()
     assert k3(torch.linspace(-1e-6, 1e-6, 1001)).min() >= 0
-    clipped = clipped_surrogate(torch.tensor([1.5, 0.5]), torch.tensor([1.0, -1]), 0.2, 0.3)
+    clipped = clipped_surrogate(
+        torch.tensor([1.5, 0.5]), torch.tensor([1.0, -1]), loss_config(cliprange_high=0.3)
+    )
     assert close(clipped.loss, [-1.3, 0.8])
     mask = torch.tensor([[True, True, True], [True, False, False]])
-    assert close(token_weights(mask, PPOConfig()), [1 / 4] * 4 + [0, 0])
+    assert close(token_weights(mask, loss_config()), [1 / 4] * 4 + [0, 0])
     assert close(
-        token_weights(mask, PPOConfig(loss_averaging="sequence")), [1 / 6] * 3 + [1 / 2, 0, 0]
+        token_weights(mask, loss_config(loss_averaging="sequence")), [1 / 6] * 3 + [1 / 2, 0, 0]
     )
-    constant = PPOConfig(loss_averaging="constant", loss_length=5)
+    constant = loss_config(loss_averaging="constant", loss_length=5)
     assert close(token_weights(mask, constant), [1 / 10] * 4 + [0, 0])
     ours, theirs = torch.tensor([[0.1, 0.9, 0.5], [0.2, 0.1, math.nan]]).log()
     assert close(importance_weights(ours, theirs, 2), [0.5, 2, 1])

@@ -3,6 +3,7 @@ import json
 import re
 import shutil
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import Mock
 
@@ -209,7 +210,7 @@ def test_no_update_is_tried_if_only_the_models_fit(check, monkeypatch):
     monkeypatch.setattr(
         "ppotune.run.check.memory._OPTIMIZER_BYTES", {"adam": 2**40, "adam_8bit": 2}
     )
-    monkeypatch.setattr(Engine, "train_on", None)
+    monkeypatch.setattr(Engine, "step", None)
     findings, problems, status = check("--reward r.py:length")
     assert status == 1
     assert "Scores: length" in findings
@@ -241,19 +242,22 @@ def test_running_out_of_memory_is_a_finding(check, monkeypatch):
 
 def test_the_time_is_scaled_up_from_a_part_of_one_update(check, monkeypatch):
     """By a clock on which only the step takes time: a second a token for each epoch."""
-    stateful, real = [], Engine.train_on
+    stateful, now, real = [], [0.0], Engine.step
 
-    def train_on(self, rows, *arguments, **options):
-        stats = real(self, rows, *arguments, **options)
+    @contextmanager
+    def timed_step(self, rows, *arguments):
+        with real(self, rows, *arguments) as step:
+            yield step
         optimizer = self.backend.bare_optimizer
         stateful.append(len(optimizer.state) / len(optimizer.param_groups[0]["params"]))
-        tokens = sum(len(row.prompt) + len(row.response) for row in rows)
+        tokens = sum(row.length for row in rows)
         assert len(rows) <= 3
-        shares = {"optimize_step": 1, "calc_stats": 0.25, "total": 1.75}
-        return stats | {f"time/ppo/{name}": share * tokens for name, share in shares.items()}
+        step.metrics |= {"time/ppo/optimize_step": tokens, "time/ppo/total": 1.5 * tokens}
+        step.measure_kl = lambda: now.append(now[-1] + tokens / 4)
 
-    monkeypatch.setattr("ppotune.run.check.trial.time", Mock(perf_counter=lambda: 0.0))
-    monkeypatch.setattr(Engine, "train_on", train_on)
+    for module in ("run.check.trial", "stopwatch"):
+        monkeypatch.setattr(f"ppotune.{module}.time", Mock(perf_counter=lambda: now[-1]))
+    monkeypatch.setattr(Engine, "step", timed_step)
     findings, _, _ = check(
         "--reward r.py:length --batch-size 16 --token-budget 16 --ppo-epochs 3 --iterations 10 "
         '--generation-kwargs {"min_new_tokens":4}'

@@ -2,6 +2,7 @@ import io
 import shutil
 import subprocess
 import sys
+from contextlib import nullcontext
 from dataclasses import fields
 from pathlib import Path
 
@@ -74,8 +75,8 @@ def test_a_wrong_name_is_refused_before_torch_is_imported(slip, command):
     ("kind", "message"),
     [
         ("run", "already holds a run or a model: it has settings.yaml"),
-        ("model", "already holds a run or a model: it has ppotune.json"),
-        ("base", "already holds model.safetensors, which ppotune did not write"),
+        ("model", "already holds a run or a model: it has config.json"),
+        ("base", "already holds chat_template.jinja, which ppotune did not write"),
     ],
 )
 def test_a_used_folder_is_refused_before_the_runner_loads(
@@ -88,8 +89,10 @@ def test_a_used_folder_is_refused_before_the_runner_loads(
         main(command)
     assert message in capsys.readouterr().err
     assert not started
-    main([*command, "--overwrite"])
-    assert started
+    # Only what ppotune wrote may be overwritten.
+    with pytest.raises(SystemExit) if kind == "base" else nullcontext():
+        main([*command, "--overwrite"])
+    assert bool(started) == (kind != "base")
 
 
 def test_flags_take_either_spelling():

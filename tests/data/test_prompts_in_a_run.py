@@ -59,7 +59,7 @@ def test_a_version_1_run_resumes_on_prompts_that_are_now_read_differently(tmp_pa
     with pytest.raises(InputError, match="prompts are not those"):
         resume(runs.PROMPTS[1:])
     dolly = [{"instruction": "w7", "context": prompt} for prompt in runs.PROMPTS]
-    with pytest.warns(PPOWarning, match="read prompts like these differently"):
+    with pytest.warns(PPOWarning, match="read some prompts differently"):
         assert len(resume(dolly).metrics) == 3
     with pytest.raises(InputError, match="prompts are not those"):
         resume(dolly[1:])
@@ -76,7 +76,7 @@ def test_the_encoding_is_a_setting(model_folder, tmp_path):
 
 @pytest.mark.parametrize("name", ["lora_rank", "batch_size"])
 def test_a_size_that_would_fill_the_memory_is_refused(name, tmp_path):
-    with pytest.raises(InputError, match=f"{name} must be .* at most"):
+    with pytest.raises(InputError, match=f"{name} must be less than"):
         runs.train(tmp_path / "absent", tmp_path, prompts=None, lora=True, **{name: 10**9})
 
 

@@ -1,15 +1,15 @@
-"""Real launches of two processes. `launched.py` holds what they run."""
+"""Real launches of two processes. `support/launched/` holds what they run."""
 
 import json
 import shutil
 from functools import cache
 
-import launched
 import launching
 import pytest
 import runs
 import tiny
 import torch
+from launched import trainers, update_checks
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -17,8 +17,8 @@ from ppotune.errors import InputError, PPOWarning
 from ppotune.models.manifest import VALUE_HEAD_FILE
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::ppotune.errors.PPOWarning")]
-SCRIPT = launching.SUPPORT / "launched.py"
-EVERYTHING = [*launched.CASES, "sampling", "resuming", "bad_input", "overflow", "main_alone"]
+SCRIPT = launching.SUPPORT / "launched" / "main.py"
+EVERYTHING = [*update_checks.CASES, "sampling", "resuming", "bad_input", "overflow", "main_alone"]
 EVERYTHING += ["warm_up_with_adam", "whole_run", "trlx_script", "episodes", "ending_and_evaluating"]
 EVERYTHING += ["adapter_with_biases", "signal_in_sampling", "signal_in_a_reward", "served"]
 EVERYTHING += ["steered_rate"]
@@ -75,7 +75,7 @@ def alone(tmp_path_factory):
     @cache
     def once(name):
         folder = tmp_path_factory.mktemp("alone")
-        return folder, launched.update(name, folder)
+        return folder, update_checks.update(name, folder)
 
     return once
 
@@ -113,17 +113,17 @@ def assert_same_update(folder, history, expected_folder, expected):
     assert tiny.relative_error(*updates) < 1e-3
 
 
-@pytest.mark.parametrize(("mode", "name"), modes_and(lambda name: name in launched.CASES))
+@pytest.mark.parametrize(("mode", "name"), modes_and(lambda name: name in update_checks.CASES))
 def test_two_processes_equal_one_on_the_joined_batch(launch, alone, mode, name):
     folder, (first, second) = results(launch, mode, name)
     assert first == second
     assert_same_update(folder, first, *alone(name))
     if name in ("early stop", "skipped update"):
-        assert 0 < first[0]["ppo/updates"] < launched.CASES[name]["ppo_epochs"]
+        assert 0 < first[0]["ppo/updates"] < update_checks.CASES[name]["ppo_epochs"]
 
 
 @pytest.mark.parametrize(
-    ("mode", "name"), modes_and(lambda name: name not in (*launched.CASES, "crash"))
+    ("mode", "name"), modes_and(lambda name: name not in (*update_checks.CASES, "crash"))
 )
 def test_a_check_passes_on_both_processes(launch, mode, name):
     results(launch, mode, name)
@@ -156,11 +156,11 @@ def test_a_sharded_model_is_saved_whole(launch, mode):
     assert tiny.weights(model).equal(tiny.weights(tiny.language_model()))
 
 
-@pytest.mark.parametrize("name", launched.RESHARDED)
+@pytest.mark.parametrize("name", update_checks.RESHARDED)
 def test_a_checkpoint_of_two_fsdp2_processes_resumes_on_one(launch, name, tmp_path):
     folder, (expected, _) = results(launch, "fsdp2", name)
     with pytest.warns(PPOWarning, match="2 processes are now 1"):
-        history = launched.update(name, tmp_path, folder / "checkpoint")
+        history = update_checks.update(name, tmp_path, folder / "checkpoint")
     assert_same_update(tmp_path, history, folder, expected[1:])
 
 
@@ -173,7 +173,7 @@ def test_a_checkpoint_of_one_process_resumes_on_two_under_fsdp2(launch, alone):
 def test_a_loader_goes_on_at_its_row_on_fewer_processes(launch):
     folder, _ = results(launch, "fsdp2", "resuming")
     options = {"num_shared_layers": 1, "num_value_layers": 1, "sgd": None, "batch_size": 2}
-    ppo = launched.build(dataset=[[1 + row, 2] for row in range(13)], **options)
+    ppo = trainers.build(dataset=[[1 + row, 2] for row in range(13)], **options)
     whole = list(ppo.dataloader)
     ppo.load_checkpoint(folder / "checkpoint")
     assert list(ppo.dataloader) == whole[2:]

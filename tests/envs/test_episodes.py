@@ -21,6 +21,7 @@ from agents import IDS, Game, add, call
 import ppotune
 from ppotune.errors import InputError
 from ppotune.training.engine import Engine
+from ppotune.training.sampler import PolicySampler
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:KL is negative"),
@@ -37,7 +38,7 @@ def length(outputs):
 def seen(monkeypatch):
     """What the engine samples and what it is given to train on."""
     record = {"turns": [], "will_continue": []}
-    sample, train_on = Engine.sample, Engine.train_on
+    sample, step = PolicySampler.sample, Engine.step
 
     def sampling(self, requests, params):
         turns = sample(self, requests, params)
@@ -45,12 +46,12 @@ def seen(monkeypatch):
         record["will_continue"].append(params.will_continue)
         return turns
 
-    def training(self, trajectories, scores, **options):
+    def training(self, trajectories, scores, groups):
         record.update(trajectories=trajectories, scores=scores)
-        return train_on(self, trajectories, scores, **options)
+        return step(self, trajectories, scores, groups)
 
-    monkeypatch.setattr(Engine, "sample", sampling)
-    monkeypatch.setattr(Engine, "train_on", training)
+    monkeypatch.setattr(PolicySampler, "sample", sampling)
+    monkeypatch.setattr(Engine, "step", training)
     return record
 
 
@@ -59,7 +60,7 @@ def script(monkeypatch):
     """Makes the model say these turns, each a list of words, in every episode."""
 
     def install(*turns):
-        sample = Engine.sample
+        sample = PolicySampler.sample
 
         def scripted(self, requests, params):
             def said(each):
@@ -70,7 +71,7 @@ def script(monkeypatch):
 
             return list(map(said, sample(self, requests, params)))
 
-        monkeypatch.setattr(Engine, "sample", scripted)
+        monkeypatch.setattr(PolicySampler, "sample", scripted)
 
     return install
 
@@ -325,13 +326,14 @@ KILLED = """
 import os, signal, agents, test_episodes
 from ppotune.run.report import page
 from ppotune.training.engine import Engine
+from ppotune.training.sampler import PolicySampler
 
-page.CHARTS, sample = {}, Engine.sample
+page.CHARTS, sample = {}, PolicySampler.sample
 def dying(self, requests, params):
     if self.steps == 3 and requests[0].prompt.count(agents.IDS["<assistant>"]) > 1:
         os.kill(os.getpid(), signal.SIGKILL)
     return sample(self, requests, params)
-Engine.sample = dying
+PolicySampler.sample = dying
 agents.train("killed", **test_episodes.RESUMABLE)
 """
 

@@ -7,14 +7,17 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import pytest
 import tiny
 
 from ppotune import InputError, PPOWarning
 from ppotune.data.rows import RowReader
-from ppotune.rewards.combined import Reward, RewardOutput, RewardSettings
-from ppotune.rollouts import Batch, Sample
+from ppotune.rewards.combined import Reward, RewardConfig
+from ppotune.rewards.context import RewardContext
+from ppotune.rollouts import Rollout, scores_by_reward
+from ppotune.run.records import reward_metrics
 from ppotune.run.settings import RunSettings
 from ppotune.types import Trajectory
 
@@ -22,18 +25,32 @@ CHAT = [{"role": "user", "content": "w7"}]
 
 
 def batch_of(responses, rows=None, ids=(8, 9, 8, 9), **episode):
-    prompts = list(map(RowReader(), rows or [CHAT] * len(responses)))
-    samples = [
-        Sample(prompt, Trajectory((7,), ids), "w7", response, True, False, **episode)
+    prompts = map(RowReader(), rows or [CHAT] * len(responses))
+    return [
+        Rollout(prompt, Trajectory((7,), ids), "w7", response, True, False, **episode)
         for prompt, response in zip(prompts, responses, strict=True)
     ]
-    words = tiny.tokenizer(extra_special_tokens=["w5"])
-    return Batch(samples, set(prompts[0].columns), words, True, True, (), 3, 10)
 
 
 def judged(rewards, batch=None, **settings):
+    """The rollouts with their scores."""
     batch = batch or batch_of([" w8", " w9"])
-    return Reward.build(rewards, RewardSettings.of(RunSettings(**settings)), batch.columns)(batch)
+    context = RewardContext(
+        tokenizer=tiny.tokenizer(extra_special_tokens=["w5"]),
+        columns=set(batch[0].row.columns),
+        stop_sequences=(),
+        is_causal=True,
+        is_training=True,
+        global_step=3,
+        max_steps=10,
+    )
+    reward = Reward.build(rewards, RewardConfig.of(RunSettings(**settings)), context.columns)
+    scores = reward(batch, context)
+    return [replace(each, score=score) for each, score in zip(batch, scores, strict=True)]
+
+
+def totals(*arguments, **settings):
+    return [each.reward for each in judged(*arguments, **settings)]
 
 
 def arguments_for(batch, **settings):
@@ -69,12 +86,13 @@ def test_trls_own_rewards_score_as_they_do_when_called_directly():
     # The limit passes while the grader's process starts, which must not shift the later grades.
     with pytest.raises(InputError, match="TimeoutError"):
         judged(trl.accuracy_reward, batch, reward_timeout=0.03, reward_retries=0)
-    output = judged(rewards, batch)
+    scored = judged(rewards, batch)
+    by_reward, extras = scores_by_reward(scored), scored[2].score.extras
     for name, reward in rewards.items():
-        assert [None if math.isnan(x) else x for x in output.parts[name]] == reward(**direct)
-    assert output.parts["accuracy"] == pytest.approx([1, 0, math.nan], nan_ok=True)
-    assert output.totals[2] == pytest.approx(1 - 1 / 3 - 0.5)
-    assert output.extras[2]["gold_parsed"] == output.extras[2]["reasoning/gold_parsed"]
+        assert [None if math.isnan(x) else x for x in by_reward[name]] == reward(**direct)
+    assert by_reward["accuracy"] == pytest.approx([1, 0, math.nan], nan_ok=True)
+    assert scored[2].reward == pytest.approx(1 - 1 / 3 - 0.5)
+    assert extras["gold_parsed"] == extras["reasoning/gold_parsed"]
 
 
 def test_a_function_for_trl_gets_trls_arguments():
@@ -97,7 +115,7 @@ def test_an_episode_gives_its_messages_and_its_environment():
     seen = arguments_for(batch)
     assert seen["completions"] == [messages]
     assert seen["environments"][0] is world
-    assert judged(lambda environments: [environments[0] is world], batch).totals == [1]
+    assert totals(lambda environments: [environments[0] is world], batch) == [1]
 
 
 def test_a_completion_keeps_its_tags_but_not_its_end():
@@ -111,7 +129,7 @@ def test_a_column_of_one_of_trls_names_keeps_its_meaning(name):
         "completions": lambda completions, prompts, **_: [completions[0] * (prompts == ["w7"])],
         "completion_ids": lambda completion_ids, **rest: [completion_ids[0] * ("outputs" in rest)],
     }
-    assert judged(rewards[name], batch_of(["a"], [{"prompt": CHAT, name: 5}])).totals == [5]
+    assert totals(rewards[name], batch_of(["a"], [{"prompt": CHAT, name: 5}])) == [5]
 
 
 def test_a_reward_cannot_change_the_messages_that_another_gets():
@@ -119,7 +137,7 @@ def test_a_reward_cannot_change_the_messages_that_another_gets():
         prompts[0].extend(completions[0])
         return [len(prompts[0])]
 
-    assert judged([appending, appending], batch_of(["a"])).totals == [4]
+    assert totals([appending, appending], batch_of(["a"])) == [4]
 
 
 def test_rewards_of_one_name_are_all_counted():
@@ -129,7 +147,7 @@ def test_rewards_of_one_name_are_all_counted():
     def one_3():
         return [1, 1]
 
-    assert judged([one_3, one, one]).totals == [3, 3]
+    assert totals([one_3, one, one]) == [3, 3]
 
 
 def test_none_adds_nothing_and_ranks_join_their_logs():
@@ -140,10 +158,10 @@ def test_none_adds_nothing_and_ranks_join_their_logs():
 
     rewards = [(logging, 0.5), lambda outputs: [3, None, None]]
     first, second = (judged(rewards, batch_of(list(texts))) for texts in ("abc", "def"))
-    both = RewardOutput.joined([first, second])
-    assert both.totals == pytest.approx([3, 1, math.nan] * 2, nan_ok=True)
-    assert (both.scored_rows, both.metrics) == ([0, 1, 3, 4], {"size": [3, 3]})
-    assert both.extras == {row: {"text": text} for row, text in enumerate("abcdef")}
+    both = first + second
+    assert [each.reward for each in both] == pytest.approx([3, 1, math.nan] * 2, nan_ok=True)
+    assert [reward_metrics(both)[name] for name in ("unscored", "metrics/size")] == [2, 3]
+    assert [each.score.extras for each in both] == [{"text": text} for text in "abcdef"]
     with pytest.warns(PPOWarning, match="log_extra 1 values of text for 2"):
         judged(lambda log_extra: log_extra("text", [1]) or [0, 0])
 
@@ -164,7 +182,7 @@ def test_async_rewards_run_at_once_on_one_loop_even_inside_another():
         return [threading.current_thread() is threading.main_thread()] * 2
 
     async def cell():
-        return judged([meets, plain, Judge()], reward_timeout=30, reward_retries=0).totals
+        return totals([meets, plain, Judge()], reward_timeout=30, reward_retries=0)
 
     assert asyncio.run(cell()) == asyncio.run(cell()) == [3, 5]
     assert len(loops) == 1
@@ -187,22 +205,14 @@ def test_only_the_failed_reward_is_repeated_and_with_its_whole_batch(is_async, m
         return flaky(outputs, log_metric)
 
     rewards = [awaited if is_async else flaky, lambda: calls.append("sound") or [1, 1]]
-    output = judged(rewards, reward_retries=3)
-    assert (output.totals, output.metrics, pauses) == ([2, 2], {"calls": [4]}, [1, 4, 4])
+    metrics = reward_metrics(judged(rewards, reward_retries=3))
+    assert (metrics["reward"], metrics["metrics/calls"], pauses) == (2, 4, [1, 4, 4])
     calls.clear()
     with pytest.raises(
         InputError, match=r"ConnectionError \(503\).*batch of 2.*last of 3 attempts"
     ):
         judged(rewards)
     assert sorted(map(str, calls)) == ["2", "2", "2", "sound"]
-
-
-def test_a_failure_names_its_sample_without_another_call():
-    def number(completions):
-        return [float(text) for text in (each[0]["content"] for each in completions)]
-
-    with pytest.raises(InputError, match=r"ValueError.*with the response ' two', going by"):
-        judged(number, batch_of([" 1", " two", " 3"]))
 
 
 def hangs(outputs):
@@ -226,7 +236,7 @@ def test_a_reward_that_hangs_is_stopped_and_tried_again(reward):
 
 def test_a_limit_that_cannot_be_kept_is_reported():
     with ThreadPoolExecutor(1) as pool, pytest.warns(PPOWarning, match="main thread"):
-        assert pool.submit(judged, lambda: [1, 2], reward_timeout=9).result().totals == [1, 2]
+        assert pool.submit(totals, lambda: [1, 2], reward_timeout=9).result() == [1, 2]
 
 
 def test_an_exit_in_an_async_reward_does_not_hang_the_run():

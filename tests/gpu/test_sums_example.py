@@ -27,18 +27,18 @@ def test_its_first_gradient_in_fp16_is_that_of_fp32(card, monkeypatch):
     card(T4, real_kernel=IS_WHOLE)
     save_named_blocks(README.read_text())
     run_python_blocks(README.read_text())
-    gradients, steps, train_on = [], [], Engine.train_on
+    gradients, steps, step = [], [], Engine.step
 
     def note_gradient(optimizer, *_):
         weights = [p for group in optimizer.param_groups for p in group["params"]]
         gradients.append(torch.cat([p.grad.flatten().cpu() for p in weights if p.grad is not None]))
 
-    def train_on_first_batch(engine, *batch, **options):
+    def step_on_first_batch(engine, *batch, **options):
         """The run in fp32 takes the responses that fp16 drew."""
         steps.append((engine, batch))
-        return train_on(engine, *(batch if engine is steps[0][0] else steps[0][1]), **options)
+        return step(engine, *(batch if engine is steps[0][0] else steps[0][1]), **options)
 
-    monkeypatch.setattr(Engine, "train_on", train_on_first_batch)
+    monkeypatch.setattr(Engine, "step", step_on_first_batch)
     command = ["train", "--config", "sums.yaml", *([] if IS_WHOLE else SHORTER)]
     with register_optimizer_step_pre_hook(note_gradient):
         with nullcontext() if torch.cuda.is_available() else TensorCores():

@@ -78,13 +78,13 @@ INPUTS = {
 @pytest.mark.parametrize("kind", INPUTS)
 def test_overwriting_an_input_is_refused(kind, folder, model_folder):
     arguments = {"model": model_folder} | INPUTS[kind](folder)
-    refused("This run reads from", folder=folder, overwrite=True, **arguments)
+    refused("would replace the input", folder=folder, overwrite=True, **arguments)
 
 
 def test_overwriting_the_adapter_that_was_loaded_is_refused(model_folder, tmp_path):
     adapter = tiny.lora(init_lora_weights=False)
     Causal.from_pretrained(model_folder, peft_config=adapter).save_pretrained(tmp_path)
-    refused("This run reads from", Causal.from_pretrained(tmp_path), tmp_path, overwrite=True)
+    refused("would replace the input", Causal.from_pretrained(tmp_path), tmp_path, overwrite=True)
 
 
 @pytest.mark.parametrize("is_older", [False, True])
@@ -228,19 +228,25 @@ class Client:
         return "Client(api_key='hush')"
 
 
+@pytest.mark.filterwarnings("ignore:The chat template does not read")
 def test_no_secret_is_written_down_and_other_options_are(model_folder, tmp_path):
     names = ["API_KEY", "HF_TOKEN", "wandb_token", "accessToken", "X-Api-Key", "Authorization"]
     secrets = dict.fromkeys([*names, "aws_access_key_id", "api_keys", "TOKEN_2"], "hush")
     secrets["places"] = [{"api_key": "hush"}, ("password", "hush"), ["--token", "hush"], Client()]
     secrets["texts"] = ["https://me:hush@host", "https://host/?token=hush", "HF_TOKEN=hush"]
-    harmless = {"eos_token": "a", "max_new_tokens": 1, "keyword": "b", "tags": ["c", "d=e"]}
-    sampling = {"eos_token_id": 0, "stop_strings": ["key=", "w9"]}
-    options = {"tracker_kwargs": {"own": secrets | harmless}, "generation_kwargs": sampling}
+    secrets["dir"] = "https://me:hush@host/runs?sig=hush"
+    harmless = {"name": "a", "entity": "b", "tags": ["c", "d=e"]}
+    whole = {
+        "generation_kwargs": {"eos_token_id": 0, "stop_strings": ["key=", "w9"]},
+        "chat_template_kwargs": {"think_token": "w5", "hint": "sort(xs, key=len)"},
+    }
+    options = {"tracker_kwargs": {"own": secrets | harmless}, "chat": True} | whole
+    options["project_kwargs"] = {"logging_dir": secrets["dir"]}
     train(model_folder, tmp_path, checkpoint_every=1, **options)
     assert [path for path, data in runs.contents(tmp_path).items() if b"hush" in data] == []
     saved = yaml.safe_load((tmp_path / "settings.yaml").read_text())
-    assert harmless.items() <= saved["tracker_kwargs"]["own"].items()
-    assert saved["generation_kwargs"] == sampling
+    assert saved["tracker_kwargs"]["own"] == harmless | {"dir": "https://host/runs"}
+    assert {name: saved[name] for name in whole} == whole
     card = (tmp_path / "README.md").read_text()
     assert "<td>learning_rate" in card
     assert "_kwargs" not in card

@@ -9,13 +9,13 @@ import transformers as hf
 
 from ppotune.devices import Hardware
 from ppotune.forward.packing import MicroBatch
+from ppotune.launch import build_engine, start_runtime
 from ppotune.run.check import memory
 from ppotune.run.check.memory import Estimator, Lengths
 from ppotune.run.check.shapes import Shape
-from ppotune.run.optimizers import named_optimizer
+from ppotune.run.optimizers import run_optimizer
 from ppotune.run.policy import load_policy, load_reference, load_value_model
 from ppotune.run.settings import RunSettings
-from ppotune.training.engine import Engine
 from ppotune.types import Trajectory
 
 CPU = torch.device("cpu")
@@ -45,8 +45,15 @@ def test_the_parts_are_those_of_a_real_engine(options, model_folder):
     policy = load_policy(model_folder, settings, settings.peft_config)
     reference = load_reference(settings.ref_model, settings, tiny.tokenizer())
     critic = load_value_model(settings.value_model, settings)
-    optimizer = named_optimizer(settings, policy, critic)
-    engine = Engine(settings, policy, reference, optimizer=optimizer, value_model=critic)
+    optimizer = run_optimizer(settings, policy, critic)
+    engine = build_engine(
+        settings,
+        start_runtime(settings),
+        policy,
+        ref_model=reference,
+        optimizer=optimizer,
+        value_model=critic,
+    )
     held = parts["weights"] + parts["reference"] + parts["critic"]
     trained = size_of(p for group in optimizer.param_groups for p in group["params"])
     assert held == pytest.approx(size_of(engine.backend.learner.parameters()), rel=0.02)

@@ -152,9 +152,9 @@ def test_only_our_files_are_replaced_and_never_an_input(model_folder, capsys):
     before = runs.contents(".")
     refusals = {
         "adapter --output-dir out": "Set --overwrite",
-        "adapter --output-dir adapter --overwrite": "Merging reads from",
-        "adapter --output-dir link --overwrite": "Merging reads from",
-        "adapter --output-dir theirs --overwrite": "ppotune did not write it",
+        "adapter --output-dir adapter --overwrite": "would replace the input",
+        "adapter --output-dir link --overwrite": "would replace the input",
+        "adapter --output-dir theirs --overwrite": "ppotune did not write",
         "adapter --output-dir out/README.md": "is a file",
         "adapter --output-dir busy": "Another run is writing",
         "adapter --output-dir new --base narrow": "Check that this is its base",

@@ -9,11 +9,13 @@ import pytest
 import runs
 from pages import HOSTILE, SHOWN, Page, plotted
 
+from ppotune.distributed.comm import Comm
+from ppotune.run.history import History, diagnose
+from ppotune.run.logger import RunLogger
 from ppotune.run.output_dir import OutputDir
 from ppotune.run.report.charts import CHARTS, Chart
-from ppotune.run.report.history import History, diagnose
 from ppotune.run.report.page import render_report
-from ppotune.run.report.terminal import Display
+from ppotune.run.report.terminal import Terminal
 from ppotune.run.settings import RunSettings
 
 V1 = Path(__file__).parents[1] / "formats" / "v1" / "run"
@@ -54,7 +56,10 @@ def test_texts_stay_text_in_the_page_and_the_terminal(capsys, tmp_path, monkeypa
     # Three times side by side, and twice in each of the two samples.
     assert page.text.count(SHOWN) == 3 + 4
     assert [tag for tag, _ in page.tags if tag in ("script", "i", "img")] == ["script"]
-    Display(1, is_shown=True).summary(history, RunSettings(), tmp_path)
+    logger = RunLogger(OutputDir(tmp_path, "best"), RunSettings(), Comm())
+    logger.history = history
+    with Terminal(logger).during_run(0):
+        pass
     assert capsys.readouterr().out.count(SHOWN) == 3
 
 
@@ -151,7 +156,7 @@ def test_names_and_settings_stay_text_and_only_our_script_may_run():
 
 @pytest.mark.usefixtures("blank_charts")
 def test_the_logs_of_version_1_give_a_report_without_what_they_lack():
-    page = Page(report(History.read(OutputDir(V1, "best"))))
+    page = Page(report(History.read(V1)))
     assert ["reward", "1.667", "1.667"] in page.rows
     assert "Learning rate" in page.charts
     assert not {"KL of one iteration", "Groups without signal"} & set(page.charts)

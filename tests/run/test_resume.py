@@ -18,7 +18,7 @@ import torch
 
 from ppotune import PPOConfig, PPOTrainer
 from ppotune.errors import InputError, PPOWarning
-from ppotune.training.step import Updater
+from ppotune.training.step import Step
 
 SETTINGS = {
     "iterations": 6,
@@ -115,13 +115,13 @@ runs.train(sys.argv[1], pathlib.Path(sys.argv[2], "first"), iterations=1, checkp
 def moving(name):
     return pathlib.Path, "rename", lambda _, args: args[1] == output / name
 moments = {
-    "before-any-checkpoint": (step.Updater, "_update", lambda call, args: call == 3),
-    "in-an-update": (step.Updater, "_update", lambda call, args: call == 8),
+    "before-any-checkpoint": (step.Step, "_update", lambda call, args: call == 3),
+    "in-an-update": (step.Step, "_update", lambda call, args: call == 8),
     "between-two-logs": (output_dir.OutputDir, "append", lambda call, args: call == 8),
     "in-a-checkpoint": (checkpoint, "_checksum", lambda call, args: call == 5),
     "in-pruning": (os, "rmdir", lambda call, args: "checkpoint_2" in str(args[0])),
     "in-the-save": moving("ppotune.json"),
-    "unasked-in-an-update": (step.Updater, "_update", lambda call, args: call == 8),
+    "unasked-in-an-update": (step.Step, "_update", lambda call, args: call == 8),
     "unasked-in-the-save": moving("tokenizer.json"),
 }
 for name, (owner, function, is_time) in moments.items():
@@ -206,7 +206,7 @@ def test_resuming_a_folder_that_does_not_exist_starts_a_run_and_says_so(model_fo
     [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit), (signal.SIGHUP, SystemExit)],
 )
 def test_a_signal_saves_and_exits(number, stop, stage, whole, model_folder, tmp_path, monkeypatch):
-    calls, apply, handler = [], Updater._update, signal.getsignal(number)
+    calls, apply, handler = [], Step._update, signal.getsignal(number)
     if number == signal.SIGHUP and handler == signal.SIG_IGN:
         pytest.skip("the tests run under nohup")
 
@@ -223,7 +223,7 @@ def test_a_signal_saves_and_exits(number, stop, stage, whole, model_folder, tmp_
         return runs.high_words(outputs)
 
     if stage == "update":
-        monkeypatch.setattr(Updater, "_update", lambda *args: interrupt_at(5) or apply(*args))
+        monkeypatch.setattr(Step, "_update", lambda *args: interrupt_at(5) or apply(*args))
     with pytest.raises(stop):
         runs.train(model_folder, tmp_path, high_words, **SETTINGS)
     assert (tmp_path / "checkpoint_3").is_dir()
@@ -262,14 +262,14 @@ def test_a_signal_that_a_reward_swallows_still_stops_the_run(model_folder, tmp_p
 
 
 def test_slow_updates_are_cut_short_before_a_sigkill_comes(model_folder, tmp_path, monkeypatch):
-    calls, apply, clock = [], Updater._update, time.monotonic
+    calls, apply, clock = [], Step._update, time.monotonic
 
     def slow(*arguments):
         signal.raise_signal(signal.SIGTERM)
         calls.append(1)
         return apply(*arguments)
 
-    monkeypatch.setattr(Updater, "_update", slow)
+    monkeypatch.setattr(Step, "_update", slow)
     monkeypatch.setattr(time, "monotonic", lambda: clock() + 11 * len(calls))
     with pytest.warns(PPOWarning, match="further updates"), pytest.raises(SystemExit):
         runs.train(model_folder, tmp_path, ppo_epochs=4)

@@ -127,7 +127,7 @@ def test_a_reference_with_other_tokens_is_refused(model_folder):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"dtype": "half"}, "dtype must be one of"),
+        ({"dtype": "half"}, "dtype must be .float32."),
         ({"revision": "v2"}, "is a folder"),
         ({"load_in_4bit": True, "load_in_8bit": True}, "exclude each other"),
         ({"lora_alpha": 4}, "lora_alpha has no effect without lora"),

@@ -43,7 +43,7 @@ def serve(monkeypatch):
 def without_pages(monkeypatch):
     """Cards and reports take longer than these runs do."""
     monkeypatch.setattr("ppotune.models.wrappers.card_text", lambda *_: "")
-    monkeypatch.setattr("ppotune.run.logger.render_report", lambda *_, **__: "")
+    monkeypatch.setattr("ppotune.run.report.live.render_report", lambda *_, **__: "")
 
 
 @pytest.fixture

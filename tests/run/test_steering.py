@@ -168,13 +168,15 @@ def test_a_rate_that_was_given_stays_also_where_resuming_leaves_it_unset(model_f
 def test_a_leap_costs_a_steered_run_its_update_only_if_it_has_a_gradient(
     settings, advantage, is_skipped
 ):
-    config, zeros = RunSettings(**settings), torch.zeros(4)
+    config, zeros = RunSettings(**settings).engine_config(), torch.zeros(4)
     logprobs = torch.tensor([8.0, 0, 0, 0], requires_grad=True)
     inputs = LossInputs(*[zeros] * 10, zeros.long())._replace(
         logprobs=logprobs, advantages=zeros + advantage, importance=zeros + 1
     )
     losses = compute_losses(inputs, config, 0.1)
-    assert (loss_sums(inputs, losses, config, 4)[MEAN_RATIO] > config.ratio_threshold) == is_skipped
+    assert (
+        loss_sums(inputs, losses, config, 4)[MEAN_RATIO] > config.update.max_ratio
+    ) == is_skipped
     if not is_skipped:
         assert torch.autograd.grad(losses.total.sum(), logprobs)[0][0] == 0
 

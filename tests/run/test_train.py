@@ -79,7 +79,7 @@ def test_the_reward_gets_what_its_signature_takes(model_folder, tmp_path):
 def test_training_uses_the_sampled_ids_and_stops_at_stop_sequences(
     model_folder, tmp_path, monkeypatch
 ):
-    judged, trained, step = [], [], Engine.train_on
+    judged, trained, step = [], [], Engine.step
 
     def reward(outputs, output_ids, finished):
         assert all(finished)
@@ -90,7 +90,7 @@ def test_training_uses_the_sampled_ids_and_stops_at_stop_sequences(
         trained.extend(list(each.response) for each in trajectories)
         return step(engine, trajectories, *rest, **options)
 
-    monkeypatch.setattr(Engine, "train_on", spy)
+    monkeypatch.setattr(Engine, "step", spy)
     runs.train(
         model_folder, tmp_path, reward, stop_sequences=["w4"], max_new_tokens=60, eval_size=0
     )
@@ -126,7 +126,7 @@ def raising(prompts, trouble):
 @pytest.mark.parametrize(
     ("fault", "message"),
     [
-        (raising, r"ZeroDivisionError.*test_train.py, line \d+ on the prompt '{}'"),
+        (raising, r"ZeroDivisionError.*test_train.py, line \d+ on a batch of 4"),
         (
             lambda prompts, trouble: [math.nan if p == trouble else 0 for p in prompts],
             "prompt '{}'.* is nan",

@@ -60,10 +60,12 @@ def test_a_later_turn_reads_only_its_new_tokens(monkeypatch):
     monkeypatch.setattr(batching, "_steps_between_syncs", lambda device: 1)
     engine, read = tiny.trainer(tiny.policy("llama"))._engine, []
     params = SamplingParams(do_sample=True, will_continue=True, batch_size=2)
-    first = engine.sample([Request((5, 6, row), 0, 4, row) for row in range(5)], params)
+    first = engine.sampler.sample([Request((5, 6, row), 0, 4, row) for row in range(5)], params)
     embeddings = engine.model.pretrained_model.get_input_embeddings()
     embeddings.register_forward_pre_hook(lambda _, args: read.append(args[0].numel()))
-    engine.sample([Request((*each.prompt, *each.response, 7, 8), 0, 1) for each in first], params)
+    engine.sampler.sample(
+        [Request((*each.prompt, *each.response, 7, 8), 0, 1) for each in first], params
+    )
     assert sum(read) == 5 * 3
 
 
@@ -113,7 +115,7 @@ def test_any_failure_to_capture_costs_only_speed(failing, monkeypatch):
     cuda = MagicMock(**{"get_sync_debug_mode.return_value": 0})
     getattr(cuda.graph(), failing).side_effect = RuntimeError("CUDA error: not permitted")
     monkeypatch.setattr(graphs, "torch", SimpleNamespace(cuda=cuda))
-    runner = tiny.trainer(tiny.policy("llama"))._engine._samplers.policy.runner
+    runner = tiny.trainer(tiny.policy("llama"))._engine.sampler.runner
     sampler = LocalSampler(replace(runner, paths=runner.paths | {FastPath.CUDA_GRAPHS}), 99)
     call = [Request((1, 2), 0, 5)], SamplingParams(do_sample=True)
     with pytest.warns(PPOWarning, match="without CUDA graphs.*not permitted"):

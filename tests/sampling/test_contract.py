@@ -132,7 +132,6 @@ def test_seeded_calls_repeat(sampler):
 
 def test_new_weights_are_used_once_they_are_synced(sampler, model):
     assert {each.policy_version for each in sampler.sample(requests(), DRAW)} == {0}
-    sampler.release_memory()
     tiny.jitter(model, 0.2)
     sampler.sync_weights(7)
     drawn = sampler.sample(requests(), DRAW)

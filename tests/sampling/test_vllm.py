@@ -142,7 +142,7 @@ def test_a_server_that_hangs_is_given_up(server):
     server.fault = lambda *_: ended.wait(60) and "hang up"
     with closing(Client(server.address, 0.02)) as client:
         with pytest.raises(ServerError, match="raise sampler_timeout"):
-            client.start(client.call("/v1/models", remedy=""))()
+            client.run(client.call("/v1/models", remedy=""))
         # Closing does not wait for this one.
         client._timeout = 600
         client.start(client.call("/v1/models", remedy=""))

@@ -9,8 +9,8 @@ import runs
 import yaml
 
 from ppotune.errors import InputError, PPOWarning
+from ppotune.run.history import History, diagnose
 from ppotune.run.report import charts, page
-from ppotune.run.report.history import History, diagnose
 from ppotune.run.settings import RunSettings
 from ppotune.training.engine import Engine
 
@@ -25,13 +25,13 @@ pytestmark = [
 @pytest.fixture
 def steps(monkeypatch):
     """The trajectories and the scores of each call of the engine."""
-    calls, train_on = [], Engine.train_on
+    calls, step = [], Engine.step
 
-    def watched(self, trajectories, scores, **options):
+    def watched(self, trajectories, scores, groups):
         calls.append((trajectories, [sum(each) for each in scores]))
-        return train_on(self, trajectories, scores, **options)
+        return step(self, trajectories, scores, groups)
 
-    monkeypatch.setattr(Engine, "train_on", watched)
+    monkeypatch.setattr(Engine, "step", watched)
     return calls
 
 
@@ -119,7 +119,7 @@ def test_settings_that_cannot_work_are_refused(settings, message):
 
 
 def test_the_constant_divisor_of_a_run_is_its_longest_response():
-    assert RunSettings(loss_averaging="constant", max_new_tokens=7).constant_length == 7
+    assert RunSettings(loss_averaging="constant", max_new_tokens=7).engine_config().loss.length == 7
 
 
 def test_a_run_without_kl_builds_no_reference(model_folder, tmp_path, monkeypatch, capsys):

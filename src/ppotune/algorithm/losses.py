@@ -1,8 +1,6 @@
 """The losses, token by token, so that any split of a batch into whole rows sums to the same total.
 
-To add a policy loss, write a function like `ppo`, enter it in `POLICY_LOSSES`, and add its name to
-`PolicyLoss` in config.py. Its gradient must be zero where the advantage is, since such rows may be
-skipped. A term that does not vanish there belongs in `compute_losses`.
+A policy loss is a function like `ppo`, whether it is one of `POLICY_LOSSES` or a user's own.
 """
 
 from collections.abc import Callable
@@ -12,7 +10,8 @@ import torch
 from torch import Tensor
 
 from ppotune.algorithm.kl import loss_penalty
-from ppotune.config import PolicyLoss, PPOConfig
+from ppotune.config import EngineConfig, LossConfig
+from ppotune.errors import InputError
 
 
 class LossInputs(NamedTuple):
@@ -50,53 +49,69 @@ class Losses(NamedTuple):
 
     total: Tensor
     policy: ClippedLoss
-    value: ClippedLoss
+    value: ClippedLoss | None
     kl: Tensor
 
 
-def ppo(inputs: LossInputs, config: PPOConfig) -> ClippedLoss:
+def ppo(inputs: LossInputs, config: LossConfig) -> ClippedLoss:
     """Clips each token's probability ratio (Schulman et al., 2017)."""
-    return clipped_surrogate(inputs.log_ratio.exp(), inputs.advantages, *config.clip_range)
+    return clipped_surrogate(inputs.log_ratio.exp(), inputs.advantages, config)
 
 
-def gspo(inputs: LossInputs, config: PPOConfig) -> ClippedLoss:
+def gspo(inputs: LossInputs, config: LossConfig) -> ClippedLoss:
     """Clips one ratio for each response: its tokens' geometric mean (Zheng et al., 2025)."""
     ratio = sequence_means(inputs.log_ratio, inputs.sequence_ids).exp()
-    return clipped_surrogate(ratio, inputs.advantages, *config.clip_range)
+    return clipped_surrogate(ratio, inputs.advantages, config)
 
 
-def cispo(inputs: LossInputs, config: PPOConfig) -> ClippedLoss:
+def cispo(inputs: LossInputs, config: LossConfig) -> ClippedLoss:
     """Weighs each log-prob by its capped ratio, so no token loses its gradient (MiniMax, 2025)."""
-    ratio, cap = inputs.log_ratio.detach().exp(), 1 + config.clip_range[1]
+    ratio, cap = inputs.log_ratio.detach().exp(), 1 + config.clip_high
     return ClippedLoss(-ratio.clamp(max=cap) * inputs.advantages * inputs.logprobs, ratio > cap)
 
 
-POLICY_LOSSES: dict[PolicyLoss, Callable[[LossInputs, PPOConfig], ClippedLoss]] = {
+POLICY_LOSSES: dict[str, Callable[[LossInputs, LossConfig], ClippedLoss]] = {
     "ppo": ppo,
     "gspo": gspo,
     "cispo": cispo,
 }
+"""Each has no gradient where the advantage is zero, so such rows may skip the backward pass."""
 
 
-def compute_losses(inputs: LossInputs, config: PPOConfig, kl_coef: float) -> Losses:
+def compute_losses(inputs: LossInputs, config: EngineConfig, kl_coef: float) -> Losses:
     """An update descends the sum of `inputs.weights * total`."""
-    policy = POLICY_LOSSES[config.policy_loss](inputs, config)
-    policy = policy._replace(loss=inputs.importance * policy.loss)
-    value = value_loss(inputs.values, inputs.old_values, inputs.returns, config.cliprange_value)
-    total, kl = policy.loss, torch.zeros_like(policy.loss)
-    if config.penalises_in_loss:
+    policy = policy_loss(inputs, config.loss)
+    total, value, kl = policy.loss, None, torch.zeros_like(policy.loss)
+    if config.kl.in_loss:
         drift = inputs.logprobs - inputs.ref_logprobs
-        kl = loss_penalty(config.kl_penalty, drift, inputs.log_ratio)
+        kl = loss_penalty(config.kl.penalty, drift, inputs.log_ratio)
         total = total + kl_coef * kl
-    if config.has_critic:
-        total = total + config.vf_coef * value.loss
-    if config.entropy_coef:
-        total = total - config.entropy_coef * inputs.entropy
+    if critic := config.critic:
+        value = value_loss(inputs.values, inputs.old_values, inputs.returns, critic.clip)
+        total = total + critic.loss_coef * value.loss
+    if config.loss.entropy_coef:
+        total = total - config.loss.entropy_coef * inputs.entropy
     return Losses(total, policy, value, kl)
 
 
-def clipped_surrogate(ratio: Tensor, advantages: Tensor, below: float, above: float) -> ClippedLoss:
-    bounded = ratio.clamp(1 - below, 1 + above)
+def policy_loss(inputs: LossInputs, config: LossConfig) -> ClippedLoss:
+    """The configured loss, with importance weights. It may give the losses alone, or a pair."""
+    chosen = config.policy_loss
+    result = (POLICY_LOSSES[chosen] if isinstance(chosen, str) else chosen)(inputs, config)
+    loss, clipped = result if isinstance(result, tuple) else (result, None)
+    if not isinstance(loss, Tensor) or loss.shape != inputs.logprobs.shape:
+        raise InputError(
+            f"policy_loss returned {getattr(loss, 'shape', type(loss))} for {len(inputs.logprobs)} "
+            "tokens. Return a tensor with each token's loss, which ppotune then averages."
+        )
+    if inputs.logprobs.requires_grad and not loss.requires_grad:
+        raise InputError("policy_loss has no gradient. Compute it from inputs.logprobs.")
+    clipped = torch.zeros_like(loss, dtype=torch.bool) if clipped is None else clipped.bool()
+    return ClippedLoss(inputs.importance * loss, clipped)
+
+
+def clipped_surrogate(ratio: Tensor, advantages: Tensor, config: LossConfig) -> ClippedLoss:
+    bounded = ratio.clamp(1 - config.clip_low, 1 + config.clip_high)
     return _pessimistic(-advantages * ratio, -advantages * bounded)
 
 
@@ -118,11 +133,11 @@ def sequence_means(values: Tensor, sequence_ids: Tensor) -> Tensor:
     return sums[sequence_ids] / counts[sequence_ids]
 
 
-def token_weights(mask: Tensor, config: PPOConfig) -> Tensor:
+def token_weights(mask: Tensor, config: LossConfig) -> Tensor:
     """Each trained token's share of the loss of these rows."""
-    if config.loss_averaging == "constant":
+    if config.averaging == "constant":
         # No divisor depends on what was sampled, so none favours a length (Liu et al., 2025).
-        return mask / (len(mask) * config.constant_length)
-    if config.loss_averaging == "sequence":
+        return mask / (len(mask) * config.length)
+    if config.averaging == "sequence":
         return mask / (mask.sum(1, keepdim=True).clamp(min=1) * len(mask))
     return mask / mask.sum()

@@ -5,9 +5,8 @@ from itertools import product
 import tyro
 
 import ppotune
-from ppotune.cli.train import load_runner
+from ppotune.cli.train import check_names, load_runner
 from ppotune.run.settings import RunSettings
-from ppotune.run.vacancy import require_vacant
 from ppotune.text import say
 
 _MODEL = "distilbert/distilgpt2"
@@ -74,7 +73,7 @@ def demo(output_dir: str = "ppotune-demo", iterations: int = 30, overwrite: bool
         init_kl_coef=0.04,
         lam=1.0,
     )
-    require_vacant(settings)
+    check_names(settings)
     say(
         "Loading PyTorch and two models, which the first run downloads from the Hugging Face Hub:",
         f"  {_MODEL}, the model to tune (about 350 MB)",

@@ -2,21 +2,23 @@
 
 import argparse
 import json
+import os
 import re
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import pairwise
+from pathlib import Path
 from typing import Any
 
 import tyro
 
 from ppotune.cli.help import help_text
 from ppotune.data.sources import locate
+from ppotune.run.output_dir import OutputDir
 from ppotune.run.resume import on_top_of, resumed_values
 from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.run.settings_file import read_settings
-from ppotune.run.vacancy import require_vacant
 from ppotune.user_code.loading import file_and_name
 
 _INTRODUCTION = """\
@@ -93,9 +95,12 @@ def main(arguments: list[str]) -> None:
     load_runner(progress=settings.progress)(settings)
 
 
-def check_names(settings: RunSettings) -> None:
+def check_names(settings: RunSettings, *, is_read_only: bool = False) -> None:
     """The run checks these too, but only after seconds of importing."""
-    require_vacant(settings)
+    # In a launch of several ranks, the others would find the folder locked.
+    if settings.output_dir is not None and os.environ.get("RANK", "0") == "0":
+        output = OutputDir(Path(settings.output_dir), "best", is_read_only=is_read_only)
+        output.check_early(settings, [])
     for label in ("prompts", "eval_prompts"):
         if source := getattr(settings, label):
             locate(source, label)

@@ -11,12 +11,12 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from ppotune import config
+from ppotune import ppo_config
 from ppotune.errors import warn
 
 
 @dataclass(kw_only=True)
-class PPOConfig(config.PPOConfig):
+class PPOConfig(ppo_config.PPOConfig):
     """The settings of a `PPOTrainer`, with TRL 0.11.4's name for the default data set."""
 
     query_dataset: str | None = "stanfordnlp/imdb"

@@ -12,18 +12,19 @@ import torch
 from torch import Tensor, nn
 
 from ppotune.algorithm.advantages import paid_at_end, token_rewards
+from ppotune.algorithm.estimators import AdvantageInputs, estimate
 from ppotune.algorithm.losses import LossInputs, compute_losses, token_weights
 from ppotune.compat.trl_stages import OverriddenStages, penalties
-from ppotune.config import PPOConfig
 from ppotune.core import entropy_from_logits, logprobs_from_logits
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
 from ppotune.models.model_utils import decoder_start, evaluating, forward_arguments, input_device
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
+from ppotune.ppo_config import PPOConfig
 from ppotune.training.engine import Engine
 from ppotune.training.loader import Collator
 from ppotune.training.metrics import HIDDEN, loss_sums, variances
-from ppotune.training.stages import Stages, advantages_across_batch
+from ppotune.training.stages import Stages
 from ppotune.types import Metrics, Tokens, Trajectory
 
 _OVERRIDABLE = (
@@ -50,17 +51,17 @@ _RETIRED = {
 }
 
 
-class _Itself:
-    def __get__(self, instance: Any, _: Any = None) -> Any:
-        return instance
-
-
-def with_trls_habits(scheduler: Any) -> Any:
+class WrappedScheduler:
     """TRL wrapped the scheduler, so scripts reach theirs as `trainer.lr_scheduler.scheduler`."""
-    if scheduler is not None and not hasattr(scheduler, "scheduler"):
-        # On the class, since a scheduler's state_dict holds all of the instance's attributes.
-        type(scheduler).scheduler = _Itself()
-    return scheduler
+
+    def __init__(self, scheduler: Any) -> None:
+        vars(self)["scheduler"] = scheduler
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self).get("scheduler"), name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        setattr(self.scheduler, name, value)
 
 
 class TRLMethods:
@@ -101,7 +102,7 @@ class TRLMethods:
         if self.config.compares_in_groups and "compute_advantages" in overridden:
             raise InputError(
                 f'compute_advantages sees no groups, so it cannot stand in for "'
-                f'{self.config.advantage_estimator}". Use advantage_estimator="reinforce++" or '
+                f'{self.config.estimator_name}". Use advantage_estimator="reinforce++" or '
                 '"gae" with it.'
             )
         if engine.models.router_coef:
@@ -110,7 +111,7 @@ class TRLMethods:
                 "TRL's overridable methods do not read the routers, so the balancing loss is left "
                 "out. Set router_aux_loss_coef=0, or do without the override or the collator.",
             )
-        return OverriddenStages(self.config, engine.models, self, engine.comm, overridden)
+        return OverriddenStages(engine.config, engine.models, engine.comm, self, overridden)
 
     def optional_peft_ctx(self) -> AbstractContextManager[Any]:
         """A context in which a PEFT policy's adapter is off."""
@@ -182,7 +183,10 @@ class TRLMethods:
         self, scores: Any, logprobs: Tensor, ref_logprobs: Tensor, masks: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Rewards, their KL part, and the penalties. `"full"` takes whole distributions."""
-        mask, beta = masks.bool(), 0.0 if self.config.penalises_in_loss else self.kl_ctl.value
+        mask, beta = (
+            masks.bool(),
+            0.0 if self.config.engine_config().kl.in_loss else self.kl_ctl.value,
+        )
         kl = penalties(self.config.kl_penalty, logprobs, ref_logprobs)
         paid = paid_at_end(torch.tensor([float(score) for score in scores]).to(kl), mask)
         return token_rewards(paid, kl, mask, beta), -beta * kl, kl
@@ -191,7 +195,9 @@ class TRLMethods:
         self, values: Tensor, rewards: Tensor, mask: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         """Masked values, normalised advantages, and returns."""
-        advantages, returns = advantages_across_batch(self.config, values, rewards, mask.bool())
+        config, groups = self.config.engine_config(), torch.zeros_like(mask[:, 0]).long()
+        inputs = AdvantageInputs(rewards, mask.bool(), values, groups)
+        advantages, returns = estimate(inputs, config.advantages, has_critic=bool(config.critic))
         return values * mask, advantages.detach(), returns
 
     def loss(
@@ -206,9 +212,11 @@ class TRLMethods:
         returns: Tensor,
     ) -> tuple[Tensor, Tensor, Metrics]:
         """The policy loss, the value loss times `vf_coef`, and statistics named without "ppo/"."""
-        config, trained = self.config, mask.bool()
-        entropy = entropy_from_logits((logits if config.entropy_coef else logits.detach())[trained])
-        weights = token_weights(trained, config)
+        config, trained = self.config.engine_config(), mask.bool()
+        entropy = entropy_from_logits(
+            (logits if config.loss.entropy_coef else logits.detach())[trained]
+        )
+        weights = token_weights(trained, config.loss)
         fixed = (old_logprobs, old_logprobs, values, advantages, returns, mask.float(), weights)
         now = logprobs[trained], entropy, vpreds[trained]
         inputs = LossInputs(*now, *(grid[trained] for grid in fixed), trained.nonzero()[:, 0])  # type: ignore[call-arg]
@@ -218,10 +226,10 @@ class TRLMethods:
         stats = {
             k.removeprefix("ppo/"): v for k, v in sums.items() if k not in (*HIDDEN, "ppo/loss/kl")
         }
-        policy = (inputs.weights * (losses.policy.loss - config.entropy_coef * entropy)).sum()
-        if not config.has_critic:
+        policy = (inputs.weights * (losses.policy.loss - config.loss.entropy_coef * entropy)).sum()
+        if config.critic is None or losses.value is None:
             return policy, torch.zeros_like(policy), stats
-        return policy, config.vf_coef * (inputs.weights * losses.value.loss).sum(), stats
+        return policy, config.critic.loss_coef * (inputs.weights * losses.value.loss).sum(), stats
 
 
 def _plain_forward(model: nn.Module, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:

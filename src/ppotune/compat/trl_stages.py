@@ -12,7 +12,6 @@ from ppotune.algorithm.kl import SAMPLED_PENALTIES, exact_kl
 from ppotune.algorithm.losses import compute_losses
 from ppotune.config import KLPenalty
 from ppotune.core import entropy_from_logits, flatten_dict
-from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError
 from ppotune.forward.packing import MicroBatch
 from ppotune.models.model_utils import decoder_start
@@ -71,7 +70,6 @@ class OverriddenStages(Stages):
     """For one step."""
 
     trainer: Any
-    comm: Comm
     overridden: set[str]
     _own: _Padded = field(init=False)
     _compared: tuple[Tensor, ...] = ()
@@ -89,7 +87,7 @@ class OverriddenStages(Stages):
 
     @torch.no_grad()
     def compute_log_probs(self, batch: TrainBatch, *, with_old_policy: bool) -> TrainBatch:
-        trainer, is_full = self.trainer, self.config.kl_penalty == "full"
+        trainer, is_full = self.trainer, self.config.kl.penalty == "full"
         self._own = own = _Padded.of(trainer, batch.trajectories)
         reference, rows = trainer.ref_model, list(range(len(batch.trajectories)))
         logprobs, logits, values, mask = own.forward(trainer.model, rows, return_logits=is_full)
@@ -112,7 +110,7 @@ class OverriddenStages(Stages):
                 "batched_forward_pass changes the mask, so sampling_logprobs no longer fit. "
                 "Use response_masks instead."
             )
-        kl, unknown = penalties(self.config.kl_penalty, *self._compared), torch.zeros_like(scores)
+        kl, unknown = penalties(self.config.kl.penalty, *self._compared), torch.zeros_like(scores)
         given = batch.trajectories, batch.groups, batch.ranks, mask, scores, sampled
         return TrainBatch(*given, logprobs, ref_logprobs, values, kl, unknown, unknown, unknown)
 
@@ -141,7 +139,7 @@ class OverriddenStages(Stages):
         return replace(batch, values=found[0], advantages=found[1], returns=found[2])
 
     def micro_batches(self, batch: TrainBatch, rows: Sequence[int]) -> list[MicroBatch]:
-        size = self.config.mini_batch_size or len(rows)
+        size = self.trainer.config.mini_batch_size or len(rows)
         parts = (list(rows[start : start + size]) for start in range(0, len(rows), size))
         return [MicroBatch(some, [batch.trajectories[row] for row in some]) for some in parts]
 
@@ -162,7 +160,7 @@ class OverriddenStages(Stages):
         losses = compute_losses(inputs, self.config, kl_coef)
         # The method takes a mean over its own rows; this makes it one over the update's.
         share = len(own) / len(mini_batch.rows)
-        if self.config.loss_averaging == "token":
+        if self.config.loss.averaging == "token":
             share = len(inputs.weights) / mini_batch.tokens
         # It never sees the reference, so a penalty in the loss is added here.
         loss = share * (policy + value) + kl_coef * (inputs.weights * losses.kl).sum()
@@ -182,7 +180,7 @@ class OverriddenStages(Stages):
         filler = _Padded.of(self.trainer, [Trajectory((1,), (1,))])
         logprobs, _, values, _ = filler.forward(self.trainer.model, [0], return_logits=True)
         # The backward pass must reach the same modules as a real one.
-        loss: Tensor = 0 * (logprobs + values if self.config.has_critic else logprobs).sum()
+        loss: Tensor = 0 * (logprobs + values if self.config.critic else logprobs).sum()
         return loss
 
     def _first_own(self, batch: TrainBatch) -> int:

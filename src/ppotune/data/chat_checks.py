@@ -20,7 +20,7 @@ def check_chats(
     """Needs no model, and asks for the tokenizer only if there are chats.
 
     Args:
-        has_begun: Earlier versions ignored tools, so a run of theirs goes on with a warning.
+        has_begun: A run that is being resumed goes on without the tools, with a warning.
     """
     examples = prompts.examples + (eval_prompts.examples if eval_prompts else ())
     chats = [(p.content, p.template_options) for p in examples if not isinstance(p.content, str)]

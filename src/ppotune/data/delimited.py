@@ -103,7 +103,7 @@ def _read_rows(lines: list[str], path: Path, delimiter: str, head: _Grid) -> Tab
         joined = [cells for n, cells in plain.items() if not {n, n + 1} <= starts]
         if joined and all(len(cells) == width and cells[0] for cells in joined):
             warn(f"{path}: its quotes do not enclose cells, so they are read as part of the text.")
-            return _table(head, plain, f"{path}, line", differs_from_v1=True)
+            return _table(head, plain, f"{path}, line")
     if fault:
         raise InputError(
             f"{path}, line {number}: {fault}. Close each quote, double any quote inside a quoted "
@@ -113,13 +113,10 @@ def _read_rows(lines: list[str], path: Path, delimiter: str, head: _Grid) -> Tab
         rows = {n: cells for n, cells in rows.items() if lines[n - 1].strip(",")}
         if ".tsv" in path.name.lower() and (at := [n for n in rows if "\n" in "".join(rows[n])]):
             warn(f"{path}, line {at[0]}: quotes join lines into one prompt. If wrong, use .txt.")
-    has_loose_end = width == 1 and any(line.rstrip().endswith((",", ";")) for line in body)
-    return _table(head, rows, f"{path}, line", has_loose_end)
+    return _table(head, rows, f"{path}, line")
 
 
-def _table(
-    head: _Grid, body: dict[int, list[str]], place: str, differs_from_v1: bool = False
-) -> Table:
+def _table(head: _Grid, body: dict[int, list[str]], place: str) -> Table:
     """`body` holds the rows by their numbers."""
     *above, header = head
     names = [name or f"column_{i}" for i, name in enumerate(_names(header), 1)]
@@ -145,4 +142,4 @@ def _table(
     used = {*named, *(i for cells in rows.values() for i, x in enumerate(cells[: len(names)]) if x)}
     records = [{names[i]: x for i, x in enumerate(cells) if i in used} for cells in rows.values()]
     numbers = list(rows)
-    return Table(records, lambda row: f"{place} {numbers[row]}", differs_from_v1 or bool(title))
+    return Table(records, lambda row: f"{place} {numbers[row]}")

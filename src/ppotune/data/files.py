@@ -2,7 +2,6 @@
 
 import re
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 
 from ppotune.data.delimited import read_delimited, read_workbook
@@ -53,11 +52,10 @@ def read_file(path: Path, columns: tuple[str, ...], encoding: str | None) -> Tab
     if not is_text(path):
         return read_workbook(path, columns) if suffix in _WORKBOOKS else _read_columnar(path)
     remedy = "Save the file as UTF-8 text, or name its encoding with --encoding."
-    text, is_legacy = read_text(path, encoding, remedy)
+    text = read_text(path, encoding, remedy)
     if re.fullmatch(r"(?s)\s*```\w*\n.*\n```\s*", text):
         raise InputError(f"{path} is inside a Markdown code fence. Remove the two ``` lines.")
-    table = _TEXT_READERS.get(suffix, _read_lines)(text, path, columns)
-    return replace(table, differs_from_v1=True) if is_legacy else table
+    return _TEXT_READERS.get(suffix, _read_lines)(text, path, columns)
 
 
 def _read_columnar(path: Path) -> Table:
@@ -80,7 +78,7 @@ def _read_yaml(text: str, path: Path, columns: tuple[str, ...]) -> Table:
     if not isinstance(whole, list | dict):
         return _read_lines(text, path, columns)
     items = Table(whole if isinstance(whole, list) else [whole], lambda n: f"{path}, item {n + 1}")
-    return replace(unpack(whole, str(path), columns) or items, differs_from_v1=True)
+    return unpack(whole, str(path), columns) or items
 
 
 def _read_lines(text: str, path: Path, columns: tuple[str, ...]) -> Table:
@@ -90,14 +88,14 @@ def _read_lines(text: str, path: Path, columns: tuple[str, ...]) -> Table:
     first = lines[0].strip() if lines else ""
     # Prompts may be JSON themselves, such as a list to sort on each line.
     if first in ("[", "{") or (len(lines) == 1 and re.fullmatch(r"""\[\s*["'{].*\]""", first)):
-        return replace(read_json(text, path, columns), differs_from_v1=True)
+        return read_json(text, path, columns)
     looks_like_json = re.match(r"""(\[\s*\{?|\{)\s*["']""", first)
     if looks_like_json:
         with suppress(InputError):
             table = read_json(text, path, columns)
             names = [name for row in table.rows[:1] if isinstance(row, dict) for name in row]
             if len(table.rows) != len(lines) or {*map(plain_name, names)} & {*columns}:
-                return replace(table, differs_from_v1=True)
+                return table
     is_list = len(lines) > 1 and all(line.startswith(("- ", "  ", "---")) for line in lines)
     cells = {*map(plain_name, re.split(r"[,;\t]", first)[:1] + first.split("|")[1:])}
     if looks_like_json or (is_list and first.startswith("-")) or cells & {*columns}:

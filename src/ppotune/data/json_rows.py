@@ -70,7 +70,7 @@ def unpack(whole: Any, name: str, columns: tuple[str, ...]) -> Table | None:
         rows = list(whole.values())
     else:
         return None
-    return Table(rows, lambda row: f"{name}, row {row + 1}", differs_from_v1=True)
+    return Table(rows, lambda row: f"{name}, row {row + 1}")
 
 
 def _is_record(value: Any) -> bool:

@@ -15,9 +15,6 @@ from ppotune.data.stream import Stream
 from ppotune.data.table import Table
 from ppotune.errors import InputError, warn
 
-PROMPTS_VERSION = 2
-"""How sources become prompts. A checkpoint stores it beside their checksum."""
-
 _ROWS_CHECKED_OF_A_LAZY_SOURCE = 1000
 _ROWS_IN_A_CHECKSUM = 1000
 _MOST_HELD_OUT = 64
@@ -127,21 +124,6 @@ class PromptSet:
     def checksum(self) -> int:
         """Tells sets apart by their size and an even sample of their prompts."""
         return zlib.crc32(repr([len(self), *(each.content for each in self._sample())]).encode())
-
-    def check_same(self, checksum: int, version: int, checkpoint: os.PathLike[str]) -> None:
-        """Raise unless these may be the prompts that a checkpoint's run had."""
-        if checksum == self.checksum():
-            return
-        differs = self.table.differs_from_v1 or any(p.differs_from_v1 for p in self._sample())
-        if version > 1 or not (differs or self.stream):
-            raise InputError(
-                f"The prompts are not those of the run in {checkpoint}. Resume with the same ones, "
-                "or start anew in another folder."
-            )
-        warn(
-            f"The ppotune that wrote {checkpoint} read prompts like these differently, so they "
-            "cannot be compared with that run's. It goes on with them as they are read now."
-        )
 
     def _sample(self) -> Iterator[Prompt]:
         return (self[i] for i in range(0, len(self), max(1, len(self) // _ROWS_IN_A_CHECKSUM)))

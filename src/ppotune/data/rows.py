@@ -45,8 +45,6 @@ class Prompt:
     """What the reward gets beside the texts."""
     parts: tuple[str, ...] = field(default=(), compare=False)
     """A text that a template made: the template's own words and the row's, in turn."""
-    differs_from_v1: bool = field(default=False, compare=False)
-    """Whether a run with a version 1 checkpoint made another prompt of this row."""
     template_options: Mapping[str, Any] = field(default_factory=dict)
     """What `ChatRenderer` needs for this prompt beside the messages, such as its tools."""
     remarks: tuple[str, ...] = field(default=(), compare=False)
@@ -160,8 +158,7 @@ class RowReader:
             remarks += [] if is_whole_chat else [_TURN_TAKEN_OFF]
         _text("".join(str(message.get("content", "")) for message in messages))
         prompt = self._chat(messages, columns, system)
-        differs = bool(in_cell or len(prompt.content) > len(messages)) and not self._wraps_text
-        return replace(prompt, differs_from_v1=differs, remarks=(*prompt.remarks, *remarks))
+        return replace(prompt, remarks=(*prompt.remarks, *remarks))
 
     def _chat(self, messages: Messages, columns: dict[str, Any], system: str) -> Prompt:
         if messages[0]["role"] != "system" and (text := system or self.system_prompt):
@@ -235,10 +232,7 @@ def _instruction(row: dict[str, Any], values: dict[str, Any]) -> Prompt:
     parts.append(_text(values["instruction"]))
     if given or context:
         parts += ["\n\n### Input:\n", "\n\n".join(filter(None, [context, given]))]
-    prompt = _joined([*parts, "\n\n### Response:\n"], row, values)
-    # Version 1 took NaN for an input, and likewise a column without a name.
-    had_input = (isinstance(values.get("input"), float) and not given) or "" in values
-    return replace(prompt, differs_from_v1=any([system, transcript, pairs, context, had_input]))
+    return _joined([*parts, "\n\n### Response:\n"], row, values)
 
 
 def _instruction_turns(values: dict[str, Any]) -> Messages:

@@ -95,7 +95,7 @@ def _joined(tables: list[Table]) -> Table:
         return tables[index].where(row - starts[index])
 
     rows = [row for table in tables for row in table.rows]
-    return Table(rows, where, any(table.differs_from_v1 for table in tables))
+    return Table(rows, where)
 
 
 def _from_disk(folder: Path) -> Any:

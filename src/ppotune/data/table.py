@@ -14,8 +14,6 @@ class Table:
     rows: Sequence[Any]
     where: Callable[[int], str]
     """Names a row's place for an error, such as "prompts.csv, line 7"."""
-    differs_from_v1: bool = False
-    """Whether a run with a version 1 checkpoint may have read other rows from this source."""
 
 
 @lru_cache(maxsize=1024)

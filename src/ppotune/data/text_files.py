@@ -35,8 +35,8 @@ def read_bytes(path: Path) -> bytes:
     return bytes(data)
 
 
-def read_text(path: Path, encoding: str | None, remedy: str) -> tuple[str, bool]:
-    """The text, with every line ending as "\\n", and whether its encoding is a legacy one."""
+def read_text(path: Path, encoding: str | None, remedy: str) -> str:
+    """The text, with every line ending as "\\n"."""
     data, era = read_bytes(path), chardet.EncodingEra.MODERN_WEB
     name = encoding or chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)["encoding"]
     try:
@@ -55,4 +55,4 @@ def read_text(path: Path, encoding: str | None, remedy: str) -> tuple[str, bool]
     if is_legacy and not encoding and (example := re.search(r"\w{0,20}[^\0-\x7f]\S{0,20}", text)):
         warn(f"{path} is read as {name}: {example[0]!r}. Is that wrong? {remedy}")
     # Joining files leaves marks at the starts of lines, and DOS ends a file with Ctrl-Z.
-    return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a"), is_legacy
+    return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")

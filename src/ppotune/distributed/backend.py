@@ -10,7 +10,7 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ppotune.config import FastPath, PPOConfig
+from ppotune.config import EngineConfig, FastPath
 from ppotune.distributed.comm import Comm
 from ppotune.models.model_utils import LanguageModel
 from ppotune.models.saving import Gather, already_whole
@@ -54,7 +54,7 @@ class Backend:
 
     def __init__(
         self,
-        config: PPOConfig,
+        config: EngineConfig,
         accelerator: Any,
         comm: Comm,
         learner: Learner,
@@ -132,8 +132,8 @@ class Backend:
         norm = self._norm([p.grad for p in parameters if p.grad is not None])
         self.grad_norm = norm.item()
         is_finite = math.isfinite(self.grad_norm)
-        if is_finite and self.config.max_grad_norm is not None:
-            nn.utils.clip_grads_with_norm_(parameters, self.config.max_grad_norm, norm)
+        if is_finite and (limit := self.config.update.max_grad_norm) is not None:
+            nn.utils.clip_grads_with_norm_(parameters, limit, norm)
         if is_finite:
             self.optimizer.step()
         return is_finite

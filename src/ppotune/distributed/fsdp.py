@@ -10,7 +10,6 @@ from accelerate.utils import parse_flag_from_env
 from torch import Tensor, distributed, nn
 from torch.distributed.fsdp import FSDPModule
 
-from ppotune.config import PPOConfig
 from ppotune.distributed import dtensors
 from ppotune.distributed.backend import Pass, Record
 from ppotune.distributed.fsdp_units import Units
@@ -30,7 +29,7 @@ _OPTIONS = {
 }
 
 
-def take_over(config: PPOConfig) -> None:
+def take_over() -> None:
     """Check a launch's FSDP settings, before accelerate reads them."""
     if os.environ.get("FSDP_VERSION") != "2":
         raise InputError(
@@ -49,7 +48,6 @@ def take_over(config: PPOConfig) -> None:
             f"FSDP2 needs a newer torch than {torch.__version__}. Install torch 2.13 or later, or "
             "launch with DDP or DeepSpeed."
         )
-    config.gradient_checkpointing |= parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING")
     # Otherwise transformers would leave models unfinished on all but one rank, reward models too.
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
 

@@ -9,7 +9,7 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 from torch import nn
 
-from ppotune.config import PPOConfig
+from ppotune.config import EngineConfig
 from ppotune.distributed import fsdp, zero
 from ppotune.distributed.backend import Backend, Learner
 from ppotune.distributed.comm import Comm
@@ -19,7 +19,6 @@ from ppotune.errors import InputError, optional_import
 from ppotune.models.placement import is_fsdp_launch, is_placed
 from ppotune.models.precision import upcast_to_fp32, upcast_when_sharded
 
-_SHARED = ("seed", "batch_size", "backward_batch_size", "ppo_epochs", "advantage_estimator")
 _UNSUPPORTED = {
     "Megatron-LM": ("ACCELERATE_USE_MEGATRON_LM", "megatron_lm_plugin"),
     "Tensor or context parallelism": ("ACCELERATE_USE_PARALLELISM_CONFIG", "parallelism_config"),
@@ -27,13 +26,14 @@ _UNSUPPORTED = {
 
 
 class Runtime:
-    def __init__(self, config: PPOConfig, trackers: list[Any]) -> None:
-        self._config = config
-        self.accelerator = accelerator = _start(config, trackers)
+    """`options` are for `Accelerator`, and `project` for its `ProjectConfiguration`."""
+
+    def __init__(self, options: dict[str, Any], project: dict[str, Any]) -> None:
+        self._options = options
+        self.accelerator = accelerator = _start(dict(options), project)
         self.comm = Comm.of_this_launch()
         _require_joined(accelerator)
-        _agree(config, self.comm)
-        # The updater accumulates by itself, so accelerate must not divide the loss again.
+        # A step accumulates by itself, so accelerate must not divide the loss again.
         accelerator.gradient_accumulation_steps = 1
         self._kind: type[Backend] = DataParallel if self.comm.world_size > 1 else Backend
         # Not by accelerate's distributed_type, which on CPUs is that of DDP.
@@ -56,11 +56,15 @@ class Runtime:
     def is_precision_chosen(self) -> bool:
         """Whether the launch or the settings name one. DeepSpeed's config always does."""
         return bool(
-            self._config.accelerator_kwargs.get("mixed_precision")
+            self._options.get("mixed_precision")
             or "ACCELERATE_MIXED_PRECISION" in os.environ
             or self.accelerator.mixed_precision != "no"
             or issubclass(self._kind, zero.Zero)
         )
+
+    @property
+    def wants_checkpointing(self) -> bool:
+        return is_fsdp_launch() and bool(parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING"))
 
     def scale_losses(self) -> None:
         """Call it before `backend`. accelerate does it only for fp16 autocast on an accelerator."""
@@ -91,9 +95,11 @@ class Runtime:
     def upcast(self, model: nn.Module) -> None:
         (upcast_when_sharded if self.reads_shards else upcast_to_fp32)(model)
 
-    def backend(self, learner: Learner, optimizer: torch.optim.Optimizer) -> Backend:
+    def backend(
+        self, config: EngineConfig, learner: Learner, optimizer: torch.optim.Optimizer
+    ) -> Backend:
         return self._kind(
-            self._config,
+            config,
             self.accelerator,
             self.comm,
             learner,
@@ -103,8 +109,7 @@ class Runtime:
         )
 
 
-def _start(config: PPOConfig, trackers: list[Any]) -> Any:
-    options = dict(config.accelerator_kwargs)
+def _start(options: dict[str, Any], project: dict[str, Any]) -> Any:
     for mode, (variable, argument) in _UNSUPPORTED.items():
         if parse_flag_from_env(variable) or options.get(argument) is not None:
             raise InputError(
@@ -117,7 +122,7 @@ def _start(config: PPOConfig, trackers: list[Any]) -> Any:
             "examples/accelerate_configs/fsdp2.yaml."
         )
     if parse_flag_from_env("ACCELERATE_USE_FSDP"):
-        fsdp.take_over(config)
+        fsdp.take_over()
     if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or options.get("deepspeed_plugin"):
         optional_import("deepspeed", "deepspeed", "A DeepSpeed launch")
         handlers = list(options.get("kwargs_handlers") or ())
@@ -128,8 +133,7 @@ def _start(config: PPOConfig, trackers: list[Any]) -> Any:
         if _is_in_use(options.get("deepspeed_plugin")):
             del options["deepspeed_plugin"]
     try:
-        project = ProjectConfiguration(**config.project_kwargs)
-        return Accelerator(**{"log_with": trackers or None, "project_config": project} | options)
+        return Accelerator(**{"project_config": ProjectConfiguration(**project)} | options)
     except (TypeError, ValueError) as refusal:
         raise InputError(
             f"accelerate refused log_with, project_kwargs or accelerator_kwargs: {refusal}"
@@ -139,15 +143,6 @@ def _start(config: PPOConfig, trackers: list[Any]) -> Any:
 def _is_in_use(plugin: Any) -> bool:
     """accelerate takes a plugin once in a process, and then keeps it."""
     return plugin is not None and AcceleratorState._shared_state.get("deepspeed_plugins") is plugin  # noqa: SLF001
-
-
-def _agree(config: PPOConfig, comm: Comm) -> None:
-    """All take the main process's seed, since they shuffle alike. Each samples with its own."""
-    first, *others = comm.all_gather("building a trainer", {n: getattr(config, n) for n in _SHARED})
-    config.seed = first["seed"]
-    for name in _SHARED[1:]:
-        if any(other[name] != first[name] for other in others):
-            raise InputError(f"The processes differ in {name}. Give all of them the same settings.")
 
 
 def _require_joined(accelerator: Any) -> None:

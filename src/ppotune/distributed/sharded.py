@@ -47,7 +47,7 @@ class Sharded(Backend, ABC):
     def __init__(self, *arguments: Any) -> None:
         self._copy: tuple[LanguageModel, StandIns] | None = None
         super().__init__(*arguments)
-        self.samples_from_copy = FastPath.GATHERED_WEIGHTS in self.config.wanted_paths
+        self.samples_from_copy = FastPath.GATHERED_WEIGHTS in self.config.performance.fast_paths
 
     @abstractmethod
     def _whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:

@@ -71,12 +71,12 @@ class Zero(Backend):
 
     def _configure(self, settings: dict[str, Any]) -> None:
         settings.pop("train_batch_size", None)
-        settings["train_micro_batch_size_per_gpu"] = self.config.backward_batch_size
+        settings["train_micro_batch_size_per_gpu"] = self.config.update.minibatch_size
         settings["gradient_accumulation_steps"] = 1
         # Unless told, DeepSpeed would clip at 1.
         launched = settings.get("gradient_clipping")
         launched = launched if isinstance(launched, int | float) else 0.0
-        settings["gradient_clipping"] = self.config.max_grad_norm or launched
+        settings["gradient_clipping"] = self.config.update.max_grad_norm or launched
         # Its own Adam would replace the trainer's optimizer, and needs a compiler.
         settings["zero_force_ds_cpu_optimizer"] = False
         if self.accelerator.mixed_precision == "bf16":

@@ -14,7 +14,7 @@ from ppotune.envs.chat_format import ChatFormat
 from ppotune.envs.environments import Environment, asked_for
 from ppotune.envs.episodes import Episode, shortened
 from ppotune.errors import InputError
-from ppotune.rollouts import Sample, decoded_sample
+from ppotune.rollouts import Rollout
 from ppotune.training.inputs import checked_score
 from ppotune.user_code.concurrency import Call, call_all
 from ppotune.user_code.loading import described
@@ -45,12 +45,12 @@ class Dialogues:
         openings = zip(prompts, instances, self._required("reset", resets), strict=True)
         return [Dialogue(self, *each) for each in openings]
 
-    def close(self, dialogues: Sequence["Dialogue"]) -> list[Sample]:
+    def close(self, dialogues: Sequence["Dialogue"]) -> list[Rollout]:
         if self.environment.has_get_reward:
             rewards = self._required("get_reward", [d.instance.get_reward for d in dialogues])
             for dialogue, reward in zip(dialogues, rewards, strict=True):
                 dialogue.add_reward("get_reward", reward)
-        return [dialogue.sample() for dialogue in dialogues]
+        return [dialogue.rollout() for dialogue in dialogues]
 
     def _required(self, method: str, functions: Sequence[Callable[[], Any]]) -> list[Any]:
         results = call_all(list(map(Call, functions)), self.timeout)
@@ -67,14 +67,14 @@ class Dialogues:
 class Dialogue(Episode):
     """A turn's tool calls get their results. Any other turn goes to `step`, or is the last."""
 
-    def __init__(self, common: Dialogues, source: Prompt, instance: Any, opening: Any) -> None:
+    def __init__(self, common: Dialogues, row: Prompt, instance: Any, opening: Any) -> None:
         if not isinstance(opening, str | None):
             raise InputError(
                 f"{common.environment.name}.reset returned {reprlib.repr(opening)}. Return text "
                 "to add to the prompt, or None."
             )
-        self._common, self._source, self.instance = common, source, instance
-        self._chat = replace(common.chat, template_options=source.template_options)
+        self._common, self._row, self.instance = common, row, instance
+        self._chat = replace(common.chat, template_options=row.template_options)
         ids, self._prompt_text = common.encoder(self._prompt(opening or ""))
         super().__init__(ids, common.max_turns, common.max_tokens)
         self._messages: Messages = []
@@ -85,14 +85,14 @@ class Dialogue(Episode):
         self._tool_errors = 0
 
     def _prompt(self, opening: str) -> Prompt:
-        content, render = self._source.content, self._common.chat.render
+        content, render = self._row.content, self._common.chat.render
         if not isinstance(content, str):
             *earlier, last = texts_of(content)
-            return replace(self._source, content=with_texts(content, [*earlier, last + opening]))
+            return replace(self._row, content=with_texts(content, [*earlier, last + opening]))
         is_plain = not render.frame or content.endswith(render.frame[-1])
         if is_plain and not self._common.environment.schemas:
-            return replace(self._source, content=content + opening, parts=())
-        return replace(self._source, content=[{"role": "user", "content": content + opening}])
+            return replace(self._row, content=content + opening, parts=())
+        return replace(self._row, content=[{"role": "user", "content": content + opening}])
 
     def calls(self) -> list[Call]:
         common, turn, text = self._common, self.turns[-1], self._last_turn().response
@@ -158,14 +158,12 @@ class Dialogue(Episode):
         name = f"The reward from {self._common.environment.name}.{method}"
         self._rewards[-1] += 0.0 if reward is None else sum(checked_score(reward, name))
 
-    def _last_turn(self) -> Sample:
+    def _last_turn(self) -> Rollout:
         tokenizer, stops = self._common.encoder.tokenizer, self._common.stop_sequences
         turn = self.turns[-1]
-        return decoded_sample(
-            self._source, self._prompt_text, turn, tokenizer, stops, is_causal=True
-        )
+        return Rollout.decode(self._row, self._prompt_text, turn, tokenizer, stops, is_causal=True)
 
-    def sample(self) -> Sample:
+    def rollout(self) -> Rollout:
         last, trajectory = self._last_turn(), self.trajectory()
         by_end = dict(zip(self.turn_ends(), self._rewards, strict=True))
         length = len(trajectory.response)

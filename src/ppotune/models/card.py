@@ -7,13 +7,10 @@ from typing import Any
 from huggingface_hub import ModelCardData
 from jinja2 import Environment
 
-from ppotune.models.manifest import CARD_FILE as CARD_FILE
+from ppotune.models.manifest import CARD_MARK
 from ppotune.models.model_utils import LanguageModel, text_config, without_peft
 from ppotune.text import printable
 
-_MARK = (
-    "<!-- Written by ppotune, which replaces this file at the next save unless this line goes. -->"
-)
 # A card is public, so it shows none of the settings that hold paths or other libraries' options.
 _SHOWN_SETTINGS = (
     *("task_name", "seed", "advantage_estimator", "iterations", "steps", "samples_per_prompt"),
@@ -106,7 +103,7 @@ def card_text(model: LanguageModel, notes: TrainingNotes, title: str, location: 
     environment.filters["printable"] = printable
     return environment.from_string(_TEMPLATE).render(
         metadata=metadata.to_yaml(),
-        mark=_MARK,
+        mark=CARD_MARK,
         title=printable(title),
         location=location,
         base=base,
@@ -116,7 +113,3 @@ def card_text(model: LanguageModel, notes: TrainingNotes, title: str, location: 
         notes=notes,
         tables={"Results of the last step": notes.results, "Settings": settings},
     )
-
-
-def is_someone_elses(card: Path) -> bool:
-    return card.exists() and _MARK.encode() not in card.read_bytes()

@@ -13,8 +13,13 @@ from huggingface_hub import HfApi
 
 from ppotune.errors import InputError, warn
 from ppotune.models import manifest
-from ppotune.models.card import CARD_FILE, is_someone_elses
-from ppotune.models.manifest import MANIFEST_FILE, VALUE_HEAD_FILE, WEIGHT_FILE
+from ppotune.models.manifest import (
+    CARD_FILE,
+    MANIFEST_FILE,
+    VALUE_HEAD_FILE,
+    WEIGHT_FILE,
+    is_someone_elses,
+)
 
 
 class PushError(OSError):

@@ -20,7 +20,8 @@ from transformers import (
 from transformers.integrations import deepspeed
 from transformers.models.auto import modeling_auto
 
-from ppotune.config import FP4, NF4
+from ppotune import upgrade
+from ppotune.config import NF4
 from ppotune.errors import InputError
 from ppotune.models.adapters import load_adapter
 from ppotune.models.manifest import MANIFEST_FILE
@@ -59,7 +60,7 @@ def with_default_quantization(name: Any, options: dict[str, Any]) -> dict[str, A
         return options
     source = Source.of(name, options) if isinstance(name, str | os.PathLike) else None
     manifest = source.file(MANIFEST_FILE) if source and source.is_adapter() else None
-    trained_on = json.loads(manifest.read_bytes()).get("quantization", FP4) if manifest else None
+    trained_on = upgrade.model_quantization(json.loads(manifest.read_bytes())) if manifest else None
     return (trained_on or NF4) | options
 
 

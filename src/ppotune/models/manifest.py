@@ -9,6 +9,9 @@ from typing import Any
 FORMAT_VERSION = 1
 MANIFEST_FILE = "ppotune.json"
 CARD_FILE = "README.md"
+CARD_MARK = (
+    "<!-- Written by ppotune, which replaces this file at the next save unless this line goes. -->"
+)
 # In a folder of its own, since inference servers load every top-level safetensors file.
 VALUE_HEAD_FILE = "value_head/head.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
@@ -74,3 +77,7 @@ def adapter_base(folder: Path) -> str | None:
     config = folder / ADAPTER_CONFIG
     base = json.loads(config.read_bytes())["base_model_name_or_path"] if config.is_file() else None
     return str(base) if base else None
+
+
+def is_someone_elses(card: Path) -> bool:
+    return card.exists() and CARD_MARK.encode() not in card.read_bytes()

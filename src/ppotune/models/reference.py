@@ -16,7 +16,7 @@ from ppotune.models.model_utils import (
     without_peft,
 )
 from ppotune.models.wrappers import language_model
-from ppotune.validation import WHOLE
+from ppotune.validation import Whole, check_value
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -89,7 +89,7 @@ def _settings(model: LanguageModel) -> dict[str, Any]:
 
 def freeze_lower_layers(model: LanguageModel, count: int, pattern: str | None = None) -> None:
     """Freeze the embeddings and the first `count` blocks."""
-    WHOLE.enforce("num_shared_layers", count)
+    check_value("num_shared_layers", count, Whole)
     blocks = block_stacks(model)[-1] if pattern is None else _blocks_named(model, pattern)
     if not blocks:
         raise InputError(

@@ -16,9 +16,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM, PreTrained
 from ppotune.devices import without_cudnn_attention
 from ppotune.errors import InputError, warn
 from ppotune.models import hub
-from ppotune.models.card import CARD_FILE, TrainingNotes, card_text, is_someone_elses
+from ppotune.models.card import TrainingNotes, card_text
+from ppotune.models.folders import replacing_model
 from ppotune.models.loading import load_model, own_tokenizer, silence_8bit_casts
-from ppotune.models.manifest import write_manifest
+from ppotune.models.manifest import CARD_FILE, is_someone_elses, write_manifest
 from ppotune.models.model_utils import (
     LanguageModel,
     hidden_size,
@@ -30,13 +31,7 @@ from ppotune.models.model_utils import (
 from ppotune.models.options import four_bit_options, leaves_quantization_open
 from ppotune.models.precision import keep_differentiable
 from ppotune.models.reward_adapter import attach_reward_adapter, reward_scores
-from ppotune.models.saving import (
-    Gather,
-    already_whole,
-    replacing_model,
-    write_model,
-    write_resized_base,
-)
+from ppotune.models.saving import Gather, already_whole, write_model, write_resized_base
 from ppotune.models.source import Source
 from ppotune.models.value_head import ValueHead
 

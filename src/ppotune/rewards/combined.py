@@ -2,7 +2,6 @@
 
 import math
 import reprlib
-import traceback
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from functools import partial
@@ -13,20 +12,18 @@ import numpy as np
 
 from ppotune.envs.environments import Environment
 from ppotune.errors import InputError, Notices, warn
+from ppotune.rewards.context import RewardContext
 from ppotune.rewards.functions import CallLog, UserFunction
 from ppotune.rewards.reward_model import RewardModel
-from ppotune.rollouts import Batch, Sample
+from ppotune.rollouts import Rollout, Score, TokenScores
 from ppotune.training.inputs import checked_score
 from ppotune.user_code.loading import described, load_function, names_function
 from ppotune.user_code.retries import call_with_retries
-from ppotune.validation import FINITE
-
-Scores = np.ndarray[Any, Any]
-"""A sample's score at each of its response's tokens."""
+from ppotune.validation import check_value
 
 
 @dataclass(frozen=True)
-class RewardSettings:
+class RewardConfig:
     """The settings that rewards read. `ppotune train --help` describes them."""
 
     reward: Sequence[str]
@@ -43,52 +40,8 @@ class RewardSettings:
     trust_remote_code: bool
 
     @classmethod
-    def of(cls, settings: object) -> "RewardSettings":
+    def of(cls, settings: object) -> "RewardConfig":
         return cls(**{each.name: getattr(settings, each.name) for each in fields(cls)})
-
-
-@dataclass(frozen=True)
-class RewardOutput:
-    scores: list[Scores]
-    parts: dict[str, list[float]]
-    """Each reward's own totals, before weighting. NaN where it does not apply."""
-    metrics: dict[str, list[float]] = field(default_factory=dict)
-    """All that the rewards gave to `log_metric`."""
-    extras: dict[int, dict[str, Any]] = field(default_factory=dict)
-    """What they gave to `log_extra`, by row."""
-
-    @classmethod
-    def joined(cls, some: list["RewardOutput"]) -> "RewardOutput":
-        whole = cls([], {})
-        for each in some:
-            whole.extras.update({len(whole.scores) + row: x for row, x in each.extras.items()})
-            whole.scores.extend(each.scores)
-            _extend(whole.parts, each.parts)
-            _extend(whole.metrics, each.metrics)
-        return whole
-
-    def of_rows(self, rows: Sequence[int]) -> "RewardOutput":
-        parts = {name: [totals[row] for row in rows] for name, totals in self.parts.items()}
-        extras = {new: self.extras[old] for new, old in enumerate(rows) if old in self.extras}
-        return RewardOutput([self.scores[row] for row in rows], parts, self.metrics, extras)
-
-    @property
-    def totals(self) -> list[float]:
-        """NaN for a sample to which no reward applies."""
-        rows = zip(self.scores, *self.parts.values(), strict=True)
-        return [
-            math.nan if own and all(map(math.isnan, own)) else float(scores.sum())
-            for scores, *own in rows
-        ]
-
-    @property
-    def scored_rows(self) -> list[int]:
-        return [row for row, total in enumerate(self.totals) if not math.isnan(total)]
-
-
-def _extend(lists: dict[str, list[float]], more: dict[str, list[float]]) -> None:
-    for name, values in more.items():
-        lists.setdefault(name, []).extend(values)
 
 
 @dataclass(frozen=True)
@@ -112,7 +65,7 @@ class Reward:
     def build(
         cls,
         given: Any,
-        settings: RewardSettings,
+        settings: RewardConfig,
         columns: Collection[str],
         caller: type[UserFunction] = UserFunction,
         environment: Environment | None = None,
@@ -149,58 +102,76 @@ class Reward:
         limits = settings.reward_retries, settings.reward_timeout
         return cls(parts, settings.unfinished_penalty, *limits)
 
-    def __call__(self, batch: Batch) -> RewardOutput:
+    def __call__(self, rollouts: Sequence[Rollout], context: RewardContext) -> list[Score]:
         logs: dict[str, CallLog] = {}
 
         def attempt(part: _Part) -> Any:
             # What a failed attempt has logged does not count.
             logs[part.name] = log = CallLog()
             is_function = isinstance(part.judge, UserFunction)
-            return part.judge(batch, log) if is_function else part.judge(batch)
+            return part.judge(rollouts, context, *[log] * is_function)
 
         calls = {f"The reward {part.name}": partial(attempt, part) for part in self.parts}
-        results = _results(calls, batch, self.retries, self.timeout)
-        output = RewardOutput([np.zeros(len(sample.response_ids)) for sample in batch.samples], {})
-        for part, result in zip(self.parts, results, strict=True):
-            own = self._scores(part, result, batch)
-            output.parts[part.name] = [math.nan if x is None else float(x.sum()) for x in own]
-            for total, each in zip(output.scores, own, strict=True):
-                total += 0 if each is None else part.weight * each
-            self._add_log(output, part.name, logs[part.name])
-        for sample, total in zip(batch.samples, output.scores, strict=True):
-            total[-1] -= 0 if sample.finished else self.unfinished_penalty
-        return output
+        results = call_or_explain(calls, rollouts, self.retries, self.timeout)
+        by_part = [self._scores(*pair, rollouts) for pair in zip(self.parts, results, strict=True)]
+        extras, metrics = self._extras(logs, len(rollouts)), dict[str, list[float]]()
+        for log in logs.values():
+            for name, values in log.metrics.items():
+                metrics.setdefault(name, []).extend(values)
+        return [
+            self._summed(rollout, scores, extras[row], {} if row else metrics)
+            for row, (rollout, *scores) in enumerate(zip(rollouts, *by_part, strict=True))
+        ]
 
-    def _add_log(self, output: RewardOutput, name: str, log: CallLog) -> None:
-        _extend(output.metrics, log.metrics)
-        for column, values in log.extras.items():
-            if len(values) != len(output.scores):
-                self.notices.warn(
-                    f"{name}/{column}",
-                    f"The reward {name} gave log_extra {len(values)} values of {column} for "
-                    f"{len(output.scores)} samples, so they are not logged. Give one for each.",
-                )
-                continue
-            for row, value in enumerate(values):
-                extras = output.extras.setdefault(row, {})
-                extras[f"{name}/{column}" if column in extras else column] = value
+    def _summed(
+        self,
+        rollout: Rollout,
+        scores: Sequence[TokenScores | None],
+        extras: dict[str, Any],
+        metrics: dict[str, list[float]],
+    ) -> Score:
+        pairs = list(zip(self.parts, scores, strict=True))
+        by_reward = {part.name: math.nan if x is None else float(x.sum()) for part, x in pairs}
+        weighted = [part.weight * x for part, x in pairs if x is not None]
+        total = np.sum(weighted, axis=0) if weighted else None
+        if total is not None and not rollout.finished:
+            total[-1] -= self.unfinished_penalty
+        return Score(total, by_reward, extras, metrics)
 
-    def _scores(self, part: _Part, result: Any, batch: Batch) -> list[Scores | None]:
+    def _extras(self, logs: Mapping[str, CallLog], rows: int) -> list[dict[str, Any]]:
+        """What was given to `log_extra`, by row."""
+        by_row: list[dict[str, Any]] = [{} for _ in range(rows)]
+        for name, log in logs.items():
+            for column, values in log.extras.items():
+                if len(values) != rows:
+                    self.notices.warn(
+                        f"{name}/{column}",
+                        f"The reward {name} gave log_extra {len(values)} values of {column} for "
+                        f"{rows} samples, so they are not logged. Give one for each.",
+                    )
+                    continue
+                for extras, value in zip(by_row, values, strict=True):
+                    extras[f"{name}/{column}" if column in extras else column] = value
+        return by_row
+
+    def _scores(
+        self, part: _Part, result: Any, rollouts: Sequence[Rollout]
+    ) -> list[TokenScores | None]:
         is_list = isinstance(result, Iterable) and not isinstance(result, str | Mapping)
         listed = list(result) if is_list and getattr(result, "ndim", None) != 0 else None
-        if listed is None or len(listed) != len(batch.samples):
+        if listed is None or len(listed) != len(rollouts):
             found = reprlib.repr(result) if listed is None else f"{len(listed)} scores"
             raise InputError(
-                f"The reward {part.name} returned {found} for {len(batch.samples)} samples, the "
-                f"first being {_quoted(batch.samples[0])}. Return a list with a score for each."
+                f"The reward {part.name} returned {found} for {len(rollouts)} samples, the "
+                f"first being {_quoted(rollouts[0])}. Return a list with a score for each."
             )
-        return [self._by_token(part, *pair) for pair in zip(listed, batch.samples, strict=True)]
+        return [self._by_token(part, *pair) for pair in zip(listed, rollouts, strict=True)]
 
-    def _by_token(self, part: _Part, score: Any, sample: Sample) -> Scores | None:
+    def _by_token(self, part: _Part, score: Any, rollout: Rollout) -> TokenScores | None:
         if score is None:
             return None
-        numbers = checked_score(score, f"The reward {part.name}'s score for {_quoted(sample)}")
-        scores = np.zeros(len(sample.response_ids))
+        numbers = checked_score(score, f"The reward {part.name}'s score for {_quoted(rollout)}")
+        scores = np.zeros(len(rollout.response_ids))
         if len(numbers) == 1:
             scores[-1] = numbers[0]
             return scores
@@ -215,43 +186,30 @@ class Reward:
         return scores
 
 
-def _environment_scores(batch: Batch) -> list[Sequence[float]]:
-    return [sample.environment_scores for sample in batch.samples]
+def _environment_scores(rollouts: Sequence[Rollout], _: RewardContext) -> list[Sequence[float]]:
+    return [each.environment_scores for each in rollouts]
 
 
-def guarded(name: str, judge: Callable[[Batch], Any], batch: Batch) -> Any:
-    """Call a user's function once, and explain its failure."""
-    return _results({name: partial(judge, batch)}, batch, 0, None)[0]
-
-
-def _results(
-    calls: Mapping[str, Callable[[], Any]], batch: Batch, retries: int, timeout: float | None
+def call_or_explain(
+    calls: Mapping[str, Callable[[], Any]],
+    rollouts: Sequence[Rollout],
+    retries: int = 0,
+    timeout: float | None = None,
 ) -> list[Any]:
+    """The results of users' functions, which are called on these rollouts."""
     outcomes = call_with_retries(calls, retries, timeout)
     for name, outcome in outcomes.items():
         if isinstance(outcome, Exception):
             attempts = f" That was the last of {retries + 1} attempts (see reward_retries)."
             raise InputError(
-                f"{name} raised {described(outcome)} on {_culprit(outcome, batch)}."
-                + (attempts if retries else "")
+                f"{name} raised {described(outcome)} on a batch of {len(rollouts)} samples, the "
+                f"first being {_quoted(rollouts[0])}.{attempts if retries else ''}"
             ) from outcome
     return list(outcomes.values())
 
 
-def _culprit(failure: Exception, batch: Batch) -> str:
-    """Read off the failed call's variables, since a call for each sample may cost money."""
-    for frame, _ in reversed(list(traceback.walk_tb(failure.__traceback__))):
-        # Python shares the shortest strings, so their identity tells nothing.
-        held = {id(x) for x in frame.f_locals.values() if isinstance(x, str) and len(x) > 1}
-        samples = {_quoted(each) for each in batch.samples if id(each.response) in held}
-        prompts = {f"the prompt {s.prompt[-300:]!r}" for s in batch.samples if id(s.prompt) in held}
-        if len(found := samples or prompts) == 1:
-            return f"{found.pop()}, going by its variables"
-    return f"a batch of {len(batch.samples)} samples, the first being {_quoted(batch.samples[0])}"
-
-
-def _quoted(sample: Sample) -> str:
-    return f"the prompt {sample.prompt[-300:]!r} with the response {sample.response[:300]!r}"
+def _quoted(rollout: Rollout) -> str:
+    return f"the prompt {rollout.prompt[-300:]!r} with the response {rollout.response[:300]!r}"
 
 
 def _entries(given: Any) -> list[tuple[str | None, Any, float]]:
@@ -270,11 +228,11 @@ def _is_pair(entry: Any) -> bool:
 
 def _weighted(entry: Any) -> tuple[Any, float]:
     source, weight = entry if _is_pair(entry) else (entry, 1.0)
-    FINITE.enforce("A reward's weight", weight)
+    check_value("A reward's weight", weight, float)
     return source, weight
 
 
-def _classifier(name: str | Path, settings: RewardSettings) -> RewardModel:
+def _classifier(name: str | Path, settings: RewardConfig) -> RewardModel:
     return RewardModel(
         name,
         settings.reward_label,
@@ -286,7 +244,7 @@ def _classifier(name: str | Path, settings: RewardSettings) -> RewardModel:
 
 
 def _resolve(
-    source: Any, settings: RewardSettings, columns: Collection[str], caller: type[UserFunction]
+    source: Any, settings: RewardConfig, columns: Collection[str], caller: type[UserFunction]
 ) -> tuple[str, Callable[..., Any]] | None:
     """A reward's name and judge, or None for a classifier that is yet to be loaded."""
     if isinstance(source, str) and (names_function(source) or source in settings.reward):

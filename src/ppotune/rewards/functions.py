@@ -1,13 +1,14 @@
 """Calls users' reward and metric functions with the arguments that they ask for."""
 
 import inspect
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ppotune.errors import InputError
-from ppotune.rollouts import Batch, Sample, decoded
+from ppotune.rewards.context import RewardContext
+from ppotune.rollouts import Rollout, decoded
 
 _OURS = ("samples", "prompts", "outputs", "output_ids", "tokenizer", "finished")
 _TRLS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -64,56 +65,64 @@ class UserFunction:
         self._named = {n for n, p in parameters.items() if p.kind is not p.VAR_KEYWORD}
         self._takes_all = len(self._named) < len(parameters)
 
-    def __call__(self, batch: Batch, log: CallLog | None = None) -> Any:
+    def __call__(
+        self, rollouts: Sequence[Rollout], context: RewardContext, log: CallLog | None = None
+    ) -> Any:
         """An async function's result is still to be awaited."""
         wanted = set(self._named)
         if self._takes_all:
-            wanted.update(_TRLS if self._is_trls else _OURS, batch.columns)
-            if self._is_trls and any(each.environment is not None for each in batch.samples):
+            wanted.update(_TRLS if self._is_trls else _OURS, context.columns)
+            if self._is_trls and any(each.environment is not None for each in rollouts):
                 wanted.add("environments")
-        offered = self._arguments(batch, log or CallLog())
+        offered = self._arguments(rollouts, context, log or CallLog())
         return self._function(**{name: value for name, value in offered.items() if name in wanted})
 
-    def texts(self, batch: Batch) -> tuple[list[str], list[str]]:
+    def texts(
+        self, rollouts: Sequence[Rollout], context: RewardContext
+    ) -> tuple[list[str], list[str]]:
         """The prompts and the responses, as the function sees them."""
-        prompts = [sample.prompt for sample in batch.samples]
+        prompts = [rollout.prompt for rollout in rollouts]
         if self._keeps_special_tokens:
-            return prompts, [batch.with_special_tokens(sample) for sample in batch.samples]
-        return prompts, [sample.response for sample in batch.samples]
+            return prompts, [context.with_special_tokens(rollout) for rollout in rollouts]
+        return prompts, [rollout.response for rollout in rollouts]
 
-    def _arguments(self, batch: Batch, log: CallLog) -> dict[str, Any]:
-        samples, (prompts, responses) = batch.samples, self.texts(batch)
+    def _arguments(
+        self, rollouts: Sequence[Rollout], context: RewardContext, log: CallLog
+    ) -> dict[str, Any]:
+        prompts, responses = self.texts(rollouts, context)
         arguments = {
-            "samples": list(map(batch.joined, prompts, responses)),
+            "samples": list(map(context.joined, prompts, responses)),
             "prompts": prompts,
             "outputs": responses,
-            "output_ids": [sample.response_ids for sample in samples],
-            "tokenizer": batch.tokenizer,
-            "finished": [sample.finished for sample in samples],
-            "environments": [sample.environment for sample in samples],
-            "trainer_state": TrainerState(batch.position, batch.length),
+            "output_ids": [rollout.response_ids for rollout in rollouts],
+            "tokenizer": context.tokenizer,
+            "finished": [rollout.finished for rollout in rollouts],
+            "environments": [rollout.environment for rollout in rollouts],
+            "trainer_state": TrainerState(context.global_step, context.max_steps),
             "log_metric": log.log_metric,
             "log_extra": log.log_extra,
         }
         if self._is_trls:
             # Copies, since a judge may well append to the messages that it is given.
             arguments |= {
-                "prompts": [deepcopy(sample.source.content) for sample in samples],
-                "completions": [deepcopy(self._completion(batch, sample)) for sample in samples],
-                "completion_ids": [sample.response_ids for sample in samples],
+                "prompts": [deepcopy(rollout.row.content) for rollout in rollouts],
+                "completions": [
+                    deepcopy(self._completion(context, rollout)) for rollout in rollouts
+                ],
+                "completion_ids": [rollout.response_ids for rollout in rollouts],
             }
         return arguments | {
-            c: [each.source.columns.get(c) for each in samples] for c in batch.columns
+            c: [each.row.columns.get(c) for each in rollouts] for c in context.columns
         }
 
-    def _completion(self, batch: Batch, sample: Sample) -> str | list[dict[str, Any]]:
-        if sample.messages is not None:
-            return sample.messages
-        text, last = sample.response, sample.response_ids[-1:]
+    def _completion(self, context: RewardContext, rollout: Rollout) -> str | list[dict[str, Any]]:
+        if rollout.messages is not None:
+            return rollout.messages
+        text, last = rollout.response, rollout.response_ids[-1:]
         if self._keeps_special_tokens:
-            text = batch.with_special_tokens(sample)
+            text = context.with_special_tokens(rollout)
             # The token that ends a turn is no part of its content, and would defeat a regex's `$`.
-            if sample.finished and not decoded(batch.tokenizer, last):
-                text = text.removesuffix(decoded(batch.tokenizer, last, skip_special=False))
-        is_chat = not isinstance(sample.source.content, str)
+            if rollout.finished and not decoded(context.tokenizer, last):
+                text = text.removesuffix(decoded(context.tokenizer, last, skip_special=False))
+        is_chat = not isinstance(rollout.row.content, str)
         return [{"role": "assistant", "content": text}] if is_chat else text

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from peft.utils import load_peft_weights
@@ -23,13 +23,14 @@ from ppotune.models.loading import (
 from ppotune.models.model_utils import context_length, evaluating, vocabulary_size
 from ppotune.models.placement import is_placed, own_device
 from ppotune.models.source import Source
-from ppotune.rollouts import Batch, Sample
+from ppotune.rewards.context import RewardContext
+from ppotune.rollouts import Rollout
 from ppotune.types import Tokens
-from ppotune.validation import COUNT, one_of
+from ppotune.validation import Count, check_value
 
 
 class RewardModel:
-    """Scores each prompt with its response, using the classifier's own tokenizer.
+    """TokenScores each prompt with its response, using the classifier's own tokenizer.
 
     A model with one output gives that number. One with several judges by `label`.
 
@@ -56,10 +57,10 @@ class RewardModel:
         max_length: int | None = None,
         **options: Any,
     ) -> None:
-        COUNT.enforce("batch_size", batch_size)
-        COUNT.or_none().enforce("max_length", max_length)
-        one_of(("left", "right")).enforce("truncation_side", truncation_side)
-        one_of(("probability", "log_odds")).enforce("form", form)
+        check_value("batch_size", batch_size, Count)
+        check_value("max_length", max_length, Count | None)
+        check_value("truncation_side", truncation_side, Literal["left", "right"])
+        check_value("form", form, Literal["probability", "log_odds"])
         if isinstance(model, str | os.PathLike):
             model, tokenizer = _load(str(model), tokenizer, options)
         elif tokenizer is None or options:
@@ -89,16 +90,16 @@ class RewardModel:
             scores.update(zip(chosen, self._score([rows[row] for row in chosen]), strict=True))
         return [scores[row] for row in range(len(rows))]
 
-    def judge(self, batch: Batch) -> list[float]:
-        def whole(sample: Sample) -> str | Messages:
-            if isinstance(sample.source.content, str) or not self._tokenizer.chat_template:
-                return batch.joined(sample.prompt, sample.response)
-            new = sample.messages or [{"role": "assistant", "content": sample.response}]
-            if "continue_final_message" in sample.source.template_options:
-                return continued(sample.source.content, new)
-            return [*sample.source.content, *new]
+    def judge(self, rollouts: Sequence[Rollout], context: RewardContext) -> list[float]:
+        def whole(rollout: Rollout) -> str | Messages:
+            if isinstance(rollout.row.content, str) or not self._tokenizer.chat_template:
+                return context.joined(rollout.prompt, rollout.response)
+            new = rollout.messages or [{"role": "assistant", "content": rollout.response}]
+            if "continue_final_message" in rollout.row.template_options:
+                return continued(rollout.row.content, new)
+            return [*rollout.row.content, *new]
 
-        return self([whole(sample) for sample in batch.samples])
+        return self([whole(rollout) for rollout in rollouts])
 
     def _encode(self, sample: str | Messages) -> Tokens:
         """As reward trainers show it: a chat by the template, plain text with an end marker."""

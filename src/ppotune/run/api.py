@@ -6,21 +6,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
 from peft import PeftConfig, PeftModel
 
-from ppotune.distributed.runtime import Runtime
+from ppotune.launch import start_runtime
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.run.inputs import input_paths
 from ppotune.run.logs import Record
-from ppotune.run.loop import Run
 from ppotune.run.output_dir import OutputDir
 from ppotune.run.policy import peft_settings
 from ppotune.run.resume import on_top_of, resumed_values
 from ppotune.run.settings import LOADING, RunSettings, require_essentials
-from ppotune.run.settings_file import build_settings, read_settings
-from ppotune.run.setup import load_plan
-from ppotune.user_code.loading import names_function
+from ppotune.run.settings_file import build_settings, names_and_objects, read_settings
+from ppotune.run.setup import load_components
+from ppotune.run.start import run_training
+from ppotune.tracking.reporter import tracker_names
 
 
 @dataclass(frozen=True)
@@ -105,37 +104,15 @@ def train(
     return execute(build_settings(values), **objects)
 
 
-def names_and_objects(
-    settings: dict[str, Any], **sources: Any
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """What has a name becomes a setting, so that the saved settings can repeat the run."""
-    names: dict[str, Any] = {}
-    objects: dict[str, Any] = {}
-    for key, source in sources.items():
-        listed = source if isinstance(source, list | tuple) else [source]
-        if key == "reward" and isinstance(source, str):
-            names |= {"reward": [source]} if names_function(source) else {"reward_model": source}
-        elif key in ("tools", "callbacks") and all(isinstance(each, str) for each in listed):
-            names[key] = list(listed)
-        elif key != "reward" and isinstance(source, str | os.PathLike):
-            names[key] = os.fspath(source)
-        elif source is not None:
-            objects[key] = source
-    names |= settings
-    if isinstance(names.get("dtype"), torch.dtype):
-        names["dtype"] = str(names["dtype"]).removeprefix("torch.")
-    return names, objects
-
-
 def execute(settings: RunSettings, **objects: Any) -> TrainResult:
     """Run the settings, with `objects` standing in for what they do not name."""
     given = vars(settings) | objects
     require_essentials(given)
     folder = OutputDir(Path(given["output_dir"]), best="best")
     paths = input_paths(settings, objects.values())
-    comm = Runtime(settings, trackers=[]).comm
-    comm.on_main("the start of a run", lambda: folder.check_early(settings, paths))
+    runtime = start_runtime(settings, tracker_names(settings))
+    runtime.comm.on_main("the start of a run", lambda: folder.check_early(settings, paths))
     has_begun = settings.resume and bool(folder.checkpoints())
-    plan = load_plan(settings, comm, has_begun=has_begun, **objects)
-    logs = Run(plan, folder).run()
-    return TrainResult(plan.policy, plan.tokenizer, folder.path, logs.metrics, logs.evaluations)
+    parts = load_components(settings, runtime.comm, has_begun=has_begun, **objects)
+    logs = run_training(parts, runtime, folder)
+    return TrainResult(parts.policy, parts.tokenizer, folder.path, logs.metrics, logs.evaluations)

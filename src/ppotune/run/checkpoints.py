@@ -1,20 +1,27 @@
-"""A run's checkpoints: what they hold beside the engine's state, and how a run resumes."""
+"""When a run saves its model and its checkpoints, what those hold, and how it resumes."""
 
 import time
-from dataclasses import asdict, dataclass, field, fields
-from functools import partial
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, field, fields, replace
 from pathlib import Path
+from typing import Any
 
+from ppotune import interrupts, upgrade
+from ppotune.distributed.comm import is_known_to_all
 from ppotune.errors import InputError, warn
+from ppotune.models.saving import without_progress_bars
 from ppotune.run import inputs
 from ppotune.run.components import RunComponents
 from ppotune.run.inputs import Identity
-from ppotune.run.logs import METRICS
+from ppotune.run.logger import RunLogger
+from ppotune.run.logs import METRICS, Record
 from ppotune.run.output_dir import OutputDir, remove_state, state_of
+from ppotune.tracking.reporter import Reporter
 from ppotune.training.checkpoint import DamagedCheckpointError
 from ppotune.training.engine import Engine
 
-_DEFAULT_SECONDS_BETWEEN = 300
+_DEFAULT_AUTOSAVE_SECONDS = 300
 _LARGEST_SHARE_OF_TIME = 0.1
 
 
@@ -23,133 +30,231 @@ class Progress:
     """How far a run has come. The names are keys in its checkpoints."""
 
     prompts_checksum: int
-    inputs: Identity = field(default_factory=dict)
-    prompts_version: int = 1
+    inputs: Identity
+    counts_updates: bool = False
     iterations: int = 0
     updates: int = 0
     replaced_groups: int = 0
-    """Each has taken one more prompt. It also makes up for a change in the processes' number."""
+    """Prompts drawn beyond each iteration's own. A change in the number of ranks is offset here."""
     evaluated_at: int | None = None
     best_reward: float | None = None
     log_sizes: dict[str, int] = field(default_factory=dict)
-    spare_at: int | None = None
-    """The position of the checkpoint that only guards against a crash. The next one replaces it."""
+    autosave_at: int | None = None
+    """The global step of the checkpoint that only guards against a crash. The next replaces it."""
+
+    @property
+    def global_step(self) -> int:
+        return self.updates if self.counts_updates else self.iterations
+
+    @property
+    def stamp(self) -> Record:
+        """What each line of the logs begins with."""
+        return {"iteration": self.iterations, "updates": self.updates}
 
 
 class Checkpoints:
-    def __init__(self, plan: RunComponents, folder: OutputDir, engine: Engine) -> None:
-        self._plan, self._settings, self._folder = plan, plan.settings, folder
-        self._engine, self._comm = engine, engine.comm
-        self._written_at, self._seconds_to_write = time.monotonic(), 0.0
-        self._prompts_an_iteration = plan.settings.global_batch_size // plan.settings.group_size
+    """Every rank must make each call."""
 
-    def write(self, progress: Progress, position: int, *, is_spare: bool = False) -> None:
-        if not self._plan.hooks.writes_checkpoints:
-            return
-        folder, started = self._folder, time.monotonic()
-        own = {
-            "log_sizes": self._comm.on_main("logs", folder.synced_log_sizes),
-            "inputs": progress.inputs | {"trained": inputs.model_identity(self._plan)},
-            "spare_at": position if is_spare else None,
-            "prompts_an_iteration": self._prompts_an_iteration,
-        }
+    def __init__(
+        self,
+        parts: RunComponents,
+        output: OutputDir,
+        engine: Engine,
+        reporter: Reporter,
+        logger: RunLogger,
+    ) -> None:
+        self._parts, self._settings, self._output = parts, parts.settings, output
+        self._engine, self._comm, self._reporter, self._logger = (
+            engine,
+            engine.comm,
+            reporter,
+            logger,
+        )
+        self._prompts_an_iteration = self._settings.global_batch_size // self._settings.group_size
+        self._written_at, self._seconds_to_write = time.monotonic(), 0.0
+        self._last_step, self._is_consistent = 0, True
+
+    def write_if_due(self, progress: Progress) -> None:
+        """For after an iteration. A checkpoint is named after the step at which it fell due."""
+        every, step = self._settings.checkpoint_every, progress.global_step
+        before, self._last_step = self._last_step, step
+        if every and step // every > before // every:
+            self._write(progress, step - step % every)
+        elif self._is_autosave_due():
+            self._autosave(progress)
+
+    def finish(self, progress: Progress) -> None:
+        """Save the final model. A checkpoint comes first, so that a killed save can be repeated."""
+        steps = self._comm.on_main("the end", self._output.checkpoints)
+        if self._settings.checkpoint_every or set(steps) - {progress.autosave_at}:
+            self._write(progress, progress.global_step)
+        else:
+            self._autosave(progress)
+        self._save_model(self._output.path)
+        self._remove_autosave(progress)
+
+    def save_best(self) -> None:
+        if self._settings.keep_best:
+            self._save_model(self._output.best)
+
+    @contextmanager
+    def changing_state(self) -> Iterator[None]:
+        """In here the weights, the progress and the logs disagree, so a failure is not saved."""
+        was_consistent, self._is_consistent = self._is_consistent, False
+        yield
+        self._is_consistent = was_consistent
+
+    @contextmanager
+    def postponing_failures(self) -> Iterator[None]:
+        """For work within `changing_state`: what stops the run waits until it can be saved."""
         try:
-            extra = asdict(progress) | own | self._plan.hooks.state_dict()
-            self._engine.save_checkpoint(state_of(folder.checkpoint(position)), extra)
+            with self._comm.sharing_failures(may_block_others=False):
+                yield
+                self._comm.all_gather("the end of a global step", None)
+        except interrupts.Aborted:
+            raise
+        except (InputError, OSError, KeyboardInterrupt, SystemExit) as stop:
+            interrupts.postpone(stop)
+
+    @contextmanager
+    def saving_on_failure(self, progress: Progress) -> Iterator[None]:
+        """Whatever stops the run, its finished iterations are saved, and the error says so."""
+        try:
+            yield
+        except BaseException as stop:
+            is_saved, trouble, output = False, None, self._output
+            if self._can_save(stop, progress):
+                if isinstance(stop, InputError):
+                    progress.inputs = inputs.allowing_new_reward_code(progress.inputs)
+                try:
+                    self._write(progress, progress.global_step)
+                    is_saved = self._parts.writes_checkpoints
+                    self._save_model(output.path)
+                except (OSError, InputError) as failure:
+                    trouble = failure
+            if is_saved:
+                stop.add_note(
+                    f"All {progress.iterations} finished iterations are saved in {output.path}. "
+                    "To go on, run again with --resume (resume=True)."
+                )
+            elif self._logger.has_begun and (steps := output.checkpoints()):
+                stop.add_note(f"Resuming goes on from {output.checkpoint(steps[0])}.")
+            if trouble is not None and not isinstance(stop, OSError):
+                stop.add_note(str(trouble))
+            raise
+
+    def _can_save(self, stop: BaseException, progress: Progress) -> bool:
+        if isinstance(stop, interrupts.Aborted):
+            return False
+        if self._comm.world_size > 1 and not is_known_to_all(stop):
+            return False
+        is_ready = self._is_consistent and self._logger.has_begun
+        done = self._comm.all_gather("stopping", progress.iterations if is_ready else 0)
+        return 0 < min(done) == max(done)
+
+    def _save_model(self, folder: Path) -> None:
+        with without_progress_bars():
+            self._comm.together("saving", lambda: self._parts.policy.save_pretrained(folder))
+
+    def _write(self, progress: Progress, step: int, *, is_autosave: bool = False) -> None:
+        if not self._parts.writes_checkpoints:
+            return
+        output, started = self._output, time.monotonic()
+        stored: dict[str, Any] = asdict(progress) | {
+            "log_sizes": self._comm.on_main("logs", output.synced_log_sizes),
+            "inputs": progress.inputs | {"trained": inputs.model_identity(self._parts)},
+            "autosave_at": step if is_autosave else None,
+            "prompts_an_iteration": self._prompts_an_iteration,
+            "prompts_version": upgrade.PROMPTS_VERSION,
+        }
+        for listener in self._parts.listeners:
+            stored |= listener.state_dict()
+        try:
+            folder = state_of(output.checkpoint(step))
+            self._engine.save_checkpoint(folder, self._reporter.state_dict(), stored)
         finally:
             self._written_at = time.monotonic()
             self._seconds_to_write = self._written_at - started
-        if progress.spare_at != position:
-            self.remove_spare(progress)
-        progress.spare_at = position if is_spare else None
-        if not is_spare:
-            keep = self._settings.keep_checkpoints
-            self._comm.on_main("pruning", lambda: folder.prune(position, keep))
+        if progress.autosave_at != step:
+            self._remove_autosave(progress)
+        progress.autosave_at = step if is_autosave else None
+        if not is_autosave:
+            self._comm.on_main(
+                "pruning", lambda: output.prune(step, self._settings.keep_checkpoints)
+            )
 
-    def write_spare(self, progress: Progress, position: int) -> None:
+    def _autosave(self, progress: Progress) -> None:
         """Nobody asked for this one, so a run that has no room for it goes on without."""
         if self._settings.checkpoint_minutes == 0:
             return
         try:
-            self.write(progress, position, is_spare=True)
+            self._write(progress, progress.global_step, is_autosave=True)
         except (OSError, InputError) as failure:
             warn(f"{failure} The run goes on, but a crash would lose what it has done since.")
 
-    def remove_spare(self, progress: Progress) -> None:
-        if (position := progress.spare_at) is not None:
-            self._comm.on_main("pruning", lambda: remove_state(self._folder.checkpoint(position)))
-        progress.spare_at = None
+    def _remove_autosave(self, progress: Progress) -> None:
+        if (step := progress.autosave_at) is not None:
+            self._comm.on_main("pruning", lambda: remove_state(self._output.checkpoint(step)))
+        progress.autosave_at = None
 
-    def is_spare_due(self) -> bool:
+    def _is_autosave_due(self) -> bool:
         """By the main rank's clock."""
-        seconds = max(_DEFAULT_SECONDS_BETWEEN, self._seconds_to_write / _LARGEST_SHARE_OF_TIME)
+        seconds = max(_DEFAULT_AUTOSAVE_SECONDS, self._seconds_to_write / _LARGEST_SHARE_OF_TIME)
         if self._settings.checkpoint_minutes is not None:
             seconds = 60 * self._settings.checkpoint_minutes
         return self._comm.on_main(
             "the clock", lambda: time.monotonic() - self._written_at > seconds
         )
 
-    def are_kept(self, progress: Progress) -> bool:
-        """Whether the run has checkpoints that outlast it, in which case it ends with one."""
-        positions = self._comm.on_main("the end", self._folder.checkpoints)
-        return bool(self._settings.checkpoint_every or set(positions) - {progress.spare_at})
-
     def restore(self, fresh: Progress) -> Progress:
         """Load the checkpoint that the run goes on from. Without one, it gives `fresh` back."""
-        if (chosen := self._plan.hooks.starting_checkpoint()) is not None:
-            return self._load(chosen, fresh)
+        if self._parts.resume_from is not None:
+            return self._load(self._parts.resume_from, fresh)
         if not self._settings.resume:
             return fresh
-        positions = self._comm.on_main("resuming", self._folder.checkpoints)
-        for position in positions:
+        steps = self._comm.on_main("resuming", self._output.checkpoints)
+        for step in steps:
             try:
-                return self._load(self._folder.checkpoint(position), fresh)
+                return self._load(self._output.checkpoint(step), fresh)
             except DamagedCheckpointError as damage:
-                if position == positions[-1]:
+                if step == steps[-1]:
                     raise
                 warn(f"{damage} Going on from the checkpoint before it.")
-        warn(f"There is no run in {self._folder.path} to resume, so a new one starts.")
+        warn(f"There is no run in {self._output.path} to resume, so a new one starts.")
         return fresh
 
     def _load(self, checkpoint: Path, fresh: Progress) -> Progress:
-        stored = self._engine.load_checkpoint(state_of(checkpoint))
-        own = stored.keys() & {each.name for each in fields(Progress)}
-        progress = Progress(**{name: stored[name] for name in own})
-        # With another number of processes, the prompts must still go on where they stood.
+        shared, stored = self._engine.load_checkpoint(state_of(checkpoint))
+        log = self._output.path / METRICS
+        stored = upgrade.run_state(stored, asdict(fresh), self._settings, self._parts.prompts, log)
+        self._reporter.load_state_dict(shared)
+        for listener in self._parts.listeners:
+            listener.load_state_dict(stored)
+        if stored["prompts_checksum"] != fresh.prompts_checksum:
+            raise InputError(
+                f"The prompts are not those of the run in {checkpoint}. Resume with the same ones, "
+                "or start anew in another folder."
+            )
+        kept = stored.keys() & {each.name for each in fields(Progress)} - {"counts_updates"}
+        progress = replace(fresh, **{name: stored[name] for name in kept})
+        # With another number of ranks, the prompts must still go on where they stood.
         now = self._prompts_an_iteration
-        surplus = stored.get("prompts_an_iteration", now) - now
-        progress.replaced_groups += progress.iterations * surplus
-        self._plan.hooks.load_state_dict(stored)
-        self._plan.prompts.check_same(
-            progress.prompts_checksum, progress.prompts_version, checkpoint
+        progress.replaced_groups += progress.iterations * (
+            stored.get("prompts_an_iteration", now) - now
         )
-        progress.prompts_checksum, progress.prompts_version = (
-            fresh.prompts_checksum,
-            fresh.prompts_version,
+
+        may_change = self._settings.allow_changed_inputs
+        has_new_reward = self._comm.on_main(
+            "resuming",
+            lambda: inputs.compare(progress.inputs, fresh.inputs, checkpoint, may_change),
         )
-        compare = partial(self._has_new_reward, progress, fresh, checkpoint)
-        if self._comm.on_main("resuming", compare):
+        if has_new_reward:
             # Scores of the old reward say nothing about which model is best under the new one.
             progress.best_reward = None
         # A model that has been trained in place must not pass for the one that the run began with.
-        began_with = {} if self._settings.allow_changed_inputs else progress.inputs
+        began_with = {} if may_change else progress.inputs
         progress.inputs = fresh.inputs | began_with | {"reward": fresh.inputs["reward"]}
-        if checkpoint.resolve().parent != self._folder.path.resolve():
-            progress.spare_at = None
+        if checkpoint.resolve().parent != self._output.path.resolve():
+            progress.autosave_at = None
+        self._last_step = progress.global_step
         return progress
-
-    def _has_new_reward(self, progress: Progress, fresh: Progress, checkpoint: Path) -> bool:
-        """Raises if the inputs have changed unasked."""
-        stored = progress.inputs or {"reward": self._logged_rewards() or fresh.inputs["reward"]}
-        inputs.require_same_reference(stored, fresh.inputs, checkpoint)
-        if not self._settings.allow_changed_inputs:
-            inputs.require_same_inputs(stored, fresh.inputs, checkpoint)
-        return not inputs.is_same_reward(stored, fresh.inputs)
-
-    def _logged_rewards(self) -> list[Identity]:
-        """Checkpoints of earlier versions do not describe the reward, but the log names it."""
-        try:
-            first = next(self._folder.read(METRICS), {}) if self._settings.resume else {}
-        except (OSError, ValueError):
-            return []
-        return [{"name": key[len("reward/") :]} for key in first if key.startswith("reward/")]

@@ -1,9 +1,9 @@
-"""A run's inputs: where they lie, to spare them, and what they are, to resume with the same."""
+"""Where a run's inputs lie, so that none is overwritten, and checksums to resume with the same."""
 
 import ast
 import os
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 from types import CodeType
@@ -47,18 +47,17 @@ def _name_of(source: Any) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def loaded_sources(plan: RunComponents) -> Iterator[Any]:
-    yield from (*plan.sources, plan.policy, plan.tokenizer, plan.value_model, plan.ref_model)
-    for part in plan.reward.parts if plan.reward else ():
-        yield from (part.source, _reward_model(part))
-
-
-def adapter_origins(plan: RunComponents, folders: Iterable[Path]) -> list[Path]:
-    """PEFT forgets where it loaded an adapter from, so only the weights can tell."""
-    model, settings = plan.policy.pretrained_model, plan.settings
-    if not settings.overwrite or settings.model or not isinstance(model, PeftModel):
-        return []
-    return [folder for folder in folders if _holds_adapter(folder, model)]
+def protected_paths(parts: RunComponents, model_folders: Iterable[Path]) -> list[Path]:
+    """All that the run was loaded from. `model_folders` are those that it may overwrite."""
+    model, settings = parts.policy.pretrained_model, parts.settings
+    sources = [*parts.sources, parts.policy, parts.tokenizer, parts.value_model, parts.ref_model]
+    for each in parts.reward.parts if parts.reward else ():
+        sources += [each.source, _reward_model(each)]
+    paths = input_paths(settings, sources)
+    # PEFT forgets where it loaded an adapter from, so only the weights can tell.
+    if settings.overwrite and not settings.model and isinstance(model, PeftModel):
+        paths += [folder for folder in model_folders if _holds_adapter(folder, model)]
+    return paths
 
 
 def _holds_adapter(folder: Path, model: PeftModel) -> bool:
@@ -76,27 +75,27 @@ def _holds_adapter(folder: Path, model: PeftModel) -> bool:
     )
 
 
-def identity(plan: RunComponents) -> Identity:
-    rewards = [_reward_identity(part) for part in plan.reward.parts] if plan.reward else []
-    loaded = {n: _name_of(m) for n, m in _models(plan).items() if not getattr(plan.settings, n)}
-    names = plan.environment.names if plan.environment else []
-    vocabulary, reference = sorted(plan.tokenizer.get_vocab().items()), plan.ref_model
-    return model_identity(plan) | {
+def identity(parts: RunComponents) -> Identity:
+    rewards = [_reward_identity(part) for part in parts.reward.parts] if parts.reward else []
+    loaded = {n: _name_of(m) for n, m in _models(parts).items() if not getattr(parts.settings, n)}
+    names = parts.environment.names if parts.environment else []
+    vocabulary, reference = sorted(parts.tokenizer.get_vocab().items()), parts.ref_model
+    return model_identity(parts) | {
         "loaded_from": loaded,
         "reward": rewards,
         "environment": names,
-        "tokenizer": zlib.crc32(repr([vocabulary, plan.tokenizer.chat_template]).encode()),
+        "tokenizer": zlib.crc32(repr([vocabulary, parts.tokenizer.chat_template]).encode()),
         "ref_model": _body_checksum(reference) if isinstance(reference, nn.Module) else None,
     }
 
 
-def model_identity(plan: RunComponents) -> Identity:
+def model_identity(parts: RunComponents) -> Identity:
     """Heads and adapters are left out, since they may start at random."""
-    return {name: _body_checksum(model) for name, model in _models(plan).items()}
+    return {name: _body_checksum(model) for name, model in _models(parts).items()}
 
 
-def _models(plan: RunComponents) -> dict[str, nn.Module]:
-    models = {"model": plan.policy, "value_model": plan.value_model}
+def _models(parts: RunComponents) -> dict[str, nn.Module]:
+    models = {"model": parts.policy, "value_model": parts.value_model}
     return {name: model for name, model in models.items() if isinstance(model, nn.Module)}
 
 
@@ -155,13 +154,13 @@ def _code_checksum(code: CodeType) -> int:
     return zlib.crc32(repr([code.co_code, code.co_names, constants]).encode())
 
 
-def open_to_mending(stored: Identity) -> Identity:
+def allowing_new_reward_code(stored: Identity) -> Identity:
     """After a reward has failed, its code is expected to change."""
     rewards = [{k: v for k, v in each.items() if k != "code"} for each in stored["reward"]]
     return stored | {"reward": rewards}
 
 
-def is_same_reward(stored: Identity, now: Identity) -> bool:
+def _is_same_reward(stored: Identity, now: Identity) -> bool:
     """A fact that only one side knows does not count against it."""
     return len(stored["reward"]) == len(now["reward"]) and all(
         old[fact] == new[fact]
@@ -170,16 +169,20 @@ def is_same_reward(stored: Identity, now: Identity) -> bool:
     )
 
 
-def require_same_reference(stored: Identity, now: Identity, checkpoint: Path) -> None:
-    """No change can be allowed, since the checkpoint's weights would overwrite the new one's."""
+def compare(stored: Identity, now: Identity, checkpoint: Path, may_change: bool) -> bool:
+    """Says whether the reward is a new one. Raises at a change that is not allowed."""
+    # This one never is, since the checkpoint's weights would overwrite the new reference's.
     if stored.get("ref_model") != now["ref_model"]:
         raise InputError(
             f"ref_model is not that of the run in {checkpoint}. Resume with the same, or start "
             "anew in another folder."
         )
+    if not may_change:
+        _require_same_inputs(stored, now, checkpoint)
+    return not _is_same_reward(stored, now)
 
 
-def require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> None:
+def _require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> None:
     if stored.get("tokenizer", now["tokenizer"]) != now["tokenizer"]:
         raise InputError(
             f"The tokenizer's vocabulary or chat template is not that of the run in {checkpoint}. "
@@ -190,7 +193,7 @@ def require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> No
             f"The run in {checkpoint} had the tools and the environment {before}, and this one "
             f"has {now['environment']}. {CHANGE_REMEDY}"
         )
-    if not is_same_reward(stored, now):
+    if not _is_same_reward(stored, now):
         names = ", ".join(each["name"] for each in stored["reward"])
         raise InputError(
             f"The reward is not that of the run in {checkpoint} ({names}): a name, a weight, a "

@@ -1,74 +1,55 @@
-"""Keeps what a run does in its logs, its report and the terminal."""
+"""Writes a run's logs, and keeps their history for the report and the terminal."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping, Sequence
 
+from ppotune.distributed.comm import Comm
+from ppotune.rollouts import Rollout
+from ppotune.run.history import History
 from ppotune.run.logs import EVALUATIONS, METRICS, SAMPLES, Record
-from ppotune.run.output_dir import REPORT_FILE, OutputDir
-from ppotune.run.report.history import History
-from ppotune.run.report.page import render_report
-from ppotune.run.report.terminal import Display
+from ppotune.run.output_dir import OutputDir
+from ppotune.run.records import sample_record
 from ppotune.run.settings import RunSettings
-
-_SECONDS_BETWEEN_REPORTS = 30
-_SHARE_OF_TIME_FOR_REPORTS = 0.02
+from ppotune.types import Metrics
 
 
 class RunLogger:
-    def __init__(self, folder: OutputDir, settings: RunSettings, *, writes: bool) -> None:
-        """Unless it `writes`, it keeps the history in memory and nothing more."""
-        self._folder, self._settings, self._writes = folder, settings, writes
-        self._display = Display(settings.length, is_shown=settings.progress and writes)
-        self._report_due = -float("inf")
+    """Every rank keeps the history, and the main one writes the files."""
+
+    def __init__(self, output: OutputDir, settings: RunSettings, comm: Comm) -> None:
+        self.output, self.settings, self.comm = output, settings, comm
         self.history, self.has_begun = History(), False
 
-    def begin(self, history: History) -> None:
-        """The folder is ready, and its logs hold this history."""
-        self.history, self.has_begun = history, True
+    def begin(self, log_sizes: Mapping[str, int] | None = None) -> None:
+        """Take over the output folder, unless that is done. A resumed run gives `log_sizes`.
 
-    @contextmanager
-    def open(self, position: int) -> Iterator[None]:
-        """Show the run from `position` on. Once it has begun, the report is written at any end."""
-        try:
-            with self._display.live(position):
-                yield
-        except BaseException:
-            # A full disk must not hide the error that it caused.
-            with suppress(OSError):
-                self._write_report("Stopped")
-            raise
-        self._write_report("Finished")
-        self._display.summary(self.history, self._settings, self._folder.path / REPORT_FILE)
+        A new run calls it only once its reward has scored a batch, so that a mistake in the reward
+        does not overwrite an earlier run.
+        """
 
-    def log_iteration(self, stamp: Record, metrics: Record, texts: list[Record]) -> None:
-        self._record(METRICS, self.history.metrics, stamp, metrics, texts)
+        def begin() -> History:
+            self.output.begin(self.settings, log_sizes or {})
+            return History.read(self.output.path)
 
-    def log_evaluation(self, stamp: Record, metrics: Record, texts: list[Record]) -> None:
-        self._record(EVALUATIONS, self.history.evaluations, stamp, metrics, texts)
+        if not self.has_begun:
+            self.history, self.has_begun = self.comm.on_main("the folder", begin), True
 
-    def show_iteration(self, position: int) -> None:
-        """Apart from logging, since a terminal that has gone must not cost the iteration."""
-        self._display.iteration(position, self.history.metrics[-1])
-        if time.monotonic() > self._report_due:
-            self._write_report("Running")
+    def log_iteration(self, stamp: Record, metrics: Metrics, rollouts: Sequence[Rollout]) -> Record:
+        record = stamp | {name: x for name, x in metrics.items() if isinstance(x, int | float)}
+        if not self.settings.has_reference:
+            # The log has this key even where there is no reference to measure it against.
+            record["objective/kl"] = float("nan")
+        self._log(METRICS, record, [stamp | sample_record(each, "train") for each in rollouts])
+        self.history.metrics.append(record)
+        return record
 
-    def show_evaluation(self, position: int) -> None:
-        self._display.evaluation(position, self.history.evaluations[-1])
+    def log_evaluation(self, stamp: Record, metrics: Record, rollouts: Sequence[Rollout]) -> None:
+        self._log(
+            EVALUATIONS, stamp | metrics, [stamp | sample_record(r, "eval") for r in rollouts]
+        )
+        self.history.evaluations.append(stamp | metrics)
 
-    def _record(
-        self, log: str, records: list[Record], stamp: Record, metrics: Record, texts: list[Record]
-    ) -> None:
-        texts = [stamp | text for text in texts]
-        if self._writes:
-            self._folder.append(SAMPLES, texts)
-            self._folder.append(log, [stamp | metrics])
-        records.append(stamp | metrics)
-        self.history.add_texts(texts)
-
-    def _write_report(self, status: str) -> None:
-        started = time.monotonic()
-        if self._writes and self.has_begun:
-            self._folder.write(REPORT_FILE, render_report(self.history, self._settings, status))
-        pause = (time.monotonic() - started) / _SHARE_OF_TIME_FOR_REPORTS
-        self._report_due = started + max(pause, _SECONDS_BETWEEN_REPORTS)
+    def _log(self, name: str, record: Record, samples: list[Record]) -> None:
+        if self.comm.is_main:
+            self.output.append(SAMPLES, samples)
+            self.output.append(name, [record])
+        self.history.add_texts(samples)

@@ -1,339 +1,198 @@
-"""The loop of a run: sample, judge, learn; now and then evaluate and checkpoint."""
+"""The loop of a run: sample, score, train and log, and now and then evaluate and checkpoint."""
 
 import logging
 import math
-import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
-from pathlib import Path
+import warnings
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 
 import numpy as np
 
 from ppotune import interrupts
 from ppotune.core import set_seed
-from ppotune.data.prompt_set import PROMPTS_VERSION
-from ppotune.distributed.comm import is_known_to_all
-from ppotune.errors import InputError, warn
-from ppotune.rewards.combined import RewardOutput
-from ppotune.rollouts import Batch
-from ppotune.run import inputs
+from ppotune.errors import warn
+from ppotune.rollouts import Rollout, mean_trained_tokens
+from ppotune.run import scoring
 from ppotune.run.checkpoints import Checkpoints, Progress
 from ppotune.run.components import RunComponents
 from ppotune.run.evaluation.held_out import evaluate
+from ppotune.run.events import Iteration, Listener
 from ppotune.run.logger import RunLogger
-from ppotune.run.output_dir import OutputDir
-from ppotune.run.records import reward_metrics, text_records
-from ppotune.run.report.history import History
-from ppotune.run.report.terminal import without_other_bars
-from ppotune.run.supply import Supply
-from ppotune.run.worker import RolloutWorker, prompt_encoder
+from ppotune.run.records import reward_metrics
+from ppotune.run.worker import Job, RolloutWorker
+from ppotune.stopwatch import Stopwatch
 from ppotune.training.engine import Engine
-from ppotune.training.measuring import STEP_KL
 from ppotune.types import Metrics
-from ppotune.user_code.loading import described
-from ppotune.user_code.retries import call_with_retries
 
 # torchrun and most job schedulers follow SIGTERM with SIGKILL after 30 seconds.
 _SECONDS_TO_FINISH_AN_ITERATION = 10
-_MOST_UNSCORED_ITERATIONS = 20
-_logger = logging.getLogger(__name__)
 
 
-class Run:
-    """Its public members, apart from `run`, are for the plan's hooks."""
+@dataclass
+class TrainLoop:
+    """Every rank runs it, and all hold the same rollouts and the same progress."""
 
-    def __init__(self, plan: RunComponents, folder: OutputDir) -> None:
-        self.plan, self.folder, self._settings = plan, folder, plan.settings
-        # Before the engine, which may shard the weights.
-        self.progress = Progress(plan.prompts.checksum(), inputs.identity(plan), PROMPTS_VERSION)
-        self._input_paths = inputs.input_paths(plan.settings, inputs.loaded_sources(plan))
-        self._input_paths += inputs.adapter_origins(plan, folder.model_folders())
-        self._encoder = prompt_encoder(plan)
-        self.engine = Engine(
-            plan.settings,
-            plan.policy,
-            plan.ref_model,
-            tokenizer=plan.tokenizer,
-            optimizer=plan.optimizer,
-            scheduler=plan.scheduler,
-            value_model=plan.value_model,
-            planned_steps=plan.settings.length,
-        )
-        self._comm, self._collector = (
-            self.engine.comm,
-            RolloutWorker(plan, self._encoder, self.engine),
-        )
-        self._supply = Supply(plan, self._collector, self.engine)
-        self._journal = RunLogger(folder, plan.settings, writes=self._comm.is_main)
-        self._checkpoints = Checkpoints(plan, folder, self.engine)
-        self._requested_checkpoint: int | None = None
+    parts: RunComponents
+    engine: Engine
+    worker: RolloutWorker
+    logger: RunLogger
+    checkpoints: Checkpoints
+    listeners: Sequence[Listener]
+    progress: Progress
+
+    def __post_init__(self) -> None:
+        self.settings, self.comm = self.parts.settings, self.engine.comm
+        self._groups = self.settings.global_batch_size // self.settings.group_size
+        self._next_job: Job | None = None
         self._is_called_off = False
-        self._is_consistent = True
-        """Whether the weights, the progress and the logs agree, so that they can be saved."""
 
-    @property
-    def position(self) -> int:
-        """In the unit of `settings.length`: iterations, unless the hooks count otherwise."""
-        return self.plan.hooks.position(self)
-
-    @property
-    def _is_done(self) -> bool:
-        return self.position >= self._settings.length or self._early_end is not None
-
-    @property
-    def _early_end(self) -> str | None:
-        """Why the run ends whatever its length, if it does."""
-        goal, best = self._settings.stop_at_reward, self.progress.best_reward
-        if goal is not None and best is not None and best >= goal:
-            return f"an evaluation's reward of {best:.4g} has reached stop_at_reward"
-        return "a callback returned True" if self._is_called_off else None
-
-    def run(self) -> History:
-        with self.engine.tracking.ending(), ExitStack() as lock:
-            self._comm.on_main("the folder", lambda: self._claim_folder(lock))
-            self.progress = self._checkpoints.restore(self.progress)
-            if self.position > self._settings.length:
-                raise InputError(
-                    f"The checkpoint is at {self.position}, past this run's length of "
-                    f"{self._settings.length}. Give a greater length."
-                )
-            lock.enter_context(self._collector.using_server(self.folder.path))
-            self._comm.together("a dry run", self._collector.dry_run)
-            with interrupts.caught(), self._journal.open(self.position):
-                try:
-                    with self._comm.sharing_failures(may_block_others=False):
-                        self._train()
-                except BaseException as stop:
-                    self._save_what_is_finished(stop)
-                    raise
-                finally:
-                    self._encoder.report_cuts()
-        if self._comm.is_main and self.position < self._settings.length:
-            _logger.warning("The run ended at iteration %d: %s.", self.position, self._early_end)
-        return self._journal.history
-
-    def _claim_folder(self, lock: ExitStack) -> None:
-        lock.enter_context(self.folder.locked())
-        is_adapter = self.plan.policy.is_peft_model
-        self.folder.check(self._settings, self._input_paths, saves_configs=not is_adapter)
-
-    def _begin_writing(self) -> None:
-        """A new run waits with this until its reward has worked, so a slip costs no older run."""
-
-        def begin() -> History:
-            self.folder.begin(self._settings, self.progress.log_sizes)
-            return History.read(self.folder)
-
-        if not self._journal.has_begun:
-            self._journal.begin(self._comm.on_main("the folder", begin))
-
-    def _train(self) -> None:
-        checkpoints, progress = self._checkpoints, self.progress
-        if self.position:
-            self._begin_writing()
-        self.evaluate_if_due()
+    def run(self) -> None:
+        progress, settings = self.progress, self.settings
+        self._evaluate_if_due()
         while not self._is_done:
-            self._iterate()
-            if self.plan.callbacks:
-                self._is_called_off = self._comm.on_main("the callbacks", self._call_back)
+            # Seeded by its number, so that an iteration that was broken off repeats exactly.
+            seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
+            set_seed(self.comm.own_seed(int(seed)))
+            timed = Stopwatch("sample", "reward", *["sync"] * bool(settings.sampler_url))
+
+            if self._next_job is None:
+                self._sync(timed)
+            job, self._next_job = self._next_job or self._submit(0, self._groups, timed), None
+            rollouts = self._collect(job, timed)
+            metrics = reward_metrics(rollouts)
+            rollouts, replaced = self._select(rollouts, timed)
+            if settings.overlap and progress.global_step + 1 < settings.length:
+                self._sync(timed)
+                self._next_job = self._submit(self._groups + replaced, self._groups, timed)
+
+            self.logger.begin()
+            with self.checkpoints.changing_state():
+                with timed("train"):
+                    metrics |= self._train(rollouts)
+                progress.iterations += 1
+                progress.replaced_groups += replaced
+                if not progress.counts_updates:
+                    self._end_global_step()
+                tokens = sum(each.trained_tokens for each in rollouts)
+                metrics |= timed.metrics("time") | {"tokens_per_second": tokens / timed.total}
+                metrics |= {"replaced_groups": replaced} if settings.dynamic_sampling else {}
+                record = self.logger.log_iteration(progress.stamp, metrics, rollouts)
+
+            iteration = Iteration(progress.global_step, record, metrics, rollouts)
+            for listener in self.listeners:
+                self._is_called_off |= bool(listener.on_iteration(iteration))
             interrupts.raise_pending()
-            self.evaluate_if_due()
-            if self._is_done:
+            self._evaluate_if_due()
+            if not self._is_done:
+                self.checkpoints.write_if_due(progress)
+        self.checkpoints.finish(progress)
+        if self.comm.is_main and progress.global_step < settings.length:
+            message = "The run ended at iteration %d: %s."
+            logging.getLogger(__name__).warning(message, progress.global_step, self._early_end)
+
+    def _sync(self, timed: Stopwatch) -> None:
+        with timed("sample"), timed("sync") if self.settings.sampler_url else nullcontext():
+            self.worker.sync()
+
+    def _submit(self, skipped: int, count: int, timed: Stopwatch) -> Job:
+        """Start sampling a group for each of `count` prompts, after the next `skipped` ones."""
+        progress, settings = self.progress, self.settings
+        start = progress.iterations * self._groups + progress.replaced_groups + skipped
+        with timed("sample"):
+            with interrupts.allowed():
+                prompts = self.parts.prompts.draw(start, count, settings.seed)
+            self.comm.all_gather("the next iteration", None)
+            rows = [prompt for prompt in prompts for _ in range(settings.group_size)]
+            return self.worker.submit(rows, is_training=True)
+
+    def _collect(self, job: Job, timed: Stopwatch) -> list[Rollout]:
+        """The job's rollouts, with their scores."""
+        with timed("sample"):
+            rollouts = self.worker.result(job)
+        with timed("reward"):
+            step = self.progress.global_step
+            return scoring.compute_rewards(self.parts, self.comm, rollouts, step, is_training=True)
+
+    def _select(self, rollouts: list[Rollout], timed: Stopwatch) -> tuple[list[Rollout], int]:
+        """What to train on, and how many groups `dynamic_sampling` has replaced."""
+        settings, replaced = self.settings, 0
+        groups = scoring.trainable_groups(rollouts, settings)
+        for _ in range(settings.dynamic_sampling_rounds if settings.dynamic_sampling else 0):
+            places = [place for place, group in enumerate(groups) if scoring.has_no_signal(group)]
+            if not places:
                 break
-            if self._requested_checkpoint is not None:
-                checkpoints.write(progress, self._requested_checkpoint)
-                self._requested_checkpoint = None
-            elif checkpoints.is_spare_due():
-                # It guards against a crash, and the next checkpoint replaces it.
-                checkpoints.write_spare(progress, self.position)
-        # With a checkpoint first, resuming can repeat a save that is killed.
-        if checkpoints.are_kept(progress):
-            checkpoints.write(progress, self.position)
-        else:
-            checkpoints.write_spare(progress, self.position)
-        self.save_model(self.folder.path)
-        checkpoints.remove_spare(progress)
+            more = self._collect(self._submit(self._groups + replaced, len(places), timed), timed)
+            for place, group in zip(places, scoring.trainable_groups(more, settings), strict=True):
+                groups[place] = group
+            replaced += len(places)
+        rollouts = [rollout for group in groups for rollout in group]
+        scoring.warn_if_untrainable(rollouts, self.logger.history, self.engine.notices)
+        return rollouts, replaced
 
-    def _iterate(self) -> None:
-        plan, settings, progress = self.plan, self._settings, self.progress
-        # An iteration's randomness follows from its number, so a broken one can be run again.
-        seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
-        set_seed(self._comm.own_seed(int(seed)))
-        started = time.perf_counter()
-        chosen = self._supply.take(progress, self.position)
-        batch, rewards, judged_at = chosen.batch, chosen.rewards, time.perf_counter()
-        if not rewards.scored_rows:
-            self._note_unscored_batch()
-        elif not chosen.has_trained_token:
-            self.engine.notices.warn(
-                "unfinished",
-                "Every response of an iteration was cut off, so mask_unfinished left it without an "
-                "update. Raise max_new_tokens.",
-            )
-        self._begin_writing()
+    def _train(self, rollouts: list[Rollout]) -> Metrics:
+        if not (tokens := mean_trained_tokens(rollouts)):
+            return {}
+        steering = self.parts.scheduler if self.settings.steers_rate else None
+        with self.engine.step(*scoring.own_rows(self.parts, self.comm, rollouts)) as step:
+            for listener in self.listeners:
+                listener.on_batch(step)
+            for _ in step.updates:
+                self.progress.updates += 1
+                if self.progress.counts_updates:
+                    with self.checkpoints.postponing_failures():
+                        self._end_global_step()
+                        self._evaluate_if_due()
+                if self._is_out_of_time() or self._is_done:
+                    break
+                if steering:
+                    steering.after_update(step, tokens)
+        return step.metrics | (steering.after_step(step, tokens) if steering else {})
 
-        with self._changing_state():
-            stats = self._learn(batch, rewards) if chosen.has_trained_token else {}
-            ended = time.perf_counter()
-            progress.iterations += 1
-            progress.replaced_groups += chosen.replaced_groups
-            tokens = batch.mean_trained_tokens
-            if STEP_KL in stats:
-                plan.scheduler.steer(stats[STEP_KL], tokens)
-            plan.hooks.after_iteration(self)
-            metrics = reward_metrics(*chosen.unfiltered) | {
-                "tokens_per_second": tokens * len(batch.samples) / (ended - started),
-                **self._supply.seconds,
-                "time/train": ended - judged_at,
-            }
-            if settings.dynamic_sampling:
-                metrics["replaced_groups"] = chosen.replaced_groups
-            texts = text_records(batch, rewards)
-            scalars = {name: value for name, value in stats.items() if isinstance(value, float)}
-            if not settings.has_reference:
-                # Programs that read the log expect this key.
-                scalars["objective/kl"] = float("nan")
-            self._journal.log_iteration(self._stamp(), metrics | scalars, texts)
-        if texts := [texts[row] for row in rewards.scored_rows]:
-            table = {"query": [t["prompt"] for t in texts], "response": [t["reply"] for t in texts]}
-            totals = [t["reward"] for t in texts]
-            self.engine.tracking.log(stats | metrics, table, totals, list(table))
-        self._journal.show_iteration(self.position)
+    def _end_global_step(self) -> None:
+        with warnings.catch_warnings():
+            # torch warns if no update came before, but the schedule counts such a step too.
+            warnings.filterwarnings("ignore", "Detected call of")
+            self.parts.scheduler.step()
+        for listener in self.listeners:
+            listener.on_step(self.progress.global_step)
 
-    def _call_back(self) -> bool:
-        """Whether one ends the run. Only True does, since `file.write` returns something too."""
-        ends = False
-        for callback in self.plan.callbacks:
-            name = f"The callback {getattr(callback, '__name__', type(callback).__name__)}"
-            call = partial(callback, dict(self._journal.history.metrics[-1]))
-            if isinstance(result := call_with_retries({name: call})[name], Exception):
-                raise InputError(f"{name} raised {described(result)}.") from result
-            ends |= (result.item() if getattr(result, "ndim", None) == 0 else result) is True
-        return ends
-
-    def _note_unscored_batch(self) -> None:
-        recent = self._journal.history.series("reward")[-_MOST_UNSCORED_ITERATIONS:]
-        if sum(map(math.isnan, recent)) == _MOST_UNSCORED_ITERATIONS:
-            raise InputError(
-                f"Every reward has given None for all samples of over {len(recent)} iterations in "
-                "a row, so there is nothing to learn from. Check the rewards and their columns."
-            )
-        self.engine.notices.warn(
-            "unscored", "Every reward gave None for a whole batch. Such an iteration has no update."
-        )
-
-    def _learn(self, batch: Batch, rewards: RewardOutput) -> Metrics:
-        scored, rows = rewards.scored_rows, [sample.trajectory for sample in batch.samples]
-        shaped = self.plan.hooks.shape_scores([rewards.scores[row] for row in scored])
-        scores = dict(zip(scored, shaped, strict=True))
-        own = range(len(rows))[self._comm.share(len(rows))]
-        scheduler, on_forecast = self.plan.scheduler, None
-        if self._settings.steers_rate and not scheduler.measurements:
-            on_forecast = partial(scheduler.leave_start, tokens=batch.mean_trained_tokens)
-        return self.engine.train_on(
-            [rows[row] for row in own],
-            # `select` has masked the rows without a score, so their zero is never read.
-            [scores[row].tolist() if row in scores else [0.0] for row in own],
-            # By place, since rows with equal prompts may differ in the columns that a reward reads.
-            groups=[row // self._settings.group_size for row in own],
-            after_update=self._after_update,
-            on_forecast=on_forecast,
-        )
-
-    @contextmanager
-    def _changing_state(self) -> Iterator[None]:
-        """After a failure in here, there is no state that a checkpoint could hold."""
-        was_consistent, self._is_consistent = self._is_consistent, False
-        yield
-        self._is_consistent = was_consistent
-
-    def _after_update(self) -> bool:
-        """Whether the iteration's updates go on."""
-        self.progress.updates += 1
-        self.plan.hooks.after_update(self)
-        is_late = interrupts.seconds_since_terminated() > _SECONDS_TO_FINISH_AN_ITERATION
-        if any(self._comm.all_gather("the next update", is_late)):
-            warn("To be saved before a SIGKILL, this iteration leaves out any further updates.")
-            return False
-        return not self._is_done
-
-    @contextmanager
-    def postponing_failures(self) -> Iterator[None]:
-        """For work inside an iteration: what stops the run waits until that can be saved."""
-        try:
-            with self._comm.sharing_failures(may_block_others=False):
-                yield
-                self._comm.all_gather("the end of a hook", None)
-        except interrupts.Aborted:
-            raise
-        except (InputError, OSError, KeyboardInterrupt, SystemExit) as stop:
-            interrupts.postpone(stop)
-
-    def _stamp(self) -> dict[str, int]:
-        return {"iteration": self.progress.iterations, "updates": self.progress.updates}
-
-    def evaluate_if_due(self) -> None:
-        prompts, progress = self.plan.eval_prompts, self.progress
-        is_due = self.position % self._settings.eval_every == 0 or self._is_done
-        if prompts is None or not is_due or progress.evaluated_at == self.position:
+    def _evaluate_if_due(self) -> None:
+        progress, step, timed = self.progress, self.progress.global_step, Stopwatch()
+        is_due = step % self.settings.eval_every == 0 or self._is_done
+        if self.parts.eval_prompts is None or not is_due or progress.evaluated_at == step:
             return
-        started = time.perf_counter()
-        self._supply.wait()
-        self.engine.release_sampler_memory()
-        metrics, batch, rewards = evaluate(self.plan, self._collector, prompts, self.position)
-        self._begin_writing()
+        if self._next_job:
+            # The server must finish with the old weights before it gets the new ones.
+            self.worker.result(self._next_job)
+        metrics, rollouts = evaluate(self.parts, self.worker, self.parts.eval_prompts, step)
+        self.logger.begin()
         if metrics["reward"] > (
             -math.inf if progress.best_reward is None else progress.best_reward
         ):
-            if self._settings.keep_best:
-                self.save_model(self.folder.best)
+            self.checkpoints.save_best()
             progress.best_reward = metrics["reward"]
-        metrics["time/evaluate"] = time.perf_counter() - started
-        with self._changing_state():
-            self._journal.log_evaluation(self._stamp(), metrics, text_records(batch, rewards))
-            progress.evaluated_at = self.position
-        self.engine.tracking.log_beside({f"eval/{name}": x for name, x in metrics.items()})
-        self._journal.show_evaluation(self.position)
+        metrics["time/evaluate"] = timed.total
+        with self.checkpoints.changing_state():
+            self.logger.log_evaluation(progress.stamp, metrics, rollouts)
+            progress.evaluated_at = step
+        for listener in self.listeners:
+            listener.on_evaluation(step, metrics)
 
-    def request_checkpoint_if_due(self) -> bool:
-        """Says whether one is due. It is written once the iteration has ended."""
-        every = self._settings.checkpoint_every
-        if every and (self.position % every == 0 or self._is_done):
-            self._requested_checkpoint = self.position
-            return True
-        return False
+    def _is_out_of_time(self) -> bool:
+        is_late = interrupts.seconds_since_terminated() > _SECONDS_TO_FINISH_AN_ITERATION
+        if is_late := any(self.comm.all_gather("the next update", is_late)):
+            warn("To be saved before a SIGKILL, this iteration leaves out any further updates.")
+        return is_late
 
-    def save_model(self, folder: Path) -> None:
-        with without_other_bars():
-            self._comm.together("saving", lambda: self.plan.policy.save_pretrained(folder))
+    @property
+    def _is_done(self) -> bool:
+        return self.progress.global_step >= self.settings.length or self._early_end is not None
 
-    def _save_what_is_finished(self, stop: BaseException) -> None:
-        is_saved, trouble = False, None
-        if self._can_save(stop):
-            if isinstance(stop, InputError):
-                self.progress.inputs = inputs.open_to_mending(self.progress.inputs)
-            try:
-                self._checkpoints.write(self.progress, self.position)
-                is_saved = self.plan.hooks.writes_checkpoints
-                self.save_model(self.folder.path)
-            except (OSError, InputError) as failure:
-                trouble = failure
-        if is_saved:
-            stop.add_note(
-                f"All {self.progress.iterations} finished iterations are saved in "
-                f"{self.folder.path}. To go on, run again with --resume (resume=True)."
-            )
-        elif self._journal.has_begun and (positions := self.folder.checkpoints()):
-            stop.add_note(f"Resuming goes on from {self.folder.checkpoint(positions[0])}.")
-        if trouble is not None and not isinstance(stop, OSError):
-            stop.add_note(str(trouble))
-
-    def _can_save(self, stop: BaseException) -> bool:
-        if isinstance(stop, interrupts.Aborted):
-            return False
-        if self._comm.world_size > 1 and not is_known_to_all(stop):
-            return False
-        is_ready = self._is_consistent and self._journal.has_begun
-        done = self._comm.all_gather("stopping", self.progress.iterations if is_ready else 0)
-        return 0 < min(done) == max(done)
+    @property
+    def _early_end(self) -> str | None:
+        """Why the run ends before its full length, if it does."""
+        goal, best = self.settings.stop_at_reward, self.progress.best_reward
+        if goal is not None and best is not None and best >= goal:
+            return f"an evaluation's reward of {best:.4g} has reached stop_at_reward"
+        return "a callback returned True" if self._is_called_off else None

@@ -11,14 +11,14 @@ from safetensors import SafetensorError
 from torch import nn
 
 from ppotune.errors import InputError
-from ppotune.models import manifest, saving
+from ppotune.models import folders, manifest
 from ppotune.models.adapters import load_adapter
-from ppotune.models.card import CARD_FILE
 from ppotune.models.loading import explained_failures, load_pretrained, model_config
+from ppotune.models.manifest import CARD_FILE
 from ppotune.models.model_utils import LanguageModel, run_briefly
 from ppotune.models.source import Source
 from ppotune.models.wrappers import wrapper_for
-from ppotune.run.output_dir import OutputDir
+from ppotune.run.output_dir import OutputDir, check_losses
 from ppotune.run.policy import check_loading, load_tokenizer, loading_options
 from ppotune.run.resume import holds_run, settings_that_trained
 from ppotune.run.settings import RunSettings
@@ -26,7 +26,6 @@ from ppotune.run.settings import RunSettings
 _LANGUAGE_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
 # Of the largest logit. Rounding in fp32 stays far below it.
 _TOLERANCE = 1e-3
-_ELSEWHERE = "Choose another output_dir."
 
 
 def merge(settings: RunSettings, base_name: str | None = None) -> None:
@@ -56,7 +55,7 @@ def merge(settings: RunSettings, base_name: str | None = None) -> None:
         tokenizer = load_tokenizer(words.name, None, is_trusted, **words.hub_options)
         model = _merged(_dequantized(model), adapter)
         dtype = config.dtype if settings.dtype == "auto" else getattr(torch, str(settings.dtype))
-        with saving.replacing_model(folder.path) as scratch:
+        with folders.replacing_model(folder.path) as scratch:
             model.to(dtype or torch.float32).save_pretrained(scratch)
             tokenizer.save_pretrained(scratch)
             # safetensors makes its files private.
@@ -81,18 +80,12 @@ def _require_mergeable(adapter: Source) -> None:
 
 
 def _check_folder(folder: Path, inputs: list[Path], settings: RunSettings) -> None:
-    ours = saving.saved_files(folder) - {CARD_FILE}
-    # Links are followed, since a model's folder may consist of them.
-    replaced = {(folder / name).resolve() for name in ours}
-    for source in filter(Path.is_dir, inputs):
-        if source.samefile(folder) or replaced.intersection(map(Path.resolve, source.iterdir())):
-            raise InputError(f"Merging reads from {source}, which it would replace. {_ELSEWHERE}")
     real = folder.resolve()
+    ours = {folder / name for name in folders.saved_files(folder) - {CARD_FILE}}
+    present = {path for path in folder.iterdir() if manifest.MODEL_FILE.fullmatch(path.name)}
+    check_losses(folder, filter(Path.is_dir, inputs), ours | present, present - ours)
     if holds_run(real) or (real.name == "best" and holds_run(real.parent)):
-        raise InputError(f"{folder} belongs to a run. {_ELSEWHERE}")
-    for path in folder.iterdir():
-        if manifest.MODEL_FILE.fullmatch(path.name) and path.name not in ours:
-            raise InputError(f"{path} is in the way, and ppotune did not write it. {_ELSEWHERE}")
+        raise InputError(f"{folder} belongs to a run. Choose another output_dir.")
     if ours and not settings.overwrite:
         raise InputError(f"{folder} already holds a model. Set --overwrite, or choose another.")
 

@@ -1,24 +1,26 @@
-"""The folder of a run. It has one writer, which deletes only what a run wrote, and no input."""
+"""A run's output folder. It has one writer, which deletes only what a run wrote, and no input.
+
+It does not import torch, so that the command line can check the folder at once.
+"""
 
 import json
 import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock, Timeout
 
 from ppotune.errors import InputError
-from ppotune.models import saving
+from ppotune.models import folders
 from ppotune.models.manifest import CARD_FILE, CONFIGS, MODEL_FILE, VALUE_HEAD_FILE
-from ppotune.run.logs import LOGS, Record, read_log
+from ppotune.run.logs import LOGS, Record
 from ppotune.run.resume import RUN_MANIFEST, holds_run, require_same_settings
 from ppotune.run.settings import RunSettings
 from ppotune.run.settings_file import FORMAT_VERSION, SETTINGS_FILE, as_yaml
-from ppotune.run.vacancy import foreign_error, require_writable, used_error
-from ppotune.training.checkpoint import holds_checkpoint, remove_checkpoint
+from ppotune.training.checkpoint_files import holds_checkpoint, remove_checkpoint
 
 REPORT_FILE = "report.html"
 _RUN_FILES = (SETTINGS_FILE, *LOGS, REPORT_FILE)
@@ -44,7 +46,9 @@ class OutputDir:
 
     def check_early(self, settings: RunSettings, inputs: Sequence[Path]) -> None:
         """Raise what can be known before anything slow is loaded."""
-        require_writable(self.path)
+        existing = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise InputError(f"Cannot write into {existing}. Give another output_dir.")
         if self.path.exists():
             with self.locked():
                 self.check(settings, inputs, saves_configs=False)
@@ -70,7 +74,7 @@ class OutputDir:
                 with suppress(OSError):
                     file.unlink()
             lock.release()
-            saving.remove_if_empty(created)
+            folders.remove_if_empty(created)
 
     def check(self, settings: RunSettings, inputs: Sequence[Path], *, saves_configs: bool) -> None:
         """Raise if the run may not use this folder. An adapter is saved without configs."""
@@ -83,25 +87,24 @@ class OutputDir:
                     f"{self.path} already holds {ours[0].relative_to(self.path)}, but no run to "
                     f"resume. Choose another folder, or to replace that, set {self._overwrite}."
                 )
-            raise used_error(self.path, ours[0], self._resume, self._overwrite)
-        for path in inputs:
-            if self._would_touch(path, ours):
-                raise InputError(
-                    f"This run reads from {path}, which it would replace, since it writes to "
-                    f"{self.path}. Choose another output_dir, or copy that elsewhere first."
-                )
-        for path in self._in_the_way(settings, saves_configs):
-            if path not in ours:
-                raise foreign_error(self.path, path)
+            raise InputError(
+                f"{self.path} already holds a run or a model: it has "
+                f"{ours[0].relative_to(self.path)}. Choose another folder, or to go on with it or "
+                f"replace it, set {self._resume} or {self._overwrite}."
+            )
+        replaced = [*ours, self._best_root, *self._checkpoint_folders()]
+        check_losses(
+            self.path, inputs, replaced, set(self._in_the_way(settings, saves_configs)) - {*ours}
+        )
 
     def _check_resumable(self, settings: RunSettings) -> None:
         if (self.path / SETTINGS_FILE).is_file():
             require_same_settings(self.path, settings)
         if self.checkpoints():
             return
-        if saving.saved_files(self.path) - {CARD_FILE}:
+        if folders.saved_files(self.path) - {CARD_FILE}:
             if not self._is_read_only:
-                saving.finish_killed_save(self.path)
+                folders.finish_killed_save(self.path)
             raise InputError(
                 f"The run in {self.path} has ended and kept no checkpoint. To train on, give it "
                 "as the model of a run in another folder."
@@ -110,16 +113,6 @@ class OutputDir:
             f"The run in {self.path} has no checkpoint to resume from, and is left as it is. To "
             f"start it again, choose another folder, or set {self._overwrite} in place of "
             f"{self._resume}."
-        )
-
-    def _would_touch(self, source: Path, ours: list[Path]) -> bool:
-        """Links are followed, since a model's folder may consist of them."""
-        places = [source, *(source.iterdir() if source.is_dir() else ())]
-        files = {path.resolve() for path in ours}
-        subfolders = [path.resolve() for path in (self._best_root, *self._checkpoint_folders())]
-        return any(
-            place in files or any(map(place.is_relative_to, subfolders))
-            for place in map(Path.resolve, places)
         )
 
     def _in_the_way(self, settings: RunSettings, saves_configs: bool) -> Iterator[Path]:
@@ -137,7 +130,7 @@ class OutputDir:
         names = (*_RUN_FILES, RUN_MANIFEST) if holds_run(self.path) else ()
         files = [self.path / name for name in names if (self.path / name).is_file()]
         for folder in self.model_folders():
-            files += [folder / name for name in sorted(saving.saved_files(folder) - {CARD_FILE})]
+            files += [folder / name for name in sorted(folders.saved_files(folder) - {CARD_FILE})]
         return files + [state_of(self.checkpoint(count)) for count in self.checkpoints()]
 
     def model_folders(self) -> list[Path]:
@@ -145,10 +138,10 @@ class OutputDir:
         inner = [path for folder in self._checkpoint_folders() for path in folder.iterdir()]
         return list(filter(Path.is_dir, (self.path, self.best, *inner)))
 
-    def begin(self, settings: RunSettings, log_sizes: dict[str, int]) -> None:
+    def begin(self, settings: RunSettings, log_sizes: Mapping[str, int]) -> None:
         """Make the folder ready, with the logs cut back to what they held at a checkpoint."""
         for folder in self.model_folders():
-            saving.finish_killed_save(folder)
+            folders.finish_killed_save(folder)
         if settings.resume:
             for checkpoint in self._checkpoint_folders():
                 if not holds_checkpoint(state_of(checkpoint)):
@@ -159,13 +152,14 @@ class OutputDir:
             for checkpoint in self._checkpoint_folders():
                 _remove(checkpoint)
             for folder in self.model_folders():
-                saving.remove_model(folder)
-            saving.remove_if_empty([self.best, self._best_root])
+                folders.remove_model(folder)
+            folders.remove_if_empty([self.best, self._best_root])
             (self.path / REPORT_FILE).unlink(missing_ok=True)
         manifest = {
             "format_version": FORMAT_VERSION,
             "files": _RUN_FILES,
             "working_directory": str(Path.cwd()),
+            "has_whole_settings": True,
         }
         self.write(RUN_MANIFEST, json.dumps(manifest) + "\n")
         self.write(SETTINGS_FILE, as_yaml(settings))
@@ -186,9 +180,6 @@ class OutputDir:
         with (self.path / log).open("a", encoding="utf-8", newline="\n") as file:
             file.write(lines)
 
-    def read(self, log: str) -> Iterator[Record]:
-        return read_log(self.path / log)
-
     def synced_log_sizes(self) -> dict[str, int]:
         """A checkpoint counts on these bytes, so they reach the disk before it does."""
         for name in LOGS:
@@ -196,33 +187,58 @@ class OutputDir:
                 os.fsync(log.fileno())
         return {name: (self.path / name).stat().st_size for name in LOGS}
 
-    def checkpoint(self, position: int) -> Path:
-        return self.path / f"checkpoint_{position}"
+    def checkpoint(self, step: int) -> Path:
+        return self.path / f"checkpoint_{step}"
 
     def _checkpoint_folders(self) -> list[Path]:
         paths = self.path.glob("checkpoint_*")
         return sorted(path for path in paths if _CHECKPOINT.fullmatch(path.name) and path.is_dir())
 
     def checkpoints(self) -> list[int]:
-        """The positions of those that hold a state, the newest first."""
+        """The global steps of those that hold a state, the newest first."""
         folders = [path for path in self._checkpoint_folders() if holds_checkpoint(state_of(path))]
         return sorted((int(path.name.partition("_")[2]) for path in folders), reverse=True)
 
     def prune(self, newest: int, keep: int | None) -> None:
-        for position in [n for n in self.checkpoints() if n <= newest][keep:] if keep else ():
-            _remove(self.checkpoint(position))
+        for step in [n for n in self.checkpoints() if n <= newest][keep:] if keep else ():
+            _remove(self.checkpoint(step))
+
+
+def check_losses(
+    folder: Path, inputs: Iterable[Path], replaced: Iterable[Path], others: Iterable[Path]
+) -> None:
+    """Raise if writing to `folder` would destroy an input, or files that are not ppotune's.
+
+    Args:
+        replaced: The files and subfolders of ours that may go.
+        others: What is there under a name that would be written.
+    """
+    # Links are followed, since a model's folder may consist of them.
+    doomed = [path.resolve() for path in replaced]
+    for source in inputs:
+        places = map(Path.resolve, [source, *(source.iterdir() if source.is_dir() else ())])
+        if any(place.is_relative_to(path) for place in places for path in doomed):
+            raise InputError(
+                f"Writing to {folder} would replace the input {source}. Choose another "
+                "output_dir, or copy that elsewhere first."
+            )
+    for path in sorted(others):
+        raise InputError(
+            f"{folder} already holds {path.relative_to(folder)}, which ppotune did not write and "
+            "would replace. Move it, or choose another folder."
+        )
 
 
 def remove_state(checkpoint: Path) -> None:
     remove_checkpoint(state_of(checkpoint))
-    saving.remove_if_empty([checkpoint])
+    folders.remove_if_empty([checkpoint])
 
 
 def _remove(checkpoint: Path) -> None:
     """Its state, and any model that was saved beside that."""
-    for folder in filter(saving.saved_files, list(filter(Path.is_dir, checkpoint.iterdir()))):
-        saving.remove_model(folder)
-        saving.remove_if_empty([folder])
+    for folder in filter(folders.saved_files, list(filter(Path.is_dir, checkpoint.iterdir()))):
+        folders.remove_model(folder)
+        folders.remove_if_empty([folder])
     remove_state(checkpoint)
 
 

@@ -1,45 +1,62 @@
-"""Turns judged samples into the records of a run's logs."""
+"""Turns scored rollouts into the records of a run's logs."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
-from ppotune.rewards.combined import RewardOutput
-from ppotune.rollouts import Batch
+from ppotune.rollouts import Rollout, mean_trained_tokens, scores_by_reward
 from ppotune.run.logs import Record
 
 
-def reward_metrics(batch: Batch, rewards: RewardOutput) -> Record:
-    """A mean is over the samples to which its reward applies."""
-    totals = [total for total in rewards.totals if not math.isnan(total)]
+def reward_metrics(rollouts: Sequence[Rollout]) -> Record:
+    """A reward's mean is over the rollouts to which it applies."""
+    totals = [each.reward for each in rollouts if not math.isnan(each.reward)]
+    logged: dict[str, list[float]] = {}
+    for each in rollouts:
+        for name, values in each.score.metrics.items():
+            logged.setdefault(name, []).extend(values)
     return {
         "reward": _known_mean(totals),
         "reward_std": pstdev(totals) if totals else math.nan,
-        **{f"reward/{name}": _known_mean(scores) for name, scores in rewards.parts.items()},
-        **{f"metrics/{name}": _known_mean(values) for name, values in rewards.metrics.items()},
-        "unscored": len(batch.samples) - len(totals),
-        "reply_tokens": batch.mean_trained_tokens,
-        "unfinished": fmean(not sample.finished for sample in batch.samples),
-        **batch.episode_metrics(),
+        **{f"reward/{name}": _known_mean(x) for name, x in scores_by_reward(rollouts).items()},
+        **{f"metrics/{name}": _known_mean(values) for name, values in logged.items()},
+        "unscored": len(rollouts) - len(totals),
+        "reply_tokens": mean_trained_tokens(rollouts),
+        "unfinished": fmean(not each.finished for each in rollouts),
+        **episode_metrics(rollouts),
     }
 
 
-def text_records(batch: Batch, rewards: RewardOutput) -> list[Record]:
-    return [
-        {
-            "stage": "train" if batch.is_training else "eval",
-            "prompt": sample.prompt,
-            "reply": sample.response,
-            "reward": total,
-            "rewards": as_json({name: scores[row] for name, scores in rewards.parts.items()}),
-            "finish_reason": "stop" if sample.finished else "length",
-            "columns": as_json(sample.source.columns),
-        }
-        | ({} if sample.messages is None else {"messages": sample.messages})
-        | ({"extra": as_json(rewards.extras[row])} if row in rewards.extras else {})
-        for row, (sample, total) in enumerate(zip(batch.samples, rewards.totals, strict=True))
-    ]
+def episode_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    """Empty unless the rollouts are episodes."""
+    if rollouts[0].messages is None:
+        return {}
+    said = [message for each in rollouts for message in each.messages or ()]
+    totals = {
+        "episode/turns": sum(message["role"] == "assistant" for message in said),
+        "episode/tool_calls": sum(len(message.get("tool_calls") or ()) for message in said),
+        "episode/tool_errors": sum(each.tool_errors for each in rollouts),
+    }
+    return {name: total / len(rollouts) for name, total in totals.items()}
+
+
+def sample_record(rollout: Rollout, stage: str) -> Record:
+    """Its line in samples.jsonl."""
+    record = {
+        "stage": stage,
+        "prompt": rollout.prompt,
+        "reply": rollout.response,
+        "reward": rollout.reward,
+        "rewards": as_json(rollout.score.by_reward),
+        "finish_reason": "stop" if rollout.finished else "length",
+        "columns": as_json(rollout.row.columns),
+    }
+    if rollout.messages is not None:
+        record["messages"] = rollout.messages
+    if rollout.score.extras:
+        record["extra"] = as_json(rollout.score.extras)
+    return record
 
 
 def _known_mean(values: Iterable[float]) -> float:

@@ -7,7 +7,9 @@ from glob import iglob
 from pathlib import Path
 from typing import Any
 
+from ppotune import upgrade
 from ppotune.errors import InputError
+from ppotune.ppo_config import BUILT_IN_FUNCTIONS
 from ppotune.redaction import without_secrets
 from ppotune.run.settings import LOADING, RunSettings
 from ppotune.run.settings_file import SETTINGS_FILE, read_settings, stored_values
@@ -23,16 +25,6 @@ CHANGE_REMEDY = (
     "Resume with the same, start anew in another folder, or if the change is meant, add "
     "--allow-changed-inputs (allow_changed_inputs=True)."
 )
-# What a run had if its settings do not name these.
-_IMPLIED_BY_OLDER_RUNS: dict[str, Any] = {
-    "use_reference": True,
-    "router_aux_loss_coef": 0.0,
-    "standardise_value_head": False,
-    "lora_targets": [],
-    "eval_generation_kwargs": {},
-    "eval_samples_per_prompt": 1,
-    **{name: getattr(RunSettings, name) for name in (*LOADING, "lora_alpha")},
-}
 # Where these are unset, a run chooses them, and another version may choose otherwise.
 _CHOSEN_BY_THE_RUN = ("learning_rate", "value_learning_rate", "standardise_value_head")
 # What a resumed run may set anew. The paths are judged by what they hold, once that is loaded.
@@ -55,12 +47,7 @@ _OF_THE_REWARD = {
 
 def holds_run(folder: Path) -> bool:
     """Whether the settings and the logs in a folder are a run's, and not the user's own."""
-    if (folder / RUN_MANIFEST).is_file():
-        return True
-    # Earlier versions wrote no manifest. Their settings have a version and name every field.
-    settings = folder / SETTINGS_FILE
-    text = settings.read_bytes() if settings.is_file() else b""
-    return b"format_version:" in text and b"compare_steps:" in text
+    return (folder / RUN_MANIFEST).is_file() or upgrade.is_run_of_0_1(folder / SETTINGS_FILE)
 
 
 def settings_that_trained(model: Path) -> dict[str, Any]:
@@ -87,7 +74,7 @@ def on_top_of(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
 
 def _saved_values(folder: Path) -> dict[str, Any]:
     """With the relative paths leading where they led from the run's working directory."""
-    values = _IMPLIED_BY_OLDER_RUNS | read_settings(folder / SETTINGS_FILE)
+    values = upgrade.resumed_settings(read_settings(folder / SETTINGS_FILE))
     homes = _working_directories(folder, values.get("output_dir"))
 
     def anchored(source: Any) -> Any:
@@ -99,6 +86,7 @@ def _saved_values(folder: Path) -> dict[str, Any]:
         return source if home == Path.cwd() else str(home / source)
 
     values |= {name: anchored(values[name]) for name in PATH_SETTINGS if name in values}
+    values |= {n: anchored(values[n]) for n in BUILT_IN_FUNCTIONS if names_file(values.get(n, ""))}
     if isinstance(project := values.get("project_kwargs"), dict):
         project.update({name: anchored(project[name]) for name in project if name.endswith("_dir")})
     return values
@@ -110,8 +98,8 @@ def _working_directories(folder: Path, output_dir: str | None) -> list[Path]:
     here = folder.resolve().parts
     if len(parts) < len(here) and here[len(here) - len(parts) :] == parts:
         homes.append(Path(*here[: len(here) - len(parts)]))
-    with suppress(OSError, ValueError, LookupError):
-        homes.append(Path(json.loads((folder / RUN_MANIFEST).read_bytes())["working_directory"]))
+    if started_in := _manifest(folder).get("working_directory"):
+        homes.append(Path(started_in))
     return homes
 
 
@@ -138,11 +126,7 @@ def require_same_settings(folder: Path, settings: RunSettings) -> None:
         free |= {*LOADING} - settings.loading.keys()
         free |= set() if now["peft_config"] else {"peft_config"}
     changed = [name for name in saved if name not in free and now.get(name) != saved[name]]
-    if not (folder / RUN_MANIFEST).is_file():
-        # The checkpoints of earlier versions do not describe the inputs, so names must do.
-        names = [n for n in ("model", "value_model", "reward_model", "reward") if saved.get(n)]
-        changed += [n for n in names if now[n] and not _leads_alike(saved[n], now[n])]
-    for name in changed:
+    for name in upgrade.changed_settings(changed, saved, now, _manifest(folder)):
         remedy = "Resume with the same value, or start anew in another folder."
         if name in _OF_THE_REWARD or name in PATH_SETTINGS:
             if settings.allow_changed_inputs:
@@ -154,8 +138,7 @@ def require_same_settings(folder: Path, settings: RunSettings) -> None:
         )
 
 
-def _leads_alike(before: Any, now: Any) -> bool:
-    if isinstance(before, list):
-        return len(before) == len(now) and all(map(_leads_alike, before, now))
-    has_moved = Path(before).name == Path(now).name and paths_named(now) and not paths_named(before)
-    return bool(has_moved) or Path(before).resolve() == Path(now).resolve()
+def _manifest(folder: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError, TypeError):
+        return dict(json.loads((folder / RUN_MANIFEST).read_bytes()))
+    return {}

@@ -4,7 +4,7 @@ import logging
 import shutil
 import uuid
 import zlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +17,11 @@ from ppotune.forward.packing import MicroBatch
 from ppotune.forward.probe import probe_rows
 from ppotune.models.model_utils import context_length, vocabulary_size
 from ppotune.models.precision import has_only_fp32_weights
-from ppotune.run.report.terminal import without_other_bars
+from ppotune.models.saving import without_progress_bars
 from ppotune.run.settings import RunSettings
 from ppotune.sampling.client import Client, ServerError
 from ppotune.sampling.params import Request, SamplingParams
-from ppotune.sampling.vllm import VllmSampler
+from ppotune.sampling.vllm import Job, VllmSampler
 from ppotune.training.engine import Engine
 from ppotune.types import Trajectory
 
@@ -34,7 +34,9 @@ _logger = logging.getLogger(__name__)
 
 
 class ServedPolicy:
-    """The engine's policy on a server."""
+    """A `Sampler` for the engine's policy on a server."""
+
+    is_collective = False
 
     def __init__(self, sampler: VllmSampler, engine: Engine, tolerance: float | None) -> None:
         self._sampler, self._engine = sampler, engine
@@ -47,24 +49,24 @@ class ServedPolicy:
         self._last: tuple[Trajectory, Tensor] | None = None
         """The row of the last check, and the trainer's log-probs of it then."""
 
-    def begin(
-        self, requests: Sequence[Request], params: SamplingParams
-    ) -> Callable[[], list[Trajectory]]:
+    def submit(self, requests: Sequence[Request], params: SamplingParams) -> Job:
+        return self._sampler.submit(requests, params)
+
+    def result(self, job: Job) -> list[Trajectory]:
         """The server rounds in its own way and may lag a step, so it counts as another policy."""
-        wait = self._sampler.begin(requests, params)
-        return lambda: [replace(each, policy_version=None) for each in wait()]
+        return [replace(each, policy_version=None) for each in self._sampler.result(job)]
 
     def require_logprobs(self, params: SamplingParams) -> None:
         self._sampler.info.require_logprobs(params)
 
     def sync(self) -> None:
         """Every rank must call it, between batches."""
-        sampler, comm, version = self._sampler, self._engine.comm, self._engine.version
+        sampler, comm, version = self._sampler, self._engine.comm, self._engine.models.version
         if version == sampler.version:
             return
         # No rank may still be waiting for a response.
         comm.all_gather("the start of a sync", None)
-        with without_other_bars():
+        with without_progress_bars():
             comm.together("syncing the server", lambda: sampler.sync_weights(version))
         row = comm.on_main("a row from the server", self._checked_row)
         ours, again = self._log_probs(row), self._log_probs(row)

@@ -1,28 +1,18 @@
 """The settings of a whole run. Imports no torch, so the command line can read it."""
 
 import re
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Annotated, Any, Literal
 
-from ppotune.config import NF4, PPOConfig
+from annotated_types import Le
+
+from ppotune.config import NF4, EngineConfig, OptimizerName
 from ppotune.errors import InputError
-from ppotune.validation import (
-    COUNT,
-    POSITIVE,
-    Count,
-    Finite,
-    Options,
-    Positive,
-    Rule,
-    Switch,
-    Text,
-    Weight,
-    Whole,
-)
+from ppotune.ppo_config import PPOConfig
+from ppotune.validation import Count, Options, Positive, Weight, Whole, check_value
 
 Side = Literal["left", "right"]
 RewardForm = Literal["probability", "log_odds"]
-OptimizerName = Literal["adam", "adamw", "adam_8bit", "adamw_8bit", "lion", "sgd"]
 ScheduleName = Literal["constant", "linear", "cosine"]
 DtypeName = Literal["float32", "bfloat16", "float16", "auto"]
 
@@ -66,26 +56,21 @@ _EXCLUSIVE = (
 )
 
 
-def _count_up_to(most: int) -> Rule:
-    """For a size that would fill the memory before anything else could refuse it."""
-    return Rule(f"{COUNT.wording} and at most {most}", lambda v: COUNT.holds(v) and v <= most)
-
-
 @dataclass(kw_only=True)
 class _Run:
     """Apart from PPOConfig only so that these fields come first in --help."""
 
-    model: Text | None = None
+    model: str | None = None
     """Required: the model to tune, as a Hub name or a folder."""
-    prompts: Text | None = None
+    prompts: str | None = None
     """Required: a file (text, CSV, JSON, Excel, Parquet), a folder, a glob or a Hub data set."""
-    output_dir: Text | None = None
+    output_dir: str | None = None
     """Required: where the tuned model, the logs and the report go."""
-    reward: list[Text] = field(default_factory=list)
+    reward: list[str] = field(default_factory=list)
     """Reward functions, each as FILE.py:FUNCTION or package.module:FUNCTION."""
-    reward_model: Text | None = None
+    reward_model: str | None = None
     """A sequence classifier to use as a reward: a Hub name or a folder."""
-    reward_label: Text | None = None
+    reward_label: str | None = None
     """The classifier's label to reward."""
     reward_form: RewardForm = "probability"
     """What that label earns. Its log-odds still tell good from better."""
@@ -93,7 +78,7 @@ class _Run:
     """Texts that the classifier reads at once."""
     reward_truncation_side: Side = "left"
     """Where a text is cut that is too long for the classifier."""
-    reward_weights: list[Finite] = field(default_factory=list)
+    reward_weights: list[float] = field(default_factory=list)
     """A weight for each reward in the sum: the classifier's first, then the functions'."""
     reward_retries: Whole = 2
     """How often a reward that raises or times out is called again, after a growing pause."""
@@ -101,66 +86,66 @@ class _Run:
     """Seconds that one call of a reward may take. Unset: no limit."""
     unfinished_penalty: Weight = 0.0
     """Taken off the score of a response that reaches max_new_tokens without ending."""
-    keep_special_tokens: Switch = False
+    keep_special_tokens: bool = False
     """Leave special tokens, such as EOS or <think>, in the responses that functions are given."""
-    reward_on_main: Switch = False
+    reward_on_main: bool = False
     """With several ranks, the main one alone loads the reward and judges the responses of all."""
 
     iterations: Count | None = None
     """Batches to train on. Unset: as many as it takes to see `steps` rows."""
     samples_per_prompt: Count | None = None
     """Responses to each prompt in a batch. Unset: 4 under grpo and rloo, and otherwise 1."""
-    dynamic_sampling: Switch = False
+    dynamic_sampling: bool = False
     """Replace each group whose rewards are all equal with responses to a new prompt."""
     dynamic_sampling_rounds: Count = 3
     """The most rounds of that in an iteration. Groups that are still equal then stay."""
-    mask_unfinished: Switch = False
+    mask_unfinished: bool = False
     """Leave responses that were cut off out of the update, and out of their groups."""
     max_new_tokens: Count = 32
     """The longest response."""
-    stop_sequences: list[Text] = field(default_factory=list)
+    stop_sequences: list[str] = field(default_factory=list)
     """Texts that end a response."""
     generation_kwargs: Options = field(default_factory=dict)
     """Further options for sampling, as transformers names them."""
     num_layers_unfrozen: Whole | None = None
     """Train only this many top blocks. Unset: all weights."""
-    lora: Switch = False
+    lora: bool = False
     """Train a LoRA adapter instead of the model's own weights."""
-    lora_rank: Annotated[int, _count_up_to(2**14)] = 16
+    lora_rank: Annotated[Count, Le(2**14)] = 16
     """The adapter's rank."""
     lora_alpha: Positive | None = None
     """The adapter's output is scaled by this over its rank. Unset: twice the rank."""
-    lora_targets: list[Text] = field(default_factory=list)
+    lora_targets: list[str] = field(default_factory=list)
     """The layers to adapt, such as q_proj. Unset: every linear layer but the output head."""
     peft_config: Options = field(default_factory=dict)
     """In place of lora, any PEFT adapter, with the keys of its adapter_config.json."""
-    revision: Text | None = None
+    revision: str | None = None
     """The model's branch, tag or commit on the Hub."""
-    tokenizer: Text | None = None
+    tokenizer: str | None = None
     """A Hub name or a folder. Unset: the model's own."""
     dtype: DtypeName | None = None
     """What to load the weights in. auto is the checkpoint's own. Unset: that on a GPU, and float32
     on a CPU."""
-    load_in_4bit: Switch = False
+    load_in_4bit: bool = False
     """Quantise the model to 4 bits with bitsandbytes. Only an adapter on it can train."""
     bnb_4bit_quant_type: Literal["nf4", "fp4"] | None = None
     """The 4-bit number format. Unset: nf4, or what a saved adapter was trained on."""
-    bnb_4bit_use_double_quant: Switch | None = None
+    bnb_4bit_use_double_quant: bool | None = None
     """Quantise the scales too, which saves 0.4 bits a weight. Unset: yes, or as the adapter was."""
-    load_in_8bit: Switch = False
+    load_in_8bit: bool = False
     """Quantise the model to 8 bits with bitsandbytes. Only an adapter on it can train."""
-    ref_model: Text | None = None
+    ref_model: str | None = None
     """The model that KL is measured against. Unset: the model as it starts."""
-    value_model: Text | None = None
+    value_model: str | None = None
     """A separate critic: a language model or a causal reward model, with the policy's tokenizer."""
-    trust_remote_code: Switch = False
+    trust_remote_code: bool = False
     """Let the model and the classifier run code from their repositories."""
 
-    tools: list[Text] = field(default_factory=list)
+    tools: list[str] = field(default_factory=list)
     """Typed functions with docstrings that the model may call, each as FILE.py:FUNCTION."""
-    environment_factory: Text | None = None
+    environment_factory: str | None = None
     """A class with reset, public methods as tools and maybe get_reward, as FILE.py:CLASS."""
-    env: Text | None = None
+    env: str | None = None
     """A class with reset and step(response) -> (observation, reward, done), as FILE.py:CLASS."""
     max_turns: Count = 8
     """The most turns of the model in an episode. max_new_tokens is then for one turn."""
@@ -171,38 +156,38 @@ class _Run:
     tool_timeout: Positive = 60.0
     """Seconds that one call of a tool or of an environment may take."""
 
-    sampler_url: Text | None = field(default=None, repr=False)
+    sampler_url: str | None = field(default=None, repr=False)
     """A vLLM server that samples the responses. Its key, if it has one, is in VLLM_API_KEY."""
-    sampler_dir: Text | None = None
+    sampler_dir: str | None = None
     """A folder that the server can read too, through which the weights go. Unset: output_dir."""
     sampler_timeout: Positive = 600.0
     """Seconds that one request to the server may take. A request that fails is made twice more."""
     sampler_tolerance: Positive | None = None
     """The mean gap between the server's log-probs and the trainer's that stops the run after a
     sync. Unset: 0.01 if both compute in fp32, and otherwise 0.15."""
-    overlap: Switch = False
+    overlap: bool = False
     """Have the server sample the next batch while this one trains, with weights one step old."""
 
-    prompt_column: Text | None = None
+    prompt_column: str | None = None
     """The column that holds the prompts. Unset: prompt, messages, instruction or conversations."""
-    prompt_template: Text | None = None
+    prompt_template: str | None = None
     """Makes each prompt from its row's columns, as in 'Q: {question} A:'."""
-    chat: Switch = False
+    chat: bool = False
     """Make each prompt of plain text a user's turn, for the model's chat template."""
-    system_prompt: Text | None = None
+    system_prompt: str | None = None
     """The system turn of each prompt that has none. It implies chat."""
     chat_template_kwargs: Options = field(default_factory=dict)
     """Options for the chat template, such as enable_thinking. A column of this name goes on top."""
-    continue_final_message: Switch = False
+    continue_final_message: bool = False
     """Have the model go on from a chat's last turn, if that is the assistant's."""
-    encoding: Text | None = None
+    encoding: str | None = None
     """The encoding of the prompts' text files, such as cp1252. Unset: it is detected."""
     max_prompt_tokens: Count | None = None
     """Longer prompts are cut, as are those that leave no room for the response in the context."""
     truncation_side: Side = "left"
     """Where a long prompt is cut."""
 
-    eval_prompts: Text | None = None
+    eval_prompts: str | None = None
     """Prompts to evaluate on, in any form that `prompts` takes."""
     eval_size: Whole | None = None
     """Prompts to hold out for evaluation; 0 turns it off. Unset: a tenth, and at most 64."""
@@ -212,13 +197,13 @@ class _Run:
     """Responses to each prompt in an evaluation."""
     eval_generation_kwargs: Options = field(default_factory=dict)
     """Options for sampling in evaluations, on top of generation_kwargs."""
-    metric_fn: Text | None = None
+    metric_fn: str | None = None
     """A function that gives more metrics at each evaluation, as FILE.py:FUNCTION."""
-    keep_best: Switch = True
+    keep_best: bool = True
     """Keep the model with the best evaluation reward in the folder best."""
-    stop_at_reward: Finite | None = None
+    stop_at_reward: float | None = None
     """End the run once an evaluation's reward is at least this."""
-    callbacks: list[Text] = field(default_factory=list)
+    callbacks: list[str] = field(default_factory=list)
     """Functions that get each iteration's metrics and return True to end the run, each as
     FILE.py:FUNCTION."""
 
@@ -226,7 +211,7 @@ class _Run:
     """The 8-bit optimizers and Lion come from bitsandbytes."""
     optimizer_kwargs: Options = field(default_factory=dict)
     """Further options of the optimizer, such as weight_decay."""
-    standardise_value_head: Switch | None = None
+    standardise_value_head: bool | None = None
     """Have the value head learn from standardised hidden states, at a rate that suits those.
     Unset: on, unless the critic has blocks of its own, or value_learning_rate or sgd is given."""
     schedule: ScheduleName = "constant"
@@ -241,13 +226,13 @@ class _Run:
     0 turns them off. Unset: 5, or more where they would take over a tenth of the time."""
     keep_checkpoints: Count | None = 2
     """Older checkpoints are deleted. None keeps all."""
-    resume: Switch = False
+    resume: bool = False
     """Go on from the newest checkpoint in output_dir."""
-    allow_changed_inputs: Switch = False
+    allow_changed_inputs: bool = False
     """Resume although the reward or the model is not the one that the run had."""
-    overwrite: Switch = False
+    overwrite: bool = False
     """Replace the run that output_dir holds."""
-    progress: Switch = True
+    progress: bool = True
     """Show progress, and responses before and after, in the terminal."""
 
 
@@ -255,17 +240,17 @@ class _Run:
 class RunSettings(PPOConfig, _Run):
     """Tune a language model against a reward."""
 
-    reward_model: Text | None = None
+    reward_model: str | None = None
     """A sequence classifier to use as a reward: a Hub name or a folder."""
 
     # A run without tuning flags should learn, so these differ from PPOConfig's old defaults.
-    batch_size: Annotated[int, _count_up_to(2**20)] = 32
+    batch_size: Annotated[Count, Le(2**20)] = 32
     """Responses in one iteration, on each rank."""
     mini_batch_size: Count | None = None
     """Rows in one optimizer update, before accumulation. Unset: about half the batch."""
     ppo_epochs: Count = 2
     """Passes over each batch."""
-    steps: Annotated[int, POSITIVE] = 1600
+    steps: int = 1600
     """Responses to train on in all, on each rank."""
     learning_rate: Weight | None = None  # type: ignore[assignment]
     """Unset: it starts low, and is steered by how far each iteration moves the policy."""
@@ -273,9 +258,9 @@ class RunSettings(PPOConfig, _Run):
     """The KL coefficient at the start."""
     horizon: Positive = 2000.0
     """Rows over which the adaptive controller moves the coefficient by about a fifth."""
-    use_score_scaling: Switch = True
+    use_score_scaling: bool = True
     """Divide scores by their running standard deviation."""
-    use_score_norm: Switch = True
+    use_score_norm: bool = True
     """Subtract the running mean too. To turn use_score_scaling off, turn this off with it."""
 
     def _default_mini_batch_size(self) -> int:
@@ -285,6 +270,7 @@ class RunSettings(PPOConfig, _Run):
 
     def check(self) -> None:
         super().check()
+        check_value("reward_model", self.reward_model, str | None)
         changed = {f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], {})}
         for name in changed.intersection(FOR_SCRIPTS):
             remedy = f"Use {FOR_SCRIPTS[name]}." if FOR_SCRIPTS[name] else "Leave it out."
@@ -311,7 +297,7 @@ class RunSettings(PPOConfig, _Run):
                 f"max_episode_tokens ({self.max_episode_tokens}) counts the prompt too, so it must "
                 f"exceed max_new_tokens ({self.max_new_tokens}). Change one of the two."
             )
-        if self.compares_in_groups and self.group_size == 1:
+        if self.advantage_estimator in ("grpo", "rloo") and self.group_size == 1:
             raise InputError(
                 f"{self.advantage_estimator} compares responses to the same prompt. Set "
                 "samples_per_prompt to 2 or more."
@@ -328,6 +314,24 @@ class RunSettings(PPOConfig, _Run):
                 f"batch_size ({self.batch_size}) must be a multiple of samples_per_prompt "
                 f"({self.group_size}). Change one of the two."
             )
+
+    def engine_config(self) -> EngineConfig:
+        config = super().engine_config()
+        # Steering answers a step that was too long, so only ratios with a gradient need a guard.
+        ignores_clipped = self.steers_rate and not config.kl.in_loss
+        return replace(
+            config,
+            loss=replace(config.loss, length=self.loss_length or self.max_new_tokens),
+            critic=config.critic
+            and replace(config.critic, standardise=self.standardises_value_head),
+            update=replace(config.update, max_ratio_ignores_clipped=ignores_clipped),
+            optimizer=replace(config.optimizer, name=self.optimizer, options=self.optimizer_kwargs),
+            performance=replace(config.performance, planned_steps=self.length),
+        )
+
+    @property
+    def steers_rate(self) -> bool:
+        return self.learning_rate is None
 
     @property
     def loading(self) -> dict[str, Any]:
@@ -364,10 +368,6 @@ class RunSettings(PPOConfig, _Run):
         if self.standardise_value_head is not None:
             return self.standardise_value_head
         return self._critic_is_head and self.value_learning_rate is None and self.optimizer != "sgd"
-
-    @property
-    def constant_length(self) -> int:
-        return self.loss_length or self.max_new_tokens
 
     @property
     def length(self) -> int:

@@ -9,12 +9,14 @@ from typing import Any
 
 import yaml
 
-from ppotune.config import FP4
+from ppotune import upgrade
 from ppotune.data.text_files import read_text
 from ppotune.data.yaml_text import Dumper, parse_yaml
 from ppotune.errors import InputError
+from ppotune.ppo_config import BUILT_IN_FUNCTIONS, function_name
 from ppotune.redaction import without_secrets
 from ppotune.run.settings import FOR_SCRIPTS, RunSettings
+from ppotune.user_code.loading import names_function
 
 SETTINGS_FILE = "settings.yaml"
 FORMAT_VERSION = 1
@@ -23,7 +25,7 @@ _LISTS = ("reward", "tools", "callbacks", "lora_targets", "stop_sequences", "dis
 
 
 def read_yaml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    text, _ = read_text(Path(path), None, "Save the file as UTF-8 text.")
+    text = read_text(Path(path), None, "Save the file as UTF-8 text.")
     content = parse_yaml(text, Path(path))
     if not isinstance(content, dict | None):
         raise InputError(f"{path} must hold lines of the form `name: value`.")
@@ -37,9 +39,8 @@ def read_settings(path: str | os.PathLike[str]) -> dict[str, Any]:
         if (name := str(key).replace("-", "_")) in values:
             raise InputError(f"{path}: {name} stands twice, in two spellings. Remove one.")
         values[name] = value
-    if "format_version" in values and values.get("load_in_4bit"):
-        # A run saved this file, and names the quantisation unless it had transformers' default.
-        values = FP4 | values
+    if "format_version" in values:
+        values = upgrade.saved_settings(values)
     if (version := values.pop("format_version", FORMAT_VERSION)) != FORMAT_VERSION:
         raise InputError(f"{path} is in format {version}, which is unknown here. Upgrade ppotune.")
     require_known(values, _field_names(), f"{path} has")
@@ -73,5 +74,28 @@ def stored_values(settings: RunSettings) -> dict[str, Any]:
 def as_yaml(settings: RunSettings) -> str:
     left_out = (*_OF_ONE_CALL, *FOR_SCRIPTS)
     values = {key: value for key, value in settings.to_dict().items() if key not in left_out}
+    values |= {name: function_name(values[name]) for name in BUILT_IN_FUNCTIONS}
     content = {"format_version": FORMAT_VERSION} | without_secrets(values)
     return yaml.dump(content, Dumper=Dumper, sort_keys=False, allow_unicode=True)
+
+
+def names_and_objects(
+    settings: dict[str, Any], **sources: Any
+) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Splits a call's arguments into settings, which can be saved, and loaded objects."""
+    names: dict[str, Any] = {}
+    objects: dict[str, Any] = {}
+    for key, source in sources.items():
+        listed = source if isinstance(source, list | tuple) else [source]
+        if key == "reward" and isinstance(source, str):
+            names |= {"reward": [source]} if names_function(source) else {"reward_model": source}
+        elif key in ("tools", "callbacks") and all(isinstance(each, str) for each in listed):
+            names[key] = list(listed)
+        elif key != "reward" and isinstance(source, str | os.PathLike):
+            names[key] = os.fspath(source)
+        elif source is not None:
+            objects[key] = source
+    names |= settings
+    if str(names.get("dtype")).startswith("torch."):
+        names["dtype"] = str(names["dtype"]).removeprefix("torch.")
+    return names, objects

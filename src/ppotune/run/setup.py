@@ -17,10 +17,11 @@ from ppotune.envs.environments import Environment
 from ppotune.errors import InputError, warn
 from ppotune.models.placement import own_device
 from ppotune.models.precision import trains_in_half_precision
-from ppotune.rewards.combined import Reward, RewardSettings
+from ppotune.rewards.combined import Reward, RewardConfig
 from ppotune.rewards.functions import UserFunction
 from ppotune.run.components import RunComponents
-from ppotune.run.optimizers import named_optimizer, named_schedule, settle_value_model
+from ppotune.run.listeners import Callbacks
+from ppotune.run.optimizers import run_optimizer, run_schedule, settle_value_model
 from ppotune.run.policy import (
     check_loading,
     load_policy,
@@ -34,7 +35,7 @@ from ppotune.user_code.loading import load_function
 _logger = logging.getLogger(__name__)
 
 
-def load_plan(
+def load_components(
     settings: RunSettings, comm: Comm, *, has_begun: bool = False, **objects: Any
 ) -> RunComponents:
     """`objects` stand in for what the settings do not name. `has_begun`: a run is being resumed.
@@ -49,7 +50,7 @@ def load_plan(
             "ref_model would lie idle: use_reference=False or init_kl_coef=0 turns the reference "
             "off. Leave it out, or set use_reference=True."
         )
-    callbacks = _callbacks(given["callbacks"])
+    callbacks = Callbacks.load(given["callbacks"], comm)
     prompts, eval_prompts = load_prompt_sets(
         given["prompts"],
         given["eval_prompts"],
@@ -58,28 +59,30 @@ def load_plan(
         seed=settings.seed,
         encoding=settings.encoding,
     )
-    plan = load_sampling_plan(settings, comm, objects, prompts, eval_prompts, has_begun=has_begun)
+    parts = load_sampling_components(
+        settings, comm, objects, prompts, eval_prompts, has_begun=has_begun
+    )
     value_model = load_value_model(given["value_model"], settings)
-    ref_model = load_reference(given["ref_model"], settings, plan.tokenizer)
-    policy = plan.policy
+    ref_model = load_reference(given["ref_model"], settings, parts.tokenizer)
+    policy = parts.policy
     if settings.dtype and own_device().type == "cpu" and trains_in_half_precision(policy):
         _logger.warning(
             "Weights that train are kept in float32, so on a CPU dtype only rounds them once."
         )
     if value_model is not None:
         settle_value_model(settings, value_model)
-    optimizer = named_optimizer(settings, policy, value_model)
+    optimizer = run_optimizer(settings, policy, value_model)
     return replace(
-        plan,
+        parts,
         optimizer=optimizer,
-        scheduler=named_schedule(settings, optimizer),
+        scheduler=run_schedule(settings, optimizer),
         value_model=value_model,
         ref_model=ref_model,
-        callbacks=callbacks,
+        listeners=(callbacks,) if callbacks.functions else (),
     )
 
 
-def load_sampling_plan(
+def load_sampling_components(
     settings: RunSettings,
     comm: Comm,
     objects: dict[str, Any],
@@ -105,7 +108,7 @@ def load_sampling_plan(
     tokenizer = cache(partial(tokenizer_for, given["model"], given["tokenizer"], settings))
     check_chats(prompts, eval_prompts, tokenizer, has_begun=has_begun)
     is_judge = comm.is_main or not settings.reward_on_main
-    reward_settings = RewardSettings.of(settings)
+    reward_settings = RewardConfig.of(settings)
     environment = _environment(settings, given, columns, tokenizer, comm.world_size)
     reward = None
     if is_judge:
@@ -126,15 +129,6 @@ def load_sampling_plan(
         environment=environment,
         sources=tuple(objects.values()),
     )
-
-
-def _callbacks(given: Any) -> tuple[Callable[..., Any], ...]:
-    listed = given if isinstance(given, list | tuple) else [given]
-    callbacks = tuple(load_function(each) if isinstance(each, str) else each for each in listed)
-    for each in callbacks:
-        if not callable(each):
-            raise InputError(f"callbacks holds {each!r}. Give functions that take the metrics.")
-    return callbacks
 
 
 def _environment(

@@ -5,6 +5,8 @@ from collections.abc import Callable
 
 import torch
 
+from ppotune.training.step import Step
+
 _FIRST_KL, _LAST_KL = 4.0, 0.3
 _SHORT_RESPONSE = 10
 _LEAST_TOKEN_KL = 1e-3
@@ -46,6 +48,21 @@ class SteeredLR(torch.optim.lr_scheduler.LambdaLR):
         self.measurements = 0
         self.highest = float(self.base_lrs[0])
         self.lowest = _LOWEST_SHARE_OF_START * self.highest
+
+    def after_update(self, step: Step, tokens: float) -> None:
+        """`tokens` is a response's mean length. It acts once, after the run's first update."""
+        is_first = not self.measurements and len(step.taken) == 1 and step.planned_updates > 1
+        if is_first and (kl := step.measure_kl()) is not None:
+            # If all updates go the way of the first, KL grows with the square of their number.
+            self.leave_start(kl * step.planned_updates**2, tokens)
+
+    def after_step(self, step: Step, tokens: float) -> dict[str, float]:
+        """Set the rate for the next iteration, and give this one's metrics."""
+        metrics = {"ppo/learning_rate": float(self.optimizer.param_groups[0]["lr"])}
+        if (kl := step.measure_kl()) is not None:
+            metrics["ppo/policy/step_kl"] = kl
+            self.steer(kl, tokens)
+        return metrics
 
     def leave_start(self, forecast_kl: float, tokens: float) -> None:
         """Steer in the middle of the first iteration, so that its other updates are not wasted.

@@ -3,7 +3,8 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine
+from collections.abc import Coroutine
+from concurrent.futures import Future
 from typing import Any, TypeVar
 
 import httpx
@@ -45,10 +46,16 @@ class Client:
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
 
-    def start(self, work: Coroutine[Any, Any, Result]) -> Callable[[], Result]:
-        """Gives the function that waits for the result. A signal ends that wait."""
-        future = asyncio.run_coroutine_threadsafe(work, self._loop)
-        return interrupts.allowed()(lambda: future.result())
+    def start(self, work: Coroutine[Any, Any, Result]) -> Future[Result]:
+        return asyncio.run_coroutine_threadsafe(work, self._loop)
+
+    def wait(self, future: Future[Result]) -> Result:
+        """A signal ends the wait."""
+        with interrupts.allowed():
+            return future.result()
+
+    def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return self.wait(self.start(work))
 
     def close(self) -> None:
         """Requests that are still open are dropped, and the server then aborts them."""

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 from ppotune.errors import InputError, Notices
 from ppotune.models.model_utils import LanguageModel, context_length, decoder_start, vocabulary_size
 from ppotune.types import Tokens, Trajectory
-from ppotune.validation import COUNT, FRACTION, POSITIVE, WHOLE
+from ppotune.validation import Count, Fraction, Positive, Whole, check_value
 
 UNSAMPLED = "do_sample unset"
 _DEFAULT_NEW_TOKENS = 20
@@ -107,7 +107,7 @@ class SamplingParams:
         """Read keyword options, over any `generation_config` among them, over the checkpoint's."""
         given = _merged(given)
         batch_size = given.pop("batch_size", None)
-        COUNT.or_none().enforce("batch_size", batch_size)
+        check_value("batch_size", batch_size, Count | None)
         stored = _settings_of(model.generation_config)
         stop_ids = _stop_ids(given, stored, tokenizer, vocabulary_size(model))
         inherited = {key: stored[key] for key in _FROM_CHECKPOINT if key in stored}
@@ -117,7 +117,7 @@ class SamplingParams:
         do_sample = given.pop("do_sample", None)
         shaping = _shaping(given, bool(do_sample), temperature)
         n = given.pop("num_return_sequences", 1)
-        COUNT.enforce("num_return_sequences", n)
+        check_value("num_return_sequences", n, Count)
         lengths = {key: _length(key, given.pop(key)) for key in _LENGTHS if key in given}
         strings = _stop_strings(given.pop("stop_strings", ()), given.pop("tokenizer", tokenizer))
         hf_kwargs = _effective(given)
@@ -187,7 +187,7 @@ class SamplingParams:
         lead = len(prompt) if decoder_start(model) is None else 1
         if length_sampler is not None:
             most = length_sampler()
-            COUNT.enforce("The length that length_sampler drew", most)
+            check_value("The length that length_sampler drew", most, Count)
         elif "max_new_tokens" in self.lengths:
             most = self.lengths["max_new_tokens"]
         else:
@@ -252,10 +252,10 @@ def _shaping(
     min_p = given.pop("min_p", 0.0)
     if not do_sample:
         return default_temperature or 1.0, 0, 1.0, 0.0
-    POSITIVE.enforce("temperature", temperature)
-    WHOLE.enforce("top_k", top_k)
-    FRACTION.enforce("top_p", top_p)
-    FRACTION.enforce("min_p", min_p)
+    check_value("temperature", temperature, Positive)
+    check_value("top_k", top_k, Whole)
+    check_value("top_p", top_p, Fraction)
+    check_value("min_p", min_p, Fraction)
     return float(temperature), int(top_k), float(top_p), float(min_p)
 
 
@@ -267,7 +267,7 @@ def _length(name: str, value: Any) -> int:
     value = _whole(value)
     if name.startswith("min") and value == -1:
         return 0
-    (WHOLE if name.startswith("min") else COUNT).enforce(name, value)
+    check_value(name, value, Whole if name.startswith("min") else Count)
     return int(value)
 
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import cached_property
 from importlib.util import find_spec
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 
@@ -31,16 +31,19 @@ _MOST_ROWS = 1024
 
 
 class Sampler(Protocol):
-    """`tests/sampling/test_contract.py` holds for every sampler."""
+    """The policy in this process, or on a server. Every rank must make each call."""
 
-    def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
-        """`params.n` trajectories for each request, in order."""
+    is_collective: bool
+    """Whether the ranks sample in lockstep, as they must from sharded weights."""
 
-    def sync_weights(self, version: int) -> None:
-        """Take up the policy's weights as they are now. Trajectories then carry this version."""
+    def sync(self) -> None:
+        """Take up the policy's present weights. Every job must have given its result."""
 
-    def release_memory(self) -> None:
-        """An update is about to need the room."""
+    def submit(self, requests: Sequence[Request], params: SamplingParams) -> Any:
+        """Gives a job, which a server works on while the caller does something else."""
+
+    def result(self, job: Any) -> list[Trajectory]:
+        """`params.n` trajectories for each of the job's requests, in order."""
 
 
 class LocalSampler:

@@ -2,7 +2,8 @@
 
 import asyncio
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Future
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -121,6 +122,9 @@ class ServerInfo:
         )
 
 
+Job = Future[list[Trajectory]]
+
+
 class VllmSampler:
     """It samples once `sync_weights` has been called, which every rank must do.
 
@@ -134,19 +138,19 @@ class VllmSampler:
         self, client: Client, policy: PreTrainedModelWrapper, folder: Path, *, is_main: bool = True
     ) -> None:
         self._client, self._policy, self._folder, self._is_main = client, policy, folder, is_main
-        self.info = client.start(ServerInfo.of(client))()
+        self.info = client.run(ServerInfo.of(client))
         self.version: int | None = None
         """Of the weights on the server."""
         self.info.require_model(policy, adapter_rank(policy))
 
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
         """Where `info.logprobs_obstacle` names one, the trajectories have no log-probs."""
-        return self.begin(requests, params)()
+        return self.result(self.submit(requests, params))
 
-    def begin(
-        self, requests: Sequence[Request], params: SamplingParams
-    ) -> Callable[[], list[Trajectory]]:
-        """Sends the requests. Gives the function that waits for the trajectories."""
+    def result(self, job: Job) -> list[Trajectory]:
+        return self._client.wait(job)
+
+    def submit(self, requests: Sequence[Request], params: SamplingParams) -> Job:
         self.info.require_sampling(params, max((r.max_length for r in requests), default=0))
         rows = [request.copy(number) for request in requests for number in range(params.n)]
         return self._client.start(self._draw_all(rows, params))
@@ -159,11 +163,8 @@ class VllmSampler:
         self._policy.save_pretrained(self._path(version))
         if self._is_main:
             load = self._load_adapter if self.info.max_lora_rank else self._load_weights
-            self._client.start(load(self._path(version)))()
+            self._client.run(load(self._path(version)))
         self.version = version
-
-    def release_memory(self) -> None:
-        """The server's memory is its own."""
 
     def release_weights(self) -> None:
         """Unload the present version's adapter, if the server still runs, and delete its files."""
@@ -173,7 +174,7 @@ class VllmSampler:
         if self.info.max_lora_rank:
             call = self._client.call("/v1/unload_lora_adapter", {"lora_name": path.name}, remedy="")
             with suppress(ServerError, TimeoutError):
-                self._client.start(asyncio.wait_for(call, _SECONDS_TO_UNLOAD))()
+                self._client.run(asyncio.wait_for(call, _SECONDS_TO_UNLOAD))
         shutil.rmtree(path, ignore_errors=True)
 
     def _path(self, version: int | None) -> Path:

@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from ppotune.config import PPOConfig
 from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError, warn
 from ppotune.models.hub import PushError
 from ppotune.models.wrappers import PreTrainedModelWrapper
+from ppotune.ppo_config import PPOConfig
 
 
 @dataclass

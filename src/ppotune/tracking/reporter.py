@@ -1,19 +1,24 @@
-"""Sends metrics and texts to accelerate's trackers."""
+"""Reports training to accelerate's trackers, to the model card and, if asked, to the Hub."""
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import chain
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from ppotune.config import PPOConfig
 from ppotune.core import stats_to_np
 from ppotune.errors import InputError, Notices, optional_import
+from ppotune.models.card import TrainingNotes
+from ppotune.ppo_config import BUILT_IN_FUNCTIONS, PPOConfig, function_name
 from ppotune.redaction import without_secrets
+from ppotune.tracking.publishing import BestPublisher
 from ppotune.tracking.trackers import Table, Tracker, tracker_for
+from ppotune.training.engine import Engine
 from ppotune.training.inputs import checked_scores
+from ppotune.training.step import Step
 from ppotune.types import Metrics
 
 _EXTRAS = ("wandb", "tensorboard", "trackio", "mlflow")
@@ -33,22 +38,24 @@ def tracker_names(config: PPOConfig) -> list[Any]:
 
 def public_settings(config: PPOConfig) -> dict[str, bool | int | float | str]:
     """The settings that are safe to publish, as the plain values that every tracker takes."""
+    names = {name: function_name(getattr(config, name)) for name in BUILT_IN_FUNCTIONS}
     return {
         name: value if isinstance(value, int | float | str) else json.dumps(value, default=str)
-        for name, value in without_secrets(config.to_dict()).items()
+        for name, value in without_secrets(config.to_dict() | names).items()
         if value is not None
     }
 
 
-class Tracking:
-    def __init__(self, config: PPOConfig, accelerator: Any, notices: Notices) -> None:
-        self._accelerator = accelerator
-        self._notices = notices
-        self.entries = 0
+class Reporter:
+    def __init__(self, config: PPOConfig, engine: Engine, tokenizer: Any) -> None:
+        self._engine, self._accelerator, self._notices = engine, engine.accelerator, Notices()
+        self._publisher = BestPublisher(config, engine.model, engine.comm)
+        engine.model.training_notes = TrainingNotes(tokenizer, public_settings(config))
+        self._entries = 0
         self._own_scores: list[float] = []
         self._all_scores: list[float] = []
-        is_on = config.log_with and accelerator.is_main_process
-        self._started = _start(config, accelerator) if is_on else []
+        is_on = config.log_with and engine.accelerator.is_main_process
+        self._started = _start(config, engine.accelerator) if is_on else []
         self._trackers = list(self._started)
 
     @contextmanager
@@ -64,9 +71,18 @@ class Tracking:
             self._trackers.clear()
             self._accelerator.trackers.clear()
 
-    def note_scores(self, own: list[float], everyones: list[float]) -> None:
-        """Those of the latest step, so that the main process can log them without asking."""
-        self._own_scores, self._all_scores = own, everyones
+    def on_batch(self, step: Step) -> None:
+        """Call it before the step's updates, while the weights are those that earned its scores."""
+        # Kept so that the main process can log all ranks' scores without asking for them.
+        self._own_scores = step.scores_by_rank[self._engine.comm.rank]
+        self._all_scores = list(chain(*step.scores_by_rank))
+        self._publisher.consider(self._engine.steps, step.mean_score)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"log_entries": self._entries, "best_score": self._publisher.best_score}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        self._entries, self._publisher.best_score = state["log_entries"], state["best_score"]
 
     def log(
         self, stats: Metrics, batch: Mapping[str, Any], rewards: Any, columns: Sequence[str]
@@ -85,7 +101,7 @@ class Tracking:
         arrays = {k: v[np.isfinite(v)] for k, v in metrics.items() if isinstance(v, np.ndarray)}
         arrays = {name: values for name, values in arrays.items() if values.size}
         self._write(scalars, arrays, table)
-        self.entries += 1
+        self._entries += 1
 
     def log_beside(self, scalars: dict[str, float]) -> None:
         """Add metrics to the timeline without moving it on."""
@@ -96,7 +112,7 @@ class Tracking:
         for inner in self._accelerator.trackers[len(self._trackers) :]:
             self._trackers.append(tracker_for(inner.name, inner))
         for tracker in self._trackers:
-            tracker.write(self.entries, scalars, arrays, table)
+            tracker.write(self._entries, scalars, arrays, table)
 
     def _table(
         self, batch: Mapping[str, Any], scores: np.ndarray[Any, Any], columns: Sequence[str]

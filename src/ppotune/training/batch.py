@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppotune.config import FastPath, PPOConfig
+from ppotune.config import EngineConfig, FastPath
 from ppotune.distributed.balance import balanced_ranks
 from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError
@@ -19,7 +19,7 @@ from ppotune.types import TrainBatch, Trajectory, stacked
 
 
 def joined_batch(
-    config: PPOConfig,
+    config: EngineConfig,
     trajectories: Sequence[Trajectory],
     scores: Sequence[Sequence[float]],
     groups: Sequence[Hashable],
@@ -42,9 +42,9 @@ def joined_batch(
             "the responses are cut, and response_masks."
         )
     batch = TrainBatch.joined([part for part in parts if part is not None])
-    config.check_horizon(len(batch.trajectories))
-    if config.compares_in_groups:
-        _require_groups_of_two(config.advantage_estimator, all_groups)
+    config.kl.check_horizon(len(batch.trajectories))
+    if config.advantages.needs_groups:
+        _require_groups_of_two(str(config.advantages.estimator), all_groups)
     return batch, all_totals
 
 

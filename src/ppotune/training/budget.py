@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import torch
 
-from ppotune.config import PPOConfig
+from ppotune.config import PerformanceConfig
 from ppotune.devices import Hardware, free_bytes, is_out_of_memory
 from ppotune.distributed.backend import Backend
 from ppotune.errors import InputError, warn
@@ -77,7 +77,7 @@ def _whole_shape(weight: Any) -> Sequence[int]:
 class Budget:
     """It starts from an estimate, and shrinks if memory runs out all the same."""
 
-    config: PPOConfig
+    config: PerformanceConfig
     tokens: int
     """In a micro-batch, unless that is a single longer row."""
     checkpointed_tokens: int = 0
@@ -90,7 +90,9 @@ class Budget:
     _needs_checkpointing: bool = False
 
     @classmethod
-    def of(cls, config: PPOConfig, backend: Backend, trained: Sequence[ModelRunner]) -> "Budget":
+    def of(
+        cls, config: PerformanceConfig, backend: Backend, trained: Sequence[ModelRunner]
+    ) -> "Budget":
         """For the models that train, the policy first. Every rank must call it."""
         policy = trained[0]
         # Gradients, Adam's two moments, and half-precision copies for the passes and the sampler.

@@ -19,13 +19,18 @@ from torch import Tensor
 from ppotune.distributed import dtensors
 from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError
-from ppotune.models.saving import sync
+from ppotune.models.folders import sync
+from ppotune.training.checkpoint_files import (
+    MANIFEST_FILE,
+    SHARD_FILES,
+    STATE_FILE,
+    WEIGHTS_FILE,
+    may_replace,
+    sibling,
+)
 
 FORMAT_VERSION = 2
 """Has FSDP2's shards in place of the weights' file. Other back ends still write version 1."""
-MANIFEST_FILE = "checkpoint.json"
-_WEIGHTS_FILE = "weights.safetensors"
-_STATE_FILE = "state.pt"
 _BLOCK = 2**24
 
 
@@ -51,7 +56,7 @@ class Checkpoint:
 
     def write(self, directory: Path, comm: Comm) -> None:
         """Write beside `directory`, then rename. Whatever fails, an earlier checkpoint survives."""
-        partial = _sibling(directory, "partial")
+        partial = sibling(directory, "partial")
         try:
             comm.on_main("a checkpoint", lambda: _begin(directory, partial))
             sums = comm.together("a checkpoint", lambda: self._write_files(partial, comm))
@@ -80,51 +85,33 @@ class Checkpoint:
         names.append(_own_file(comm.rank))
         _save_state(self.own, folder / names[-1])
         if comm.is_main:
-            names.append(_STATE_FILE)
-            _save_state(self.state, folder / _STATE_FILE)
+            names.append(STATE_FILE)
+            _save_state(self.state, folder / STATE_FILE)
         if comm.is_main and not self._has_shards:
-            names.append(_WEIGHTS_FILE)
+            names.append(WEIGHTS_FILE)
             weights = {name: w.detach().cpu().contiguous() for name, w in self.weights.items()}
-            save_file(weights, folder / _WEIGHTS_FILE)
+            save_file(weights, folder / WEIGHTS_FILE)
             # safetensors makes its files private, whatever the umask allows.
             with suppress(OSError):
-                shutil.copymode(folder / _STATE_FILE, folder / _WEIGHTS_FILE)
+                shutil.copymode(folder / STATE_FILE, folder / WEIGHTS_FILE)
         for name in names:
             sync(folder / name)
         return {name: _checksum(folder / name) for name in names}
 
     @classmethod
     def read(cls, directory: Path, comm: Comm) -> "Checkpoint":
-        if not directory.exists() and _sibling(directory, "previous").is_dir():
+        if not directory.exists() and sibling(directory, "previous").is_dir():
             # The writer was killed between its two renames.
-            directory = _sibling(directory, "previous")
+            directory = sibling(directory, "previous")
         if not directory.is_dir():
             raise InputError(f"There is no checkpoint at {directory}. Check the path.")
         version, processes = _verify(directory, comm)
         # Mapped, so that under FSDP2 a rank reads only its part of a whole optimizer's state.
-        state = _load_state(directory / _STATE_FILE, mmap=True)
+        state = _load_state(directory / STATE_FILE, mmap=True)
         own = _load_state(directory / _own_file(comm.rank % processes), mmap=False)
         if version == 1:
-            return cls(load_file(directory / _WEIGHTS_FILE), state, own, processes)
+            return cls(load_file(directory / WEIGHTS_FILE), state, own, processes)
         return cls({}, state, own, processes, shards=directory)
-
-
-def holds_checkpoint(directory: Path) -> bool:
-    """Whether a checkpoint was written there, though it may be damaged by now."""
-    return bool(_written_files(directory) or _written_files(_sibling(directory, "previous")))
-
-
-def remove_checkpoint(directory: Path) -> None:
-    """Delete a checkpoint and the remains of killed writes, and none of the user's files."""
-    partial = _sibling(directory, "partial")
-    for remains in (partial, _sibling(directory, "previous")):
-        shutil.rmtree(remains, ignore_errors=True)
-    if _may_replace(directory):
-        # Renamed first, so that a kill leaves no half of a checkpoint.
-        directory.rename(partial)
-        shutil.rmtree(partial)
-    for file in _written_files(directory):
-        file.unlink()
 
 
 def _own_file(rank: int) -> str:
@@ -132,7 +119,7 @@ def _own_file(rank: int) -> str:
 
 
 def _begin(directory: Path, partial: Path) -> None:
-    if directory.exists() and not _may_replace(directory):
+    if directory.exists() and not may_replace(directory):
         raise InputError(f"{directory} holds something else than a checkpoint. Give a new folder.")
     shutil.rmtree(partial, ignore_errors=True)
     partial.mkdir(parents=True)
@@ -141,7 +128,7 @@ def _begin(directory: Path, partial: Path) -> None:
 def _finish(directory: Path, partial: Path, manifest: dict[str, Any]) -> None:
     (partial / MANIFEST_FILE).write_text(json.dumps(manifest) + "\n", encoding="utf-8")
     sync(partial / MANIFEST_FILE)
-    previous = _sibling(directory, "previous")
+    previous = sibling(directory, "previous")
     if directory.exists():
         shutil.rmtree(previous, ignore_errors=True)
         directory.rename(previous)
@@ -173,23 +160,6 @@ def _load_state(path: Path, *, mmap: bool) -> Any:
         ) from None
 
 
-def _sibling(directory: Path, suffix: str) -> Path:
-    directory = directory.resolve()
-    return directory.with_name(f".{directory.name}.{suffix}")
-
-
-def _written_files(directory: Path) -> list[Path]:
-    """Their names are common ones, so a file by itself is taken for the user's."""
-    own = [path for path in directory.glob("process_*.pt") if path.stem[8:].isdigit()]
-    shared = [directory / name for name in (_WEIGHTS_FILE, _STATE_FILE, MANIFEST_FILE)]
-    files = [path for path in (*own, *shared, *directory.glob(dtensors.FILES)) if path.is_file()]
-    return files if len(files) > 1 and (own or shared[-1] in files) else []
-
-
-def _may_replace(directory: Path) -> bool:
-    return directory.is_dir() and set(directory.iterdir()) == set(_written_files(directory))
-
-
 def _checksum(path: Path) -> int:
     checksum = 0
     with path.open("rb") as file:
@@ -206,9 +176,9 @@ def _verify(directory: Path, comm: Comm) -> tuple[int, int]:
         if version <= FORMAT_VERSION:
             sums, processes = manifest["crc32"], int(manifest["processes"])
             # The ranks share the work of checking shards, and tell each other of damage.
-            shards = sorted(fnmatch.filter(sums, dtensors.FILES))[comm.rank :: comm.world_size]
-            files = [_STATE_FILE, _own_file(comm.rank % processes)]
-            files += [_WEIGHTS_FILE] if version == 1 else shards
+            shards = sorted(fnmatch.filter(sums, SHARD_FILES))[comm.rank :: comm.world_size]
+            files = [STATE_FILE, _own_file(comm.rank % processes)]
+            files += [WEIGHTS_FILE] if version == 1 else shards
             changed = [name for name in files if _checksum(directory / name) != sums[name]]
     except (OSError, ValueError, KeyError, TypeError, ZeroDivisionError) as failure:
         raise DamagedCheckpointError(

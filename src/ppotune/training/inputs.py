@@ -5,19 +5,17 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from numbers import Integral, Real
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppotune.errors import InputError
+from ppotune.errors import InputError, Notices
 from ppotune.models.model_utils import LanguageModel, context_length, decoder_start, vocabulary_size
 from ppotune.sampling.params import Request, SamplingParams
+from ppotune.training.models import Models
 from ppotune.types import Tokens, Trajectory
-
-if TYPE_CHECKING:
-    from ppotune.training.engine import Engine
 
 # Beyond this, the squares in the value loss and in Adam's moments overflow fp32.
 _LARGEST_SCORE = 1e12
@@ -52,19 +50,13 @@ class Limits:
 
 
 class InputChecker:
-    def __init__(self, engine: "Engine") -> None:
-        self._config, self._tokenizer, self._notices = (
-            engine.config,
-            engine.tokenizer,
-            engine.notices,
-        )
-        self._limits = Limits.of(*(runner.model for runner in engine.models.runners.values()))
-        self._policy, self._rank = engine.models.policy.model, engine.comm.rank
+    def __init__(self, models: Models, tokenizer: Any) -> None:
+        self._policy, self._tokenizer, self._notices = models.policy.model, tokenizer, Notices()
+        self._limits = Limits.of(*(runner.model for runner in models.runners.values()))
 
-    def sampling_params(self, given: dict[str, Any]) -> SamplingParams:
-        params = SamplingParams.parse(
-            given, self._policy, self._tokenizer, self._config.temperature
-        )
+    def sampling_params(self, given: dict[str, Any], temperature: float | None) -> SamplingParams:
+        """`temperature` applies unless `given` has one."""
+        params = SamplingParams.parse(given, self._policy, self._tokenizer, temperature)
         if params.do_sample and (names := [key for key in params.overruled if key not in given]):
             self._notices.warn(
                 "overruled",
@@ -105,11 +97,13 @@ class InputChecker:
         return checked
 
     def batch(
-        self, given: StepInputs, recall: Callable[[list[tuple[Tokens, Tokens]]], list[Trajectory]]
+        self,
+        given: StepInputs,
+        recall: Callable[[list[tuple[Tokens, Tokens]]], list[Trajectory]],
+        temperature: float | None,
+        rank: int,
     ) -> tuple[list[Trajectory], list[list[float]], list[Hashable]]:
         """Trajectories, scores and groups. `recall` adds what sampling knows of the rows."""
-        if given.group_ids is not None and not self._config.compares_in_groups:
-            self._notices.warn("groups", "group_ids has an effect only under grpo and rloo.")
         prompts = self.queries(given.queries)
         responses = self._token_rows(given.responses, "responses")
         numbers = checked_scores(given.scores, "scores")
@@ -124,15 +118,15 @@ class InputChecker:
                 responses[row], masks[row] = response[1:], masks[row][1:]
             self._check_length(row, prompt, responses[row])
         self._check_for_echo(prompts, responses)
-        groups = _groups(given.group_ids, prompts, self._rank)
+        groups = _groups(given.group_ids, prompts, rank)
         foreign = _sampling_logprobs(given.sampling_logprobs, masks)
         trajectories = []
         known = recall(list(zip(prompts, responses, strict=True)))
         for each, mask, logprobs in zip(known, masks, foreign, strict=True):
             if logprobs is not None:
                 # Whoever gives log-probs did not sample here, whatever the tokens look like.
-                temperature = self._config.temperature or each.temperature
-                each = Trajectory(each.prompt, each.response, None, logprobs, temperature)
+                own = temperature or each.temperature
+                each = Trajectory(each.prompt, each.response, None, logprobs, own)
             trajectories.append(replace(each, loss_mask=tuple(mask)))
         return trajectories, numbers, groups
 

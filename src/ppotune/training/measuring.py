@@ -11,12 +11,9 @@ from ppotune.distributed.backend import Backend
 from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ForwardOutput
 from ppotune.models.value_head import Standardisation
-from ppotune.training.metrics import Update
 from ppotune.training.models import Models
-from ppotune.training.stages import StepPlan
 from ppotune.types import TrainBatch
 
-STEP_KL = "ppo/policy/step_kl"
 _FEWEST_ROWS, _ROWS_FOR_EACH_MEASURED = 8, 16
 _ROWS_TO_STANDARDISE_BY = 16
 
@@ -26,14 +23,8 @@ def measured_rows(rows: int) -> int:
     return min(rows, max(_FEWEST_ROWS, rows // _ROWS_FOR_EACH_MEASURED))
 
 
-def tells_of_rate(batch: TrainBatch, step: StepPlan, updates: list[Update]) -> bool:
-    """A step without signal, or whose updates were all skipped, says nothing about the rate."""
-    has_moved = any(update.is_applied for update in updates) and not step.is_warming_up
-    return has_moved and bool(batch.advantages.any())
-
-
 @torch.no_grad()
-def step_kl(models: Models, backend: Backend, batch: TrainBatch) -> dict[str, float]:
+def step_kl(models: Models, backend: Backend, batch: TrainBatch) -> float:
     """A response's KL from the old policy to the policy as it is now.
 
     Half the squared log-ratio estimates it. Beyond 1 that grows only linearly here, since one rare
@@ -47,7 +38,7 @@ def step_kl(models: Models, backend: Backend, batch: TrainBatch) -> dict[str, fl
             new = output.log_probs(micro_batch)[0].to(total.device)
             each = huber_loss(new, batch.logprobs[index], reduction="none")
             total += torch.where(batch.mask[index], each, 0).sum()
-    return backend.comm.all_reduce("the step's KL", [{STEP_KL: total / len(rows)}])
+    return backend.comm.all_reduce("the step's KL", [{"kl": total / len(rows)}])["kl"]
 
 
 @torch.no_grad()

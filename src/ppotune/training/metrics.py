@@ -1,8 +1,5 @@
 """The metrics of a step. docs/algorithm.md defines each."""
 
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from statistics import fmean
 from typing import NamedTuple
 
@@ -12,7 +9,7 @@ from torch import Tensor
 from ppotune.algorithm.advantages import equal_groups
 from ppotune.algorithm.losses import Losses, LossInputs
 from ppotune.algorithm.masked import masked_mean, masked_sum, masked_var, variance
-from ppotune.config import PPOConfig
+from ppotune.config import EngineConfig
 from ppotune.errors import Notices
 from ppotune.sampling.params import UNSAMPLED
 from ppotune.types import Metrics, TrainBatch
@@ -37,33 +34,14 @@ class TokenRecord(NamedTuple):
     logprobs: Tensor
 
 
-class Stopwatch:
-    """Adds up the time of each stage. Those that are named here count even if they never run."""
-
-    def __init__(self, *stages: str) -> None:
-        self._started = time.perf_counter()
-        self.seconds = dict.fromkeys(stages, 0.0)
-
-    @contextmanager
-    def __call__(self, stage: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        self.seconds[stage] = self.seconds.get(stage, 0.0) + time.perf_counter() - started
-
-    def metrics(self) -> Metrics:
-        seconds = self.seconds | {"total": time.perf_counter() - self._started}
-        return {f"time/ppo/{stage}": value for stage, value in seconds.items()}
-
-
 @torch.no_grad()
 def loss_sums(
-    inputs: LossInputs, losses: Losses, config: PPOConfig, tokens: int
+    inputs: LossInputs, losses: Losses, config: EngineConfig, tokens: int
 ) -> dict[str, Tensor]:
     """These tokens' part of each mean over an update of that many `tokens`."""
     log_ratio = inputs.log_ratio
     ratio = log_ratio.exp()
-    if config.steers_rate and not config.penalises_in_loss:
-        # A clipped token's ratio cannot spoil the gradient, and steering answers a step too long.
+    if config.update.max_ratio_ignores_clipped:
         ratio = ratio.masked_fill(losses.policy.clipped, 1)
     weighted = {"ppo/loss/policy": losses.policy.loss, "ppo/loss/total": losses.total}
     plain = {
@@ -75,9 +53,9 @@ def loss_sums(
         "ppo/policy/advantages_mean": inputs.importance * inputs.advantages,
         "ppo/returns/mean": inputs.returns,
     }
-    if config.penalises_in_loss:
+    if config.kl.in_loss:
         weighted["ppo/loss/kl"] = losses.kl
-    if config.has_critic:
+    if losses.value is not None:
         weighted["ppo/loss/value"] = losses.value.loss
         plain |= {
             "ppo/val/vpred": inputs.values,
@@ -99,10 +77,10 @@ def sampler_gap_sums(logprobs: Tensor, sampler_logprobs: Tensor) -> dict[str, Te
 
 
 def variances(
-    config: PPOConfig, returns: Tensor, values: Tensor, mask: Tensor
+    config: EngineConfig, returns: Tensor, values: Tensor, mask: Tensor
 ) -> dict[str, Tensor]:
     """Those of an update that do not depend on its passes."""
-    critics = {"ppo/val/var": masked_var(values, mask)} if config.has_critic else {}
+    critics = {"ppo/val/var": masked_var(values, mask)} if config.critic else {}
     return {"ppo/returns/var": masked_var(returns, mask)} | critics
 
 
@@ -111,7 +89,7 @@ def row_kl(batch: TrainBatch) -> Tensor:
 
 
 def batch_metrics(
-    config: PPOConfig, batch: TrainBatch, record: TokenRecord, kl_coef: float
+    config: EngineConfig, batch: TrainBatch, record: TokenRecord, kl_coef: float
 ) -> Metrics:
     # One copy, so that each metric does not wait for the device.
     batch, (rows, columns, logprobs) = batch.to("cpu"), (part.cpu() for part in record)
@@ -125,11 +103,11 @@ def batch_metrics(
         "ppo/policy/advantages": (batch.importance * batch.advantages)[rows, columns][trained],
         "ppo/policy/ratio": (logprobs - batch.logprobs[rows, columns]).exp()[trained],
     }
-    if config.has_reference:
+    if config.kl.has_reference:
         tensors["objective/kl"] = row_kl(batch).mean()
         tensors["objective/kl_dist"] = row_kl(batch)
         tensors["objective/ref_logprobs"] = batch.ref_logprobs
-    if config.compares_in_groups:
+    if config.advantages.needs_groups or callable(config.advantages.estimator):
         tensors["objective/equal_groups"] = (
             equal_groups(scores, batch.group_numbers()).float().mean()
         )

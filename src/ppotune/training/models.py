@@ -41,6 +41,8 @@ class Models:
     budget: Budget
     router_coef: float = 0.0
     """The weight of the policy's balancing loss."""
+    version: int = 0
+    """Of the policy's weights. Whoever changes them raises it."""
 
     @property
     def runners(self) -> dict[str, ModelRunner]:

@@ -1,4 +1,4 @@
-"""The default optimizer, and the checks on the caller's."""
+"""Builds an optimizer by name, and checks one that the caller has built."""
 
 from collections.abc import Iterable
 from typing import Any
@@ -6,42 +6,55 @@ from typing import Any
 import torch
 from torch import nn
 
-from ppotune.config import FastPath, PPOConfig
-from ppotune.errors import InputError, warn
+from ppotune.config import EngineConfig, FastPath
+from ppotune.errors import InputError, optional_import, warn
 from ppotune.models.critic import own_parameters
 from ppotune.models.wrappers import PreTrainedModelWrapper
 
 _FUSED_ADAM_DEVICES = ("cpu", "cuda", "mps", "xpu")
+_TORCH = {"adam": torch.optim.Adam, "adamw": torch.optim.AdamW, "sgd": torch.optim.SGD}
+_BITSANDBYTES = {"adam_8bit": "Adam8bit", "adamw_8bit": "AdamW8bit", "lion": "Lion"}
 
 
-def parameter_groups(
-    config: PPOConfig,
-    model: PreTrainedModelWrapper,
-    value_model: nn.Module | None,
-    default_value_rate: float | None = None,
-) -> list[dict[str, Any]]:
-    """What trains. The critic's own weights form a second group if they have their own rate."""
-    policy = _trained(model.pretrained_model.parameters())
-    critic = _critics_own(model, value_model) if config.has_critic else []
-    if (rate := config.value_learning_rate or default_value_rate) is None:
-        return [{"params": policy + critic}]
-    return [{"params": policy}, {"params": critic, "lr": rate}]
-
-
-def default_optimizer(
-    config: PPOConfig, model: PreTrainedModelWrapper, value_model: nn.Module | None
+def build_optimizer(
+    config: EngineConfig, model: PreTrainedModelWrapper, value_model: nn.Module | None
 ) -> torch.optim.Optimizer:
-    groups = parameter_groups(config, model, value_model)
-    return torch.optim.Adam(groups, lr=config.learning_rate, fused=can_fuse(config, model) or None)
+    """The critic's own weights form a second parameter group if they have their own rate."""
+    name, given = config.optimizer.name, config.optimizer.options
+    if "lr" in given:
+        raise InputError("optimizer_kwargs holds lr. Set learning_rate instead.")
+    policy = _trained(model.pretrained_model.parameters())
+    critic = _critics_own(model, value_model) if config.critic else []
+    groups: list[dict[str, Any]] = [{"params": policy + critic}]
+    if (rate := config.optimizer.critic_learning_rate) is not None:
+        groups = [{"params": policy}, {"params": critic, "lr": rate}]
+    options: dict[str, Any] = {"lr": config.optimizer.learning_rate}
+    if name in ("adam", "adamw") and "foreach" not in given and _can_fuse(config, model):
+        options["fused"] = True
+    # YAML and JSON give Adam's betas as a list.
+    options |= {key: tuple(x) if isinstance(x, list) else x for key, x in given.items()}
+    kind = _optimizer_class(name)
+    try:
+        optimizer: torch.optim.Optimizer = kind(groups, **options)
+    except (TypeError, ValueError) as refusal:
+        raise InputError(f"The optimizer {name} refused optimizer_kwargs: {refusal}") from refusal
+    return optimizer
 
 
-def can_fuse(config: PPOConfig, model: nn.Module) -> bool:
+def _optimizer_class(name: str) -> Any:
+    if name in _TORCH:
+        return _TORCH[name]
+    bitsandbytes = optional_import("bitsandbytes", "quantization", f"The optimizer {name}")
+    return getattr(bitsandbytes.optim, _BITSANDBYTES[name])
+
+
+def _can_fuse(config: EngineConfig, model: nn.Module) -> bool:
     is_supported = all(p.device.type in _FUSED_ADAM_DEVICES for p in _trained(model.parameters()))
-    return is_supported and FastPath.FUSED_OPTIMIZER in config.wanted_paths
+    return is_supported and FastPath.FUSED_OPTIMIZER in config.performance.fast_paths
 
 
 def check_optimizer(
-    config: PPOConfig,
+    config: EngineConfig,
     optimizer: Any,
     lr_scheduler: Any,
     model: PreTrainedModelWrapper,
@@ -60,15 +73,15 @@ def check_optimizer(
             "optimizer holds no trainable weight of the policy. Build it on model.parameters(), "
             "after the model is wrapped."
         )
-    if not config.has_critic:
+    if not config.critic:
         return
     group = _group_of(_critics_own(model, value_model), optimizer)
     if group is None and value_model is not None:
         raise InputError("optimizer does not train value_model. Add its parameters() to it.")
-    if group is None and not config.num_value_layers:
+    if group is None and not config.critic.own_layers:
         warn("optimizer does not train the value head. Build it on the wrapper's parameters().")
     rate = group and group.get("initial_lr", group["lr"])
-    if config.value_learning_rate not in (None, rate):
+    if config.optimizer.critic_learning_rate not in (None, rate):
         raise InputError(
             "value_learning_rate sets up the default optimizer. In your own, give the critic's "
             "parameters a group with that rate."

@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ppotune.config import FastPath, PPOConfig
+from ppotune.config import EngineConfig, FastPath
 from ppotune.distributed.backend import Backend, Learner
 from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError, warn
@@ -42,28 +42,23 @@ from ppotune.training.router_loss import check_routers, router_coef
 
 
 def checked_policy(
-    config: PPOConfig, model: Any, ref_model: Any, value_model: Any
+    config: EngineConfig, model: Any, ref_model: Any, value_model: Any
 ) -> PreTrainedModelWrapper:
     """The policy with its value head, once the settings and all models are known to fit."""
-    if not isinstance(config, PPOConfig):
-        raise InputError(f"config is a {type(config).__name__}. Give a PPOConfig.")
-    config.check()
-    for sentence in config.idle_settings():
-        warn(sentence)
-    if ref_model is not None and not config.has_reference:
+    if ref_model is not None and not config.kl.has_reference:
         raise InputError("ref_model would lie idle. Leave it out, or set use_reference=True.")
     policy = _as_policy(model, config, value_model)
     _check_models(policy, ref_model, value_model)
     _check_value_model(value_model, config, policy, ref_model)
-    check_routers(config, policy.pretrained_model)
+    check_routers(config.loss, policy.pretrained_model)
     return policy
 
 
-def _as_policy(model: Any, config: PPOConfig, value_model: Any) -> PreTrainedModelWrapper:
+def _as_policy(model: Any, config: EngineConfig, value_model: Any) -> PreTrainedModelWrapper:
     """A plain model is wrapped, where its own value head would lie idle anyway."""
     if isinstance(model, PreTrainedModelWrapper):
         return model
-    needs_head = config.has_critic and value_model is None and not config.num_value_layers
+    needs_head = config.critic and value_model is None and not config.critic.own_layers
     if needs_head or not isinstance(without_peft(model), PreTrainedModel):
         raise InputError(
             f"model is a {type(model).__name__}, which has no value head. Wrap it: "
@@ -74,12 +69,12 @@ def _as_policy(model: Any, config: PPOConfig, value_model: Any) -> PreTrainedMod
 
 
 def _check_value_model(
-    value_model: Any, config: PPOConfig, model: PreTrainedModelWrapper, ref_model: Any
+    value_model: Any, config: EngineConfig, model: PreTrainedModelWrapper, ref_model: Any
 ) -> None:
     if value_model is None:
         return
-    if not config.has_critic or config.num_value_layers:
-        other = "num_value_layers" if config.has_critic else "an estimator without a critic"
+    if not config.critic or config.critic.own_layers:
+        other = "num_value_layers" if config.critic else "an estimator without a critic"
         raise InputError(f"value_model cannot be used with {other}. Leave one of them out.")
     Critic.of(value_model, model)
     trained = {p for p in own_parameters(value_model, model) if p.requires_grad}
@@ -138,9 +133,8 @@ def _require_fixed_reference(model: nn.Module, ref_model: nn.Module) -> None:
         )
 
 
-def require_unchanged(config: PPOConfig, models: Models, learner: Learner) -> None:
+def require_unchanged(config: EngineConfig, models: Models, learner: Learner) -> None:
     """Raise if something that the trainer was built around has changed since."""
-    config.check()
     if learner.reference is not None:
         _require_fixed_reference(learner.policy, learner.reference)
     keep_differentiable(models.policy.model)
@@ -150,16 +144,16 @@ def require_unchanged(config: PPOConfig, models: Models, learner: Learner) -> No
             "would get none. Choose what trains first, then build the trainer."
         )
     has_changed = {
-        "whether advantage_estimator has a critic": config.has_critic != bool(models.value_head),
-        "use_reference": config.has_reference != bool(models.reference),
-        "router_aux_loss_coef": router_coef(config, models.policy.model) != models.router_coef,
+        "whether advantage_estimator has a critic": bool(config.critic) != bool(models.value_head),
+        "use_reference": config.kl.has_reference != bool(models.reference),
+        "router_aux_loss_coef": router_coef(config.loss, models.policy.model) != models.router_coef,
     }
     for name in filter(has_changed.get, has_changed):
         raise InputError(f"Since the trainer was built, {name} has changed. Build a new trainer.")
 
 
-def assembled(
-    config: PPOConfig,
+def build_learner(
+    config: EngineConfig,
     runtime: Runtime,
     model: PreTrainedModelWrapper,
     ref_model: nn.Module | None,
@@ -181,12 +175,12 @@ def assembled(
             )
     keep_differentiable(model.pretrained_model)
     choose_precision(runtime, model)
-    needs_copy = config.has_reference and ref_model is None
+    needs_copy = config.kl.has_reference and ref_model is None
     reference = frozen_copy(model, shares_memory=runtime.reads_shards) if needs_copy else ref_model
     if not runtime.keeps_master_weights:
         convert_weights(runtime, model, reference, value_model)
-    if config.num_value_layers:
-        value_model = with_own_top_blocks(model, config.num_value_layers)
+    if config.critic and config.critic.own_layers:
+        value_model = with_own_top_blocks(model, config.critic.own_layers)
     for other in (reference, value_model):
         if other is not None:
             runtime.place(other)
@@ -197,20 +191,29 @@ def assembled(
     return Learner(model, reference, value_model)
 
 
-def is_at_reference(backend: Backend) -> bool:
-    """Whether the policy equals the reference, in the weights that this rank holds."""
-    learner: Any = backend.learner
-    policy, reference = map(language_model, (learner.policy, learner.reference))
-    return has_same_weights(policy, reference, backend.local_part)
+class ReferenceMatch:
+    """Tells whether the policy still equals the reference. Once it does not, it never will."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self._has_left = backend, False
+
+    def holds(self) -> bool:
+        """True also if there is no reference. Every rank must call it."""
+        backend, learner = self._backend, self._backend.learner
+        if learner.reference is not None and not self._has_left:
+            policy, reference = map(language_model, (learner.policy, learner.reference))
+            is_same = has_same_weights(policy, reference, backend.local_part)
+            self._has_left = not all(backend.comm.all_gather("comparing weights", is_same))
+        return not self._has_left
 
 
-def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | None) -> Models:
+def build_models(config: EngineConfig, backend: Backend, autocast: torch.dtype | None) -> Models:
     """A runner for each model, with every wanted fast path that it passes."""
     learner: Any = backend.learner
-    wanted, compiler = config.wanted_paths - backend.barred_paths, Compiler()
+    wanted, compiler = config.performance.fast_paths - backend.barred_paths, Compiler()
     model = learner.policy.pretrained_model
-    fixed = language_model(learner.reference) if config.has_reference else None
-    if balancing := router_coef(config, model):
+    fixed = language_model(learner.reference) if config.kl.has_reference else None
+    if balancing := router_coef(config.loss, model):
         # The last block's router must see the prompt too.
         wanted -= {FastPath.LEAN_LAST_BLOCK}
 
@@ -236,9 +239,9 @@ def chosen_models(config: PPOConfig, backend: Backend, autocast: torch.dtype | N
         return runner(other, own, wanted - {FastPath.IN_PLACE_GRADIENTS})
 
     reference = None if fixed is None else beside_the_policy(fixed)
-    head, critic = learner.policy.v_head if config.has_critic else None, None
+    head, critic = learner.policy.v_head if config.critic else None, None
     if learner.critic is not None:
         parts = Critic.of(learner.critic, learner.policy)
         head, critic = parts.head, beside_the_policy(parts.body)
-    budget = Budget.of(config, backend, [policy, *filter(None, [critic])])
+    budget = Budget.of(config.performance, backend, [policy, *filter(None, [critic])])
     return Models(policy, reference, critic, head, budget, balancing)

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppotune.config import PPOConfig
+from ppotune.config import LossConfig
 from ppotune.devices import to_device
 from ppotune.errors import InputError, warn
 from ppotune.forward.packing import MicroBatch
@@ -18,22 +18,22 @@ from ppotune.forward.runner import ForwardOutput, ModelRunner
 from ppotune.models.model_utils import LanguageModel, text_config, without_peft
 
 
-def router_coef(config: PPOConfig, model: LanguageModel) -> float:
+def router_coef(config: LossConfig, model: LanguageModel) -> float:
     own = text_config(model)
-    if config.router_aux_loss_coef is not None:
-        return config.router_aux_loss_coef
+    if config.router_coef is not None:
+        return config.router_coef
     is_asked = _has_routers(model) and own.output_router_logits
     return getattr(own, "router_aux_loss_coef", 0.0) if is_asked else 0.0
 
 
-def check_routers(config: PPOConfig, model: LanguageModel) -> None:
+def check_routers(config: LossConfig, model: LanguageModel) -> None:
     if _has_routers(model):
         return
     fault = f"{type(without_peft(model)).__name__} has no routers of experts that ppotune can read"
-    if config.router_aux_loss_coef:
+    if config.router_coef:
         raise InputError(f"router_aux_loss_coef is set, but {fault}. Leave it out.")
     is_asked = getattr(text_config(model), "output_router_logits", False)
-    if is_asked and config.router_aux_loss_coef is None:
+    if is_asked and config.router_coef is None:
         warn(f"{fault}, so it has no balancing loss. Set router_aux_loss_coef=0 to accept that.")
 
 

@@ -12,20 +12,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppotune.algorithm.advantages import (
-    gae,
-    grpo,
-    importance_weights,
-    normalised_advantages,
-    reinforce_plus_plus,
-    rloo,
-    token_rewards,
-)
+from ppotune.algorithm.advantages import importance_weights, token_rewards
+from ppotune.algorithm.estimators import AdvantageInputs, estimate
 from ppotune.algorithm.kl import SAMPLED_PENALTIES
 from ppotune.algorithm.losses import LossInputs, compute_losses
-from ppotune.algorithm.masked import masked_sum, masked_whiten
-from ppotune.config import FastPath, PPOConfig
+from ppotune.config import EngineConfig, FastPath
 from ppotune.devices import to_device
+from ppotune.distributed.comm import Comm
 from ppotune.forward.packing import MicroBatch
 from ppotune.training.metrics import loss_sums, sampler_gap_sums
 from ppotune.training.models import Models
@@ -98,22 +91,24 @@ class LossOutput(NamedTuple):
 class Stages:
     """`compute_log_probs` and `loss` see this rank's share of the rows, and the others all."""
 
-    config: PPOConfig
+    config: EngineConfig
     models: Models
+    comm: Comm
 
     def needs_old_policy(self, rows: int, kl_coef: float, *, is_off_policy: bool) -> bool:
-        """A lone update computes the old log-probs itself, unless something needs them sooner."""
-        config = self.config
-        is_one_update = config.ppo_epochs == 1 and rows <= config.global_backward_batch_size
-        feeds_rewards = config.kl_penalty == "full" or (kl_coef and not config.penalises_in_loss)
-        is_needed = config.has_critic or feeds_rewards or is_off_policy or not is_one_update
-        return bool(is_needed or FastPath.SINGLE_PASS not in config.wanted_paths)
+        """With a single update, that update's forward pass can give the old log-probs too."""
+        config, update = self.config, self.config.update
+        is_one_update = update.epochs == 1 and rows <= update.minibatch_size * self.comm.world_size
+        feeds_rewards = config.kl.penalty == "full" or (kl_coef and not config.kl.in_loss)
+        is_needed = config.critic or feeds_rewards or is_off_policy or not is_one_update
+        return bool(is_needed or FastPath.SINGLE_PASS not in config.performance.fast_paths)
 
     def skips_zero_advantages(self, kl_coef: float) -> bool:
         """A row without an advantage has no gradient, unless the loss has another term."""
-        config, has_kl = self.config, kl_coef and self.config.penalises_in_loss
-        has_other = has_kl or config.has_critic or config.entropy_coef or self.models.router_coef
-        return not has_other and FastPath.ZERO_ADVANTAGE in config.wanted_paths
+        config, loss = self.config, self.config.loss
+        terms = kl_coef and config.kl.in_loss, config.critic, loss.entropy_coef
+        has_other = any(terms) or self.models.router_coef or callable(loss.policy_loss)
+        return not has_other and FastPath.ZERO_ADVANTAGE in config.performance.fast_paths
 
     def pinned_rows(self, batch: TrainBatch) -> list[int]:
         """Those that no other rank should run: it would have to compute their trunk states."""
@@ -122,36 +117,29 @@ class Stages:
     def compute_log_probs(self, batch: TrainBatch, *, with_old_policy: bool) -> TrainBatch:
         if with_old_policy:
             batch = self.models.with_old_policy(batch)
-        batch = self.models.with_reference(batch, exact=self.config.kl_penalty == "full")
+        batch = self.models.with_reference(batch, exact=self.config.kl.penalty == "full")
         return self.with_penalties(batch) if with_old_policy else batch
 
     def with_penalties(self, batch: TrainBatch) -> TrainBatch:
-        if (kind := self.config.kl_penalty) == "full":
+        if (kind := self.config.kl.penalty) == "full":
             return batch
         penalties = SAMPLED_PENALTIES[kind](batch.logprobs - batch.ref_logprobs)
         return replace(batch, penalties=penalties)
 
     def compute_rewards(self, batch: TrainBatch, kl_coef: float) -> tuple[TrainBatch, Tensor]:
-        kl_coef = 0.0 if self.config.penalises_in_loss else kl_coef
+        kl_coef = 0.0 if self.config.kl.in_loss else kl_coef
         return batch, token_rewards(batch.scores, batch.penalties, batch.mask, kl_coef)
 
     def compute_advantages(self, batch: TrainBatch, rewards: Tensor) -> TrainBatch:
-        config, mask = self.config, batch.mask
-        if not config.compares_in_groups:
-            advantages, returns = advantages_across_batch(config, batch.values, rewards, mask)
-            return replace(batch, advantages=advantages, returns=returns)
-        totals, groups = masked_sum(rewards, mask, 1), batch.group_numbers()
-        if config.advantage_estimator == "grpo":
-            each = grpo(totals, groups, scale=config.scale_by_group_std)
-        else:
-            each = rloo(totals, groups)
-        advantages, returns = (torch.where(mask, x[:, None], 0) for x in (each, totals))
+        inputs = AdvantageInputs(rewards, batch.mask, batch.values, batch.group_numbers())
+        has_critic = self.config.critic is not None
+        advantages, returns = estimate(inputs, self.config.advantages, has_critic=has_critic)
         return replace(batch, advantages=advantages, returns=returns)
 
     def with_importance(self, batch: TrainBatch) -> TrainBatch:
         theirs = torch.where(batch.off_policy(), batch.sampler_logprobs, torch.nan)
-        weights = importance_weights(batch.logprobs, theirs, self.config.max_importance_weight)
-        return replace(batch, importance=weights)
+        most = self.config.advantages.max_importance_weight
+        return replace(batch, importance=importance_weights(batch.logprobs, theirs, most))
 
     def micro_batches(self, batch: TrainBatch, rows: Sequence[int]) -> list[MicroBatch]:
         own, models = {row: batch.trajectories[row] for row in rows}, self.models
@@ -166,7 +154,7 @@ class Stages:
         trained = to_device(picked, device)
         rows, columns, ids = indices[:, trained]
 
-        outputs = self.models.forward(micro_batch, trains_entropy=bool(config.entropy_coef))
+        outputs = self.models.forward(micro_batch, trains_entropy=bool(config.loss.entropy_coef))
         inputs = mini_batch.loss_inputs(
             (rows, columns), ids, *(x.to(device)[trained] for x in outputs[:3])
         )
@@ -189,15 +177,3 @@ class Stages:
             each.to(values.device) for each in (logprobs, values, imbalance) if each is not None
         ]
         return 0 * torch.cat(terms).sum()
-
-
-def advantages_across_batch(
-    config: PPOConfig, values: Tensor, rewards: Tensor, mask: Tensor
-) -> tuple[Tensor, Tensor]:
-    """Advantages and returns by the estimators that need no groups."""
-    if config.whiten_rewards:
-        rewards = masked_whiten(rewards, mask, shift_mean=False)
-    if not config.has_critic:
-        return reinforce_plus_plus(rewards, mask, config.gamma)
-    advantages, returns = gae(rewards, values, mask, config.gamma, config.lam)
-    return normalised_advantages(advantages, mask), returns

@@ -2,14 +2,14 @@
 
 import random
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ppotune.config import FP4
+from ppotune import upgrade
 from ppotune.distributed import dtensors
 from ppotune.distributed.backend import Backend
 from ppotune.errors import InputError, warn
@@ -22,7 +22,7 @@ _OPTIMIZER = "optimizer."
 def capture(backend: Backend, scheduler: Any, shared: dict[str, Any], extra: Any) -> Checkpoint:
     """`shared` is the same on all ranks, and `extra` this rank's own."""
     backend.settle()
-    own = {"make": _make(backend, scheduler), "random": random_states(), "extra": extra}
+    own = {"make": _signature(backend, scheduler), "random": random_states(), "extra": extra}
     weights, optimizer = _weights_to_store(backend), backend.optimizer_state()
     if backend.reshards_checkpoints:
         weights |= _take_shards_out(optimizer, backend)
@@ -44,20 +44,19 @@ def check_fit(backend: Backend, scheduler: Any, checkpoint: Checkpoint) -> None:
             f"The checkpoint was written by {checkpoint.processes} processes, and this launch has "
             f"{processes}. Resume with as many, or start a new run from a saved model."
         )
-    backend.config.check_kl_coef(checkpoint.state["kl_coef"], "The checkpoint's KL coefficient")
+    backend.config.kl.check_coef(checkpoint.state["kl_coef"], "The checkpoint's KL coefficient")
     if backend.learner.reference is None:
         shapes = saved["trained weights"].items()
         saved["trained weights"] = {n: s for n, s in shapes if not n.startswith("reference.")}
-    if "quantisation" not in saved:
-        saved = _upgraded_make(saved, backend)
-    make = _make(backend, scheduler)
-    if saved["quantisation"] and saved["quantisation"] != make["quantisation"]:
+    signature, policy = _signature(backend, scheduler), backend.learner.policy
+    saved = upgrade.checkpoint_signature(saved, signature, policy, _raw_checksum(backend))
+    if saved["quantisation"] and saved["quantisation"] != signature["quantisation"]:
         options = ", ".join(f"{name}={value!r}" for name, value in saved["quantisation"].items())
         raise InputError(
             "The checkpoint was trained on a base that is quantised differently from this one. "
             f"Load the model with load_in_4bit=True, {options}."
         )
-    for aspect, own in make.items():
+    for aspect, own in signature.items():
         if saved[aspect] != own:
             raise InputError(
                 f"The checkpoint and this trainer differ in their {aspect}. Build the trainer as "
@@ -117,7 +116,7 @@ def _put_tensors_in(optimizer: dict[str, Any], backend: Backend) -> dict[str, Te
     return tensors
 
 
-def _make(backend: Backend, scheduler: Any) -> dict[str, Any]:
+def _signature(backend: Backend, scheduler: Any) -> dict[str, Any]:
     """What must be the same in a trainer that loads the checkpoint."""
     weights, optimizer = _weights_to_store(backend), backend.bare_optimizer
     return {
@@ -161,25 +160,18 @@ def _frozen_checksum(backend: Backend) -> int:
     return _crc(weight.half() for p, weight in _frozen_weights(backend) if p not in skipped)
 
 
-def _upgraded_make(saved: dict[str, Any], backend: Backend) -> dict[str, Any]:
-    """Up to 0.2, a checkpoint named no quantisation, and its checksum was of the raw weights."""
+def _raw_checksum(backend: Backend) -> Callable[[bool], int] | None:
+    """See `upgrade.checkpoint_signature`."""
     policy: Any = backend.learner.policy
-    narrow = _of_layers(backend, "Linear4bit")
-
-    def checksums() -> Iterator[int]:
-        yield _crc(weight for _, weight in _frozen_weights(backend))
-        # 0.1 upcast those of a quantised model, all but the 4-bit layers' own.
-        yield _crc(w if p in narrow else w.float() for p, w in _frozen_weights(backend))
-
-    # The raw weights are gone once they have been converted for a GPU.
     is_quantized = getattr(policy.pretrained_model, "is_quantized", False)
-    is_converted = backend.autocast == torch.float16 or (backend.autocast and is_quantized)
-    is_converted = is_converted or policy.compute_dtype == torch.float32
-    is_same = is_converted or saved["frozen weights"] in checksums()
-    return saved | {
-        "frozen weights": _frozen_checksum(backend) if is_same else None,
-        "quantisation": FP4 if policy.has_default_quantization else four_bit_options(policy),
-    }
+    is_cast = backend.autocast == torch.float16 or (backend.autocast and is_quantized)
+    if is_cast or policy.compute_dtype == torch.float32:
+        return None
+    kept = _of_layers(backend, "Linear4bit")
+    return lambda in_fp32: _crc(
+        weight.float() if in_fp32 and p not in kept else weight
+        for p, weight in _frozen_weights(backend)
+    )
 
 
 def _of_layers(backend: Backend, *kinds: str) -> set[Tensor]:

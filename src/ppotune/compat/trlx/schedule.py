@@ -1,56 +1,56 @@
-"""trlX's habits in the loop. Its step is one optimizer update, where ours is a whole iteration."""
+"""What trlX does beside the loop: it scales scores in its own way, and saves models at steps."""
 
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ppotune.compat.trlx.configs import TRLConfig
-from ppotune.rewards.combined import Scores
-from ppotune.run.components import Hooks
-from ppotune.run.loop import Run
+from ppotune.compat.trlx.configs import PPOConfig
+from ppotune.distributed.comm import Comm
+from ppotune.models.saving import without_progress_bars
+from ppotune.models.wrappers import PreTrainedModelWrapper
+from ppotune.rollouts import TokenScores
+from ppotune.run.events import Listener
+from ppotune.run.output_dir import OutputDir
+from ppotune.run.settings import RunSettings
 
 
-class TrlxSchedule(Hooks):
-    def __init__(self, config: TRLConfig, resume_from: str | None) -> None:
-        self._method, self._resume_from = config.method, resume_from
-        self._ref_std: float | None = None
-        self.eval_generation_kwargs = config.method.gen_kwargs | {
-            "batch_size": config.method.chunk_size
-        }
-        self.writes_checkpoints = config.train.save_optimizer
+@dataclass
+class ScoreScaling(Listener):
+    method: PPOConfig
+    _ref_std: float | None = None
 
-    def position(self, run: Run) -> int:
-        return run.progress.updates
-
-    def starting_checkpoint(self) -> Path | None:
-        return None if self._resume_from is None else Path(self._resume_from)
-
-    def shape_scores(self, scores: list[Scores]) -> list[Scores]:
-        """Clip, then divide by the reference deviation. The trainer divides by the running one."""
-        if limit := self._method.cliprange_reward:
+    def __call__(self, scores: list[TokenScores]) -> list[TokenScores]:
+        """Clip, then divide by the reference deviation. The engine divides by the running one."""
+        if limit := self.method.cliprange_reward:
             scores = [row.clip(-limit, limit) for row in scores]
-        if self._method.scale_reward != "ref":
+        if self.method.scale_reward != "ref":
             return scores
         if self._ref_std is None:
             totals = [row.sum() for row in scores]
             measured = float(np.std(totals, ddof=1)) if len(totals) > 1 else 0.0
-            self._ref_std = self._method.ref_std or (measured if measured > 1e-8 else 1.0)
+            self._ref_std = self.method.ref_std or (measured if measured > 1e-8 else 1.0)
         return [row / self._ref_std for row in scores]
-
-    def after_update(self, run: Run) -> None:
-        run.plan.scheduler.step()
-        with run.postponing_failures():
-            # The model is saved at its step. The state follows at the end of the iteration.
-            if run.request_checkpoint_if_due():
-                run.save_model(run.folder.checkpoint(run.position) / "hf_model")
-            run.evaluate_if_due()
-
-    def after_iteration(self, run: Run) -> None:
-        """All has been done after each update."""
 
     def state_dict(self) -> dict[str, Any]:
         return {"score_memory": {"ref_std": self._ref_std}}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self._ref_std = state.get("score_memory", {}).get("ref_std")
+
+
+@dataclass
+class ModelAtEachCheckpoint(Listener):
+    """The model is saved at its very step. The run's state follows at the end of the iteration."""
+
+    settings: RunSettings
+    policy: PreTrainedModelWrapper
+    output: OutputDir
+    comm: Comm
+
+    def on_step(self, global_step: int) -> None:
+        every = self.settings.checkpoint_every
+        if every and (global_step % every == 0 or global_step >= self.settings.length):
+            folder = self.output.checkpoint(global_step) / "hf_model"
+            with without_progress_bars():
+                self.comm.together("saving", lambda: self.policy.save_pretrained(folder))

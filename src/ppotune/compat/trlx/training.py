@@ -15,25 +15,27 @@ from transformers import PreTrainedConfig
 
 from ppotune.compat.trlx import translation
 from ppotune.compat.trlx.configs import TRLConfig, default_ppo_config
-from ppotune.compat.trlx.schedule import TrlxSchedule
+from ppotune.compat.trlx.schedule import ModelAtEachCheckpoint, ScoreScaling
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
-from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError, warn
+from ppotune.launch import start_runtime
 from ppotune.models.model_utils import evaluating
 from ppotune.models.options import current_options, with_default_dtype
 from ppotune.models.wrappers import PreTrainedModelWrapper, wrapper_for
-from ppotune.rewards.combined import Reward, RewardSettings
+from ppotune.rewards.combined import Reward, RewardConfig
+from ppotune.rewards.context import RewardContext
 from ppotune.rewards.functions import UserFunction
-from ppotune.rollouts import Batch, decoded
+from ppotune.rollouts import Rollout, decoded
 from ppotune.run.components import RunComponents
 from ppotune.run.logs import SAMPLES
-from ppotune.run.loop import Run
-from ppotune.run.optimizers import named_optimizer
+from ppotune.run.optimizers import run_optimizer
 from ppotune.run.output_dir import OutputDir
 from ppotune.run.policy import load_policy, load_tokenizer
 from ppotune.run.settings import RunSettings
+from ppotune.run.start import run_training
+from ppotune.tracking.reporter import tracker_names
 
 
 @dataclass(frozen=True)
@@ -67,13 +69,15 @@ class Trained:
 class _TrlxFunction(UserFunction):
     """Gets its texts as trlX decoded them."""
 
-    def texts(self, batch: Batch) -> tuple[list[str], list[str]]:
-        ending = (batch.tokenizer.eos_token or "") if batch.is_training else ""
+    def texts(
+        self, rollouts: Sequence[Rollout], context: RewardContext
+    ) -> tuple[list[str], list[str]]:
+        ending = (context.tokenizer.eos_token or "") if context.is_training else ""
         prompts, responses = [], []
-        for sample in batch.samples:
-            prompts.append(decoded(batch.tokenizer, sample.prompt_ids))
-            response = sample.response.rstrip() if sample.met_stop_sequence else sample.response
-            responses.append(response + ending * sample.finished)
+        for rollout in rollouts:
+            prompts.append(decoded(context.tokenizer, rollout.prompt_ids))
+            response = rollout.response.rstrip() if rollout.met_stop_sequence else rollout.response
+            responses.append(response + ending * rollout.finished)
         return prompts, responses
 
 
@@ -111,7 +115,8 @@ def train(
     folder = OutputDir(Path(config.train.checkpoint_dir), "best_checkpoint/hf_model", *asking)
     if resume_from and Path(resume_from).resolve().parent == folder.path.resolve():
         settings.resume, settings.overwrite = True, False
-    comm = Runtime(settings, trackers=[]).comm
+    runtime = start_runtime(settings, tracker_names(settings))
+    comm = runtime.comm
     comm.on_main("the start of a run", lambda: folder.check_early(settings, []))
 
     tokenizer = _tokenizer(config)
@@ -123,42 +128,45 @@ def train(
     evaluation = training.first(config.train.batch_size)
     if eval_prompts is not None:
         evaluation = PromptSet.load_for_evaluation(eval_prompts, RowReader())
+    metrics = None
     if metric_fn is not None and comm.is_main:
-        metric_fn = _TrlxFunction(metric_fn, "metric_fn", training.columns | evaluation.columns)
+        metrics = _TrlxFunction(metric_fn, "metric_fn", training.columns | evaluation.columns)
     # On the other processes, scripts pass any true value in the function's place.
     reward = None
     if comm.is_main:
-        reward = Reward.build(
-            reward_fn, RewardSettings.of(settings), training.columns, _TrlxFunction
-        )
+        reward = Reward.build(reward_fn, RewardConfig.of(settings), training.columns, _TrlxFunction)
 
     set_seed(settings.seed)
     policy = _policy(config, settings)
-    optimizer = named_optimizer(settings, policy)
-    rollouts = config.train.rollout_logging_dir
-    plan = RunComponents(
+    optimizer = run_optimizer(settings, policy)
+    scaling, samples_dir = ScoreScaling(config.method), config.train.rollout_logging_dir
+    parts = RunComponents(
         settings=settings,
         policy=policy,
         tokenizer=tokenizer,
         prompts=training,
         eval_prompts=evaluation,
         reward=reward,
-        metric_fn=metric_fn,
+        metric_fn=metrics,
         optimizer=optimizer,
         scheduler=translation.scheduler(config, optimizer),
-        hooks=TrlxSchedule(config, resume_from),
+        listeners=(scaling, ModelAtEachCheckpoint(settings, policy, folder, comm)),
+        counts_updates=True,
+        transform_scores=scaling,
+        eval_generation_kwargs=config.method.gen_kwargs | {"batch_size": config.method.chunk_size},
+        writes_checkpoints=config.train.save_optimizer,
+        resume_from=Path(resume_from) if resume_from else None,
         add_special_tokens=policy.is_encoder_decoder,
         sources=(prompts, eval_prompts),
     )
-    run = Run(plan, folder)
     try:
-        run.run()
+        run_training(parts, runtime, folder)
     finally:
-        if rollouts and comm.is_main and (folder.path / SAMPLES).is_file():
-            Path(rollouts).mkdir(parents=True, exist_ok=True)
+        if samples_dir and comm.is_main and (folder.path / SAMPLES).is_file():
+            Path(samples_dir).mkdir(parents=True, exist_ok=True)
             with suppress(shutil.SameFileError):
-                shutil.copy(folder.path / SAMPLES, rollouts)
-    return Trained(policy, tokenizer, run.engine.accelerator, config)
+                shutil.copy(folder.path / SAMPLES, samples_dir)
+    return Trained(policy, tokenizer, runtime.accelerator, config)
 
 
 def _policy(config: TRLConfig, settings: RunSettings) -> PreTrainedModelWrapper:

@@ -6,7 +6,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import fields
 from importlib.util import find_spec
-from typing import Any
+from typing import Any, Literal
 from urllib.parse import urlsplit
 
 import torch
@@ -15,7 +15,7 @@ from ppotune.compat.trlx.configs import PPOConfig, TrainConfig, TRLConfig, requi
 from ppotune.errors import InputError, warn
 from ppotune.run.settings import RunSettings
 from ppotune.run.settings_file import build_settings, require_known
-from ppotune.validation import COUNT, POSITIVE, one_of
+from ppotune.validation import Count, Positive, check_value
 
 _OPTIMIZERS = {
     "adam": "adam",
@@ -114,18 +114,18 @@ def _check(config: TRLConfig) -> None:
         )
     require_known(train.trainer_kwargs, list(_FROM_TRAINER_KWARGS), "train.trainer_kwargs has")
     for name in ("seq_length", "epochs", "batch_size", "checkpoint_interval", "eval_interval"):
-        COUNT.enforce(f"train.{name}", getattr(train, name))
+        check_value(f"train.{name}", getattr(train, name), Count)
     for name in ("num_rollouts", "chunk_size", "ppo_epochs"):
-        COUNT.enforce(f"method.{name}", getattr(method, name))
-    POSITIVE.enforce("train.total_steps", train.total_steps)
-    COUNT.or_none().enforce("train.minibatch_size", train.minibatch_size)
-    COUNT.enforce("method.gen_kwargs.max_new_tokens", method.gen_kwargs.get("max_new_tokens"))
-    POSITIVE.or_none().enforce("method.ref_std", method.ref_std)
-    POSITIVE.or_none().enforce("method.cliprange_reward", method.cliprange_reward or None)
-    one_of(list(_OPTIMIZERS)).enforce("optimizer.name", config.optimizer.name.lower())
-    one_of(list(_SCHEDULERS)).enforce("scheduler.name", config.scheduler.name.lower())
-    one_of(("causal", "seq2seq")).enforce("model.model_arch_type", config.model.model_arch_type)
-    one_of(("left", "right")).enforce("tokenizer.padding_side", config.tokenizer.padding_side)
+        check_value(f"method.{name}", getattr(method, name), Count)
+    check_value("train.total_steps", train.total_steps, Positive)
+    check_value("train.minibatch_size", train.minibatch_size, Count | None)
+    check_value("method.gen_kwargs.max_new_tokens", method.gen_kwargs.get("max_new_tokens"), Count)
+    check_value("method.ref_std", method.ref_std, Positive | None)
+    check_value("method.cliprange_reward", method.cliprange_reward or None, Positive | None)
+    check_value("optimizer.name", config.optimizer.name.lower(), Literal[*_OPTIMIZERS])
+    check_value("scheduler.name", config.scheduler.name.lower(), Literal[*_SCHEDULERS])
+    check_value("model.model_arch_type", config.model.model_arch_type, Literal["causal", "seq2seq"])
+    check_value("tokenizer.padding_side", config.tokenizer.padding_side, Literal["left", "right"])
     for name, value in (method.gen_kwargs | (method.gen_experience_kwargs or {})).items():
         if isinstance(value, list) and name in ("temperature", "top_k", "top_p", "beta"):
             raise InputError(f"method.gen_kwargs.{name} is a list of values to sweep. Give one.")
@@ -136,7 +136,7 @@ def _check(config: TRLConfig) -> None:
 def _controller(method: PPOConfig) -> dict[str, Any]:
     if method.target is None:
         return {"adap_kl_ctrl": False}
-    POSITIVE.enforce("With a target, method.horizon", method.horizon)
+    check_value("With a target, method.horizon", method.horizon, Positive)
     return {"target": method.target, "horizon": method.horizon}
 
 

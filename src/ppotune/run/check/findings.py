@@ -14,11 +14,10 @@ from typing import Any
 
 from ppotune.config import FastPath
 from ppotune.devices import is_out_of_memory
-from ppotune.distributed.runtime import Runtime
 from ppotune.envs.episodes import shortened
 from ppotune.errors import InputError, PPOWarning
-from ppotune.rewards.combined import RewardOutput
-from ppotune.rollouts import Batch, continuation, decoded
+from ppotune.launch import start_runtime
+from ppotune.rollouts import Rollout, continuation, decoded, mean_trained_tokens, scores_by_reward
 from ppotune.run.check.memory import Estimator, Lengths
 from ppotune.run.check.shapes import meta_policy
 from ppotune.run.check.trial import Trial
@@ -26,8 +25,9 @@ from ppotune.run.components import RunComponents
 from ppotune.run.inputs import input_paths
 from ppotune.run.output_dir import OutputDir
 from ppotune.run.policy import check_loading, tokenizer_for
+from ppotune.run.records import episode_metrics
 from ppotune.run.settings import LOADING, RunSettings
-from ppotune.run.setup import load_plan
+from ppotune.run.setup import load_components
 from ppotune.run.worker import prompt_encoder, sampling_options
 from ppotune.sampling.client import Client, ServerError
 from ppotune.sampling.params import SamplingParams
@@ -64,7 +64,7 @@ def check(settings: RunSettings) -> bool:
 class _Check:
     def __init__(self, settings: RunSettings, problems: list[str]) -> None:
         self._settings, self._problems = settings, problems
-        self._runtime = Runtime(settings, trackers=[])
+        self._runtime = start_runtime(settings)
         if self._runtime.comm.world_size > 1:
             raise InputError("check looks at one rank of a run. Start it without a launcher.")
         # A reward's file may load a model, whose memory is then no longer free.
@@ -82,15 +82,21 @@ class _Check:
         settings, estimator = self._settings, self._estimator
         loads = estimator.fits(estimator.models(settings))
         try:
-            plan = self._plan(has_weights=loads)
-            encoder = prompt_encoder(plan)
-            step = math.ceil(len(plan.prompts) / _PROMPTS_MEASURED)
-            sizes = [len(encoder(plan.prompts[i]).ids) for i in range(0, len(plan.prompts), step)]
+            components = self._load(has_weights=loads)
+            encoder = prompt_encoder(components)
+            step = math.ceil(len(components.prompts) / _PROMPTS_MEASURED)
+            sizes = [
+                len(encoder(components.prompts[i]).ids)
+                for i in range(0, len(components.prompts), step)
+            ]
             lengths = Lengths(fmean(sizes), max(sizes), settings.max_new_tokens)
             encoder.report_cuts()
-            suits = self._show_server(plan, max(sizes))
+            suits = self._show_server(components, max(sizes))
             if loads:
-                return self._try(plan, Trial(plan, encoder), lengths) and suits
+                return (
+                    self._try(components, Trial(components, encoder, self._runtime), lengths)
+                    and suits
+                )
         except (RuntimeError, MemoryError) as failure:
             if not isinstance(failure, MemoryError) and not is_out_of_memory(failure):
                 raise
@@ -99,11 +105,11 @@ class _Check:
                 "that use it, or try --lora, --gradient-checkpointing or a lower --token-budget."
             )
             return False
-        _show_prompt(plan, encoder(plan.prompts.examples[0]).ids)
+        _show_prompt(components, encoder(components.prompts.examples[0]).ids)
         say("\nThe models are too large to load here, so nothing was sampled or timed.")
         return self._show_memory(lengths, None) and suits
 
-    def _plan(self, *, has_weights: bool) -> RunComponents:
+    def _load(self, *, has_weights: bool) -> RunComponents:
         """Without weights, it serves only to make prompts."""
         settings, objects = self._settings, dict[str, Any]()
         if not has_weights:
@@ -113,21 +119,21 @@ class _Check:
             objects = {"model": meta_policy(settings), "tokenizer": tokenizer}
             objects |= {"reward": lambda outputs: None} if settings.reward_model else {}
             settings = RunSettings(**values)
-        return load_plan(settings, self._runtime.comm, has_begun=self._done > 0, **objects)
+        return load_components(settings, self._runtime.comm, has_begun=self._done > 0, **objects)
 
-    def _show_server(self, plan: RunComponents, longest_prompt: int) -> bool:
+    def _show_server(self, components: RunComponents, longest_prompt: int) -> bool:
         """It is only asked how it was started, since weights would reach it through files."""
-        settings, policy = self._settings, plan.policy
+        settings, policy = self._settings, components.policy
         if settings.sampler_url is None:
             return True
         try:
             with closing(Client(settings.sampler_url, settings.sampler_timeout)) as client:
-                info = client.start(ServerInfo.of(client))()
+                info = client.run(ServerInfo.of(client))
             info.require_model(policy, adapter_rank(policy))
             for is_training in (True, False):
-                options = sampling_options(plan, is_training=is_training)
+                options = sampling_options(components, is_training=is_training)
                 model, temperature = policy.pretrained_model, settings.temperature
-                params = SamplingParams.parse(options, model, plan.tokenizer, temperature)
+                params = SamplingParams.parse(options, model, components.tokenizer, temperature)
                 info.require_sampling(params, longest_prompt + params.lengths["max_new_tokens"])
                 if is_training:
                     info.require_logprobs(params)
@@ -140,27 +146,26 @@ class _Check:
         say("A check gives the server no weights, so all that follows is found without it.\n")
         return suits
 
-    def _try(self, plan: RunComponents, trial: Trial, lengths: Lengths) -> bool:
-        batch = trial.sample()
-        _show_prompt(plan, batch.samples[0].prompt_ids)
-        rewards = trial.judge(batch)
-        _show_responses(batch, rewards)
-        self._show_endings(batch)
-        equal_share = self._show_signal(rewards)
+    def _try(self, components: RunComponents, trial: Trial, lengths: Lengths) -> bool:
+        rollouts = trial.sample()
+        _show_prompt(components, rollouts[0].prompt_ids)
+        rollouts = trial.score(rollouts)
+        _show_responses(components, rollouts)
+        self._show_endings(rollouts)
+        equal_share = self._show_signal(rollouts)
         _show_fast_paths(self._settings, trial.engine)
         # An episode is as long as its turns and observations make it.
-        longest = max(lengths.response, *(len(each.response_ids) for each in batch.samples))
+        longest = max(lengths.response, *(len(each.response_ids) for each in rollouts))
         fits = self._show_memory(lengths._replace(response=longest), trial.token_budget)
         if fits:
-            trial.time_training(batch)
-            self._show_time(plan, trial.seconds, equal_share)
+            self._show_time(components, trial.seconds(rollouts), equal_share)
         return fits
 
-    def _show_endings(self, batch: Batch) -> None:
-        settings, samples, episodes = self._settings, batch.samples, batch.episode_metrics()
-        cut = fmean(not each.finished for each in samples)
-        tokens = batch.mean_trained_tokens
-        say(f"\n{len(samples)} responses of {tokens:.0f} tokens on average: {cut:.0%} cut off.")
+    def _show_endings(self, rollouts: list[Rollout]) -> None:
+        settings, episodes = self._settings, episode_metrics(rollouts)
+        cut = fmean(not each.finished for each in rollouts)
+        tokens = mean_trained_tokens(rollouts)
+        say(f"\n{len(rollouts)} responses of {tokens:.0f} tokens on average: {cut:.0%} cut off.")
         if episodes:
             turns, calls, errors = (episodes[f"episode/{name}"] for name in _OF_EPISODES)
             say(f"An episode has {turns:.1f} turns, {calls:.1f} tool calls, {errors:.1f} failed.")
@@ -176,16 +181,16 @@ class _Check:
                 f"Most responses ({cut:.0%}) are cut off{effect}. If they should end by "
                 f"themselves, raise {limits}, or set --stop-sequences."
             )
-        if fmean(not each.response.strip() for each in samples) > 0.5 and not episodes:
+        if fmean(not each.response.strip() for each in rollouts) > 0.5 and not episodes:
             self._problems.append(
                 "Most responses are empty. Look at --stop-sequences and at how the prompt ends. A "
                 "chat model needs --chat."
             )
 
-    def _show_signal(self, rewards: RewardOutput) -> float:
+    def _show_signal(self, rollouts: list[Rollout]) -> float:
         """Gives the share of groups whose rewards are all equal."""
-        size, totals = self._settings.group_size, rewards.totals
-        for name, scores in rewards.parts.items():
+        size, totals = self._settings.group_size, [each.reward for each in rollouts]
+        for name, scores in scores_by_reward(rollouts).items():
             if not (known := _known(scores)):
                 self._problems.append(
                     f"The reward {name} gave None for every response. Check its columns."
@@ -232,10 +237,10 @@ class _Check:
         return False
 
     def _show_time(
-        self, plan: RunComponents, seconds: dict[str, float], equal_share: float
+        self, components: RunComponents, seconds: dict[str, float], equal_share: float
     ) -> None:
         settings, left = self._settings, max(self._settings.length - self._done, 0)
-        rows = len(plan.eval_prompts or ()) * settings.eval_samples_per_prompt
+        rows = len(components.eval_prompts or ()) * settings.eval_samples_per_prompt
         batches = math.ceil(rows / settings.batch_size)
         evaluations = math.ceil(left / settings.eval_every) + 1
         evaluating = evaluations * batches * (seconds["sampling"] + seconds["rewards"])
@@ -251,24 +256,22 @@ class _Check:
             say("That is without torch.compile, which a run may use to go faster.")
 
 
-def _show_prompt(plan: RunComponents, ids: list[int]) -> None:
-    last = continuation(plan.tokenizer, ids[:-1], ids[-1:], skip_special=False)
+def _show_prompt(components: RunComponents, ids: list[int]) -> None:
+    last = continuation(components.tokenizer, ids[:-1], ids[-1:], skip_special=False)
     say(f"The first prompt as the model sees it ({len(ids)} tokens, the last being {last!r}):")
-    _quote(decoded(plan.tokenizer, ids, skip_special=False))
+    _quote(decoded(components.tokenizer, ids, skip_special=False))
 
 
-def _show_responses(batch: Batch, rewards: RewardOutput) -> None:
+def _show_responses(components: RunComponents, rollouts: list[Rollout]) -> None:
     """With their special tokens, so an episode shows each turn and observation."""
-    for row, sample in enumerate(batch.samples[:_RESPONSES_SHOWN]):
-        scores = [*rewards.parts.items(), ("total", rewards.totals)]
-        listed = ", ".join(
-            f"{n} {'None' if math.isnan(s[row]) else f'{s[row]:.3g}'}" for n, s in scores
-        )
-        is_first = sample.source is batch.samples[0].source
-        prompt = "the first prompt" if is_first else repr(sample.prompt[-_PROMPT_ENDING:])
-        say(f"\nResponse to {prompt}{'' if sample.finished else ', cut off'}. Scores: {listed}")
-        context = sample.prompt_ids if batch.is_causal else []
-        text = continuation(batch.tokenizer, context, sample.response_ids, skip_special=False)
+    for each in rollouts[:_RESPONSES_SHOWN]:
+        scores = [*each.score.by_reward.items(), ("total", each.reward)]
+        listed = ", ".join(f"{n} {'None' if math.isnan(x) else f'{x:.3g}'}" for n, x in scores)
+        is_first = each.row is rollouts[0].row
+        prompt = "the first prompt" if is_first else repr(each.prompt[-_PROMPT_ENDING:])
+        say(f"\nResponse to {prompt}{'' if each.finished else ', cut off'}. Scores: {listed}")
+        context = [] if components.policy.is_encoder_decoder else each.prompt_ids
+        text = continuation(components.tokenizer, context, each.response_ids, skip_special=False)
         _quote(shortened(text, _CHARACTERS_SHOWN))
 
 

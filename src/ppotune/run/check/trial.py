@@ -12,14 +12,16 @@ import torch
 
 from ppotune.config import FastPath
 from ppotune.data.tokenization import PromptEncoder
+from ppotune.distributed.runtime import Runtime
 from ppotune.errors import PPOWarning
-from ppotune.rewards.combined import RewardOutput
-from ppotune.rollouts import Batch
+from ppotune.launch import build_engine
+from ppotune.rollouts import Rollout
 from ppotune.run.check.memory import rows_at_once
 from ppotune.run.components import RunComponents
+from ppotune.run.scoring import compute_rewards
 from ppotune.run.worker import RolloutWorker
+from ppotune.stopwatch import Stopwatch
 from ppotune.tracking.reporter import tracker_names
-from ppotune.training.engine import Engine
 from ppotune.training.measuring import measured_rows
 from ppotune.types import Trajectory
 
@@ -29,58 +31,54 @@ _SHARE_THAT_STEPS = 1 / 8
 class Trial:
     """It starts no tracker and pushes nothing. It does change the plan's weights."""
 
-    def __init__(self, plan: RunComponents, encoder: PromptEncoder) -> None:
-        tracker_names(plan.settings)
+    def __init__(self, parts: RunComponents, encoder: PromptEncoder, runtime: Runtime) -> None:
+        tracker_names(parts.settings)
         # Compiling would take a minute, and be timed. A critic's warm-up is no typical step.
         self._settings = replace(
-            plan.settings,
-            log_with=None,
-            push_to_hub_if_best_kwargs={},
+            parts.settings,
             torch_compile=False,
             critic_warmup_steps=0,
         )
-        self._plan = plan
-        self.engine = Engine(
+        self._parts = parts
+        self.engine = build_engine(
             self._settings,
-            plan.policy,
-            plan.ref_model,
-            tokenizer=plan.tokenizer,
-            optimizer=plan.optimizer,
-            value_model=plan.value_model,
+            runtime,
+            parts.policy,
+            ref_model=parts.ref_model,
+            value_model=parts.value_model,
+            optimizer=parts.optimizer,
         )
-        self._collector = RolloutWorker(plan, encoder, self.engine)
+        self._worker = RolloutWorker(parts, encoder, self.engine.sampler)
         self.token_budget = self.engine.models.budget.tokens
-        self._rows = rows_at_once(plan.settings, self.engine.device)
-        self.seconds: dict[str, float] = {}
-        """What each stage that has run would take for a whole batch."""
+        self._rows = rows_at_once(parts.settings, self.engine.device)
+        self._timed = Stopwatch()
 
-    def sample(self) -> Batch:
+    def sample(self) -> list[Rollout]:
         """The first group is for the first row of the prompts."""
-        prompts, settings = self._plan.prompts, self._settings
+        prompts, settings = self._parts.prompts, self._settings
         others = prompts.draw(0, self._rows // settings.group_size - 1, settings.seed)
         rows = [row for row in (prompts.examples[0], *others) for _ in range(settings.group_size)]
-        self._collector.dry_run()
+        self._worker.dry_run()
         with self._timed("sampling"):
-            batch = self._collector.sample(rows, prompts.columns, is_training=True)
-        return replace(batch, length=settings.length)
+            return self._worker.result(self._worker.submit(rows, is_training=True))
 
-    def judge(self, batch: Batch) -> RewardOutput:
+    def score(self, rollouts: Sequence[Rollout]) -> list[Rollout]:
         with self._timed("rewards"):
-            return self._collector.judge(batch)
+            return compute_rewards(self._parts, self.engine.comm, rollouts, 0, is_training=True)
 
-    @contextmanager
-    def _timed(self, stage: str) -> Iterator[None]:
-        started = time.perf_counter()
-        yield
-        seconds = time.perf_counter() - started
-        self.seconds[stage] = seconds * self._settings.batch_size / self._rows
+    def seconds(self, rollouts: Sequence[Rollout]) -> dict[str, float]:
+        """What each stage would take for a whole batch."""
+        scale = self._settings.batch_size / self._rows
+        measured = {stage: scale * seconds for stage, seconds in self._timed.seconds.items()}
+        return measured | {"training": self._training_seconds(rollouts)}
 
-    def time_training(self, batch: Batch) -> None:
+    def _training_seconds(self, rollouts: Sequence[Rollout]) -> float:
         """Scales up a step on about one micro-batch, in which few weights have optimizer state."""
-        settings, rows = self._settings, [sample.trajectory for sample in batch.samples]
+        settings, rows = self._settings, [each.trajectory for each in rollouts]
         if FastPath.SINGLE_PASS not in self.engine.fast_paths:
             # So few rows are one update, which might do without the old policy's pass.
             settings.disabled_fast_paths = [*settings.disabled_fast_paths, FastPath.SINGLE_PASS]
+            self.engine.reconfigure(settings.engine_config())
         a_row = _tokens(rows) / len(rows)
         count = min(math.ceil(self.token_budget / a_row), settings.backward_batch_size)
         some = rows[: max(count, 2)]
@@ -92,19 +90,24 @@ class Trial:
                 stats = self._step(some)
         part, whole = steps[0] if steps else (0, 0)
         passes = (stats["time/ppo/optimize_step"] - part) * len(some) / min(count, len(some))
-        after = stats["time/ppo/calc_stats"]
-        before = stats["time/ppo/total"] - stats["time/ppo/optimize_step"] - after
+        before = stats["time/ppo/total"] - stats["time/ppo/optimize_step"]
         scale = settings.batch_size * a_row / _tokens(some)
         an_epoch = scale * passes + whole * settings.batch_size / settings.backward_batch_size
-        # Nearly all of that is the pass by which the rate is steered, on a few rows.
-        after *= measured_rows(settings.batch_size) / measured_rows(len(some))
-        self.seconds["training"] = scale * before + settings.ppo_epochs * an_epoch + after
+        after = (
+            stats["time/steering"] * measured_rows(settings.batch_size) / measured_rows(len(some))
+        )
+        return float(scale * before + settings.ppo_epochs * an_epoch + after)
 
     def _step(self, rows: Sequence[Trajectory]) -> dict[str, Any]:
         """One update, with scores that differ, so that no row is skipped."""
-        fresh = [replace(row, policy_version=self.engine.version) for row in rows]
+        fresh = [replace(row, policy_version=self.engine.models.version) for row in rows]
         scores = [[float(place == 0)] for place in range(len(rows))]
-        return self.engine.train_on(fresh, scores, [0] * len(rows), after_update=lambda: False)
+        with self.engine.step(fresh, scores, [0] * len(rows)) as step:
+            next(step.updates)
+        timed = Stopwatch()
+        if self._settings.steers_rate:
+            step.measure_kl()
+        return step.metrics | {"time/steering": timed.total}
 
 
 def _tokens(rows: Sequence[Trajectory]) -> int:

@@ -13,10 +13,10 @@ from ppotune.core import release_device_memory
 from ppotune.data.chat_checks import check_chats
 from ppotune.data.prompt_set import load_prompt_sets
 from ppotune.data.rows import RowReader
-from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError
+from ppotune.launch import start_runtime
 from ppotune.models.options import four_bit_options
-from ppotune.run.api import names_and_objects
+from ppotune.rollouts import scores_by_reward
 from ppotune.run.components import RunComponents
 from ppotune.run.evaluation import held_out
 from ppotune.run.evaluation.estimates import (
@@ -30,9 +30,10 @@ from ppotune.run.evaluation.settings import eval_settings
 from ppotune.run.logs import Record
 from ppotune.run.policy import load_policy, tokenizer_for
 from ppotune.run.settings import RunSettings, require_essentials
-from ppotune.run.setup import load_sampling_plan
+from ppotune.run.settings_file import names_and_objects
+from ppotune.run.setup import load_sampling_components
 from ppotune.run.worker import RolloutWorker, prompt_encoder
-from ppotune.training.inference import InferenceEngine
+from ppotune.training.inference import inference_sampler
 
 # Enough to fill the sampler twice, and few enough for a failing reward to show early.
 _SAMPLES_AT_A_TIME = {"cpu": 128, "cuda": 1024}
@@ -80,11 +81,11 @@ def evaluate(
 def run_evaluation(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> Record:
     results: list[tuple[Record, Grid]] = []
     with held_out.own_random_states():
-        plans = _plans(settings, baseline, objects)
-        while plans:
+        models = _load(settings, baseline, objects)
+        while models:
             # One model at a time is on the GPU.
-            results.append(_judge(plans.pop(0), "Baseline" if results else "Model"))
-            if plans and torch.accelerator.is_available():
+            results.append(_evaluate_one(models.pop(0), "Baseline" if results else "Model"))
+            if models and torch.accelerator.is_available():
                 release_device_memory()
     (metrics, scores), *others = results
     for baseline_metrics, baseline_scores in others:
@@ -94,11 +95,11 @@ def run_evaluation(settings: RunSettings, baseline: Any, objects: dict[str, Any]
     return metrics
 
 
-def _plans(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list[RunComponents]:
+def _load(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list[RunComponents]:
     """The baseline is loaded before any sampling, so that a slip in its name costs no time."""
     given = vars(settings) | objects
     require_essentials(given, ("model", "prompts"))
-    comm, reader = Runtime(settings, trackers=[]).comm, RowReader.of(settings)
+    comm, reader = start_runtime(settings).comm, RowReader.of(settings)
     prompts, _ = load_prompt_sets(
         given["prompts"], None, reader, eval_size=0, seed=settings.seed, encoding=settings.encoding
     )
@@ -107,41 +108,42 @@ def _plans(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> lis
             f"prompts is a stream that has not ended after {len(prompts):,} rows, and evaluation "
             "takes all. Give a list, such as list(dataset.take(5000))."
         )
-    plan = load_sampling_plan(settings, comm, objects, prompts, prompts, is_trainable=False)
+    parts = load_sampling_components(settings, comm, objects, prompts, prompts, is_trainable=False)
     if baseline is None:
-        return [plan]
+        return [parts]
     # Otherwise a part of the difference would come from how the two are rounded.
-    alike = four_bit_options(plan.policy) if settings.load_in_4bit else {}
+    alike = four_bit_options(parts.policy) if settings.load_in_4bit else {}
     own = replace(settings, revision=None, **alike)
     policy = load_policy(baseline, own, None, is_trainable=False)
     tokenizer = tokenizer_for(baseline, given["tokenizer"], own)
     check_chats(prompts, None, lambda: tokenizer)
-    return [plan, replace(plan, policy=policy, tokenizer=tokenizer)]
+    return [parts, replace(parts, policy=policy, tokenizer=tokenizer)]
 
 
-def _judge(plan: RunComponents, title: str) -> tuple[Record, Grid]:
-    size, everything = plan.settings.eval_samples_per_prompt, range(len(plan.prompts))
-    encoder = prompt_encoder(plan)
-    engine = InferenceEngine(plan.settings, plan.policy, plan.tokenizer)
-    samples = _SAMPLES_AT_A_TIME.get(engine.device.type, _SAMPLES_AT_A_TIME["cpu"])
-    step = max(samples * engine.comm.world_size // size, 1)
+def _evaluate_one(parts: RunComponents, title: str) -> tuple[Record, Grid]:
+    size, everything = parts.settings.eval_samples_per_prompt, range(len(parts.prompts))
+    encoder = prompt_encoder(parts)
+    runtime = start_runtime(parts.settings)
+    sampler = inference_sampler(parts.settings.engine_config().performance, runtime, parts.policy)
+    samples = _SAMPLES_AT_A_TIME.get(runtime.device.type, _SAMPLES_AT_A_TIME["cpu"])
+    step = max(samples * runtime.comm.world_size // size, 1)
     console = Console(stderr=True)
-    parts = track(
+    chunks = track(
         [everything[start : start + step] for start in everything[::step]],
         title,
         console=console,
         transient=True,
-        disable=not (plan.settings.progress and engine.comm.is_main and console.is_terminal),
+        disable=not (parts.settings.progress and runtime.comm.is_main and console.is_terminal),
         # Drawing only when told leaves the line alone for a reward that asks a person.
         auto_refresh=False,
     )
-    collector = RolloutWorker(plan, encoder, engine)
-    metrics, _, rewards = held_out.evaluate(plan, collector, plan.prompts, parts=parts)
+    worker = RolloutWorker(parts, encoder, sampler)
+    metrics, rollouts = held_out.evaluate(parts, worker, parts.prompts, chunks=chunks)
     encoder.report_cuts()
-    scores = by_prompt(rewards.totals, size)
+    scores, by_reward = by_prompt([r.reward for r in rollouts], size), scores_by_reward(rollouts)
     passed = {"": scores}
-    if len(rewards.parts) > 1 or not is_binary(scores):
-        passed |= {f"/{name}": by_prompt(own, size) for name, own in rewards.parts.items()}
+    if len(by_reward) > 1 or not is_binary(scores):
+        passed |= {f"/{name}": by_prompt(own, size) for name, own in by_reward.items()}
     for suffix, own in passed.items():
         if is_binary(own):
             metrics |= {f"pass@{k}{suffix}": pass_at_k(own, k) for k in range(1, size + 1)}

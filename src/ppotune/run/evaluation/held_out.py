@@ -1,8 +1,7 @@
-"""Judges the policy on held-out prompts."""
+"""Evaluates the policy on held-out prompts."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,45 +11,41 @@ from ppotune import interrupts
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.errors import InputError
-from ppotune.rewards.combined import RewardOutput, guarded
+from ppotune.rewards.combined import call_or_explain
 from ppotune.rewards.functions import CallLog
-from ppotune.rollouts import Batch, Sample
+from ppotune.rollouts import Rollout
 from ppotune.run.components import RunComponents
 from ppotune.run.evaluation.estimates import by_prompt, reward_interval
 from ppotune.run.logs import Record
 from ppotune.run.records import reward_metrics
+from ppotune.run.scoring import compute_rewards
 from ppotune.run.worker import RolloutWorker
 from ppotune.training.state import random_states, set_random_states
 
 
 def evaluate(
-    plan: RunComponents,
-    collector: RolloutWorker,
+    parts: RunComponents,
+    worker: RolloutWorker,
     prompts: PromptSet,
-    position: int = 0,
-    parts: Iterable[range] | None = None,
-) -> tuple[Record, Batch, RewardOutput]:
-    """Each evaluation uses the same random numbers, and training's stay put.
+    global_step: int = 0,
+    chunks: Iterable[range] | None = None,
+) -> tuple[Record, list[Rollout]]:
+    """Each evaluation uses the same random numbers, and leaves those of training as they were.
 
     Args:
-        parts: The prompts to sample and judge at a time. By default all at once.
+        chunks: The prompts to sample and score at a time. By default all at once.
     """
-    size, columns = plan.settings.eval_samples_per_prompt, prompts.columns | plan.prompts.columns
-    samples: list[Sample] = []
-    outputs = []
+    size, comm, rollouts = parts.settings.eval_samples_per_prompt, worker.comm, list[Rollout]()
     with own_random_states():
-        set_seed(collector.comm.own_seed(plan.settings.seed))
-        for part in parts or [range(len(prompts))]:
-            rows = [prompts[index] for index in part for _ in range(size)]
-            batch = collector.sample(rows, columns, is_training=False)
-            batch = replace(batch, position=position, length=plan.settings.length)
-            outputs.append(collector.judge(batch))
-            samples += batch.samples
-        batch, rewards = replace(batch, samples=samples), RewardOutput.joined(outputs)
-        metrics = collector.comm.on_main("metric_fn", lambda: _metrics(plan, batch))
-    low, high = reward_interval(by_prompt(rewards.totals, size))
-    interval = {"reward_low": low, "reward_high": high}
-    return reward_metrics(batch, rewards) | interval | metrics, batch, rewards
+        worker.sync()
+        set_seed(comm.own_seed(parts.settings.seed))
+        for chunk in chunks or [range(len(prompts))]:
+            rows = [prompts[index] for index in chunk for _ in range(size)]
+            drawn = worker.result(worker.submit(rows, is_training=False))
+            rollouts += compute_rewards(parts, comm, drawn, global_step, is_training=False)
+        metrics = comm.on_main("metric_fn", lambda: _metrics(parts, rollouts, global_step))
+    low, high = reward_interval(by_prompt([each.reward for each in rollouts], size))
+    return reward_metrics(rollouts) | {"reward_low": low, "reward_high": high} | metrics, rollouts
 
 
 @contextmanager
@@ -62,12 +57,14 @@ def own_random_states() -> Iterator[None]:
         set_random_states(states)
 
 
-def _metrics(plan: RunComponents, batch: Batch) -> Record:
-    if (function := plan.metric_fn) is None:
+def _metrics(parts: RunComponents, rollouts: Sequence[Rollout], global_step: int) -> Record:
+    if (function := parts.metric_fn) is None:
         return {}
-    log = CallLog()
+    log, context = CallLog(), parts.reward_context(global_step, is_training=False)
     with interrupts.allowed():
-        result = guarded("metric_fn", partial(function, log=log), batch)
+        (result,) = call_or_explain(
+            {"metric_fn": partial(function, rollouts, context, log)}, rollouts
+        )
     if log.extras:
         raise InputError("metric_fn called log_extra, which is for rewards. Call it in one.")
     if not isinstance(result, Mapping):

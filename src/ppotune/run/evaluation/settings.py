@@ -9,7 +9,7 @@ from ppotune.config import NF4
 from ppotune.errors import InputError
 from ppotune.run.settings import LOADING, RunSettings
 from ppotune.run.settings_file import build_settings, read_settings, require_known
-from ppotune.validation import COUNT, SWITCH
+from ppotune.validation import Count, check_value
 
 _REWARD = [each.name for each in fields(RunSettings) if each.name.startswith("reward")]
 SHARED = {
@@ -59,8 +59,8 @@ def eval_settings(
         stored = {name: value for name, value in stored.items() if name not in NF4}
     values = {name: value for name, value in stored.items() if name not in objects} | given
     samples, greedy, batch_size = (values.pop(name, None) for name in _OWN)
-    COUNT.or_none().enforce("samples_per_prompt", samples)
-    SWITCH.or_none().enforce("greedy", greedy)
+    check_value("samples_per_prompt", samples, Count | None)
+    check_value("greedy", greedy, bool | None)
     if greedy and given.get("temperature") is not None:
         raise InputError("greedy and temperature exclude each other. Give one of them.")
     own = {"do_sample": None if greedy is None else not greedy, "batch_size": batch_size}

@@ -15,8 +15,8 @@ from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
 
+from ppotune.run.history import History
 from ppotune.run.logs import Record
-from ppotune.run.report.history import History
 
 _MOST_POINTS = 200
 # Beyond this, matplotlib's arithmetic on an axis may overflow.

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets
+from ppotune.run.history import History
 from ppotune.run.logs import EVALUATIONS, METRICS, Record, read_log
-from ppotune.run.report.history import History
 from ppotune.run.report.page import render_comparison
 from ppotune.run.resume import holds_run
 from ppotune.run.settings import RunSettings
@@ -25,7 +25,6 @@ def write_comparison(folders: Sequence[Path], output: Path) -> None:
         _require_run(folder)
     runs = dict(zip(_names(folders), folders, strict=True))
     histories = {name: _history(folder) for name, folder in runs.items()}
-    # Version 0.1 left some secrets in its settings.
     settings = {name: without_secrets(read_settings(f / SETTINGS_FILE)) for name, f in runs.items()}
     page = render_comparison(histories, *_differing_and_shared(settings))
     output.parent.mkdir(parents=True, exist_ok=True)

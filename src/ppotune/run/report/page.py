@@ -13,9 +13,9 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, Template
 from markupsafe import Markup, escape
 
+from ppotune.run.history import History, diagnose, spread
 from ppotune.run.logs import Record
 from ppotune.run.report.charts import CHARTS, Runs, colours
-from ppotune.run.report.history import History, diagnose, spread
 from ppotune.run.settings import RunSettings
 from ppotune.run.settings_file import as_yaml
 from ppotune.text import printable

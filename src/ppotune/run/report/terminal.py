@@ -9,10 +9,12 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from rich.table import Column, Table
 from rich.text import Text
-from transformers.utils import logging
 
+from ppotune.run.events import Iteration, Listener
+from ppotune.run.history import History, diagnose
+from ppotune.run.logger import RunLogger
 from ppotune.run.logs import Record
-from ppotune.run.report.history import History, diagnose
+from ppotune.run.output_dir import REPORT_FILE
 from ppotune.run.settings import RunSettings
 from ppotune.text import encodable
 
@@ -21,8 +23,9 @@ _SAMPLES_SHOWN = 6
 _PROMPT_CHARACTERS_SHOWN = 200
 
 
-class Display:
-    def __init__(self, length: int, *, is_shown: bool) -> None:
+class Terminal(Listener):
+    def __init__(self, logger: RunLogger) -> None:
+        self._logger, is_shown = logger, logger.settings.progress and logger.comm.is_main
         self._console = Console(quiet=not is_shown, markup=False, highlight=False, emoji=False)
         self._is_live = is_shown and self._console.is_terminal
         self._bar = Progress(
@@ -36,11 +39,11 @@ class Display:
             auto_refresh=False,
             speed_estimate_period=3600,
         )
-        self._task = self._bar.add_task("starting", total=length)
+        self._task = self._bar.add_task("starting", total=logger.settings.length)
 
     @contextmanager
-    def live(self, position: int) -> Iterator[None]:
-        self._bar.reset(self._task, completed=position)
+    def during_run(self, global_step: int) -> Iterator[None]:
+        self._bar.reset(self._task, completed=global_step)
         self._bar.advance(self._task, 0)
         if self._is_live:
             self._bar.start()
@@ -51,26 +54,26 @@ class Display:
             with suppress(OSError):
                 if self._is_live:
                     self._bar.stop()
+        self._summarise(self._logger.history, self._logger.settings, self._logger.output.path)
 
-    def iteration(self, position: int, record: Record) -> None:
+    def on_iteration(self, iteration: Iteration) -> None:
+        step, record = iteration.global_step, iteration.record
         kl = record.get("objective/kl", math.nan)
         drift = "" if math.isnan(kl) else f"KL {kl:z.2f}  "
         status = f"reward {record['reward']:.3f}  {drift}{record['tokens_per_second']:.0f} tokens/s"
-        self._bar.update(self._task, completed=position, description=status, refresh=self._is_live)
+        self._bar.update(self._task, completed=step, description=status, refresh=self._is_live)
         if not self._is_live:
             task = self._bar.tasks[0]
             left = TimeRemainingColumn().render(task).plain
-            self._console.print(
-                f"{position}/{task.total:.0f}  {status}  {left} left", soft_wrap=True
-            )
+            self._console.print(f"{step}/{task.total:.0f}  {status}  {left} left", soft_wrap=True)
 
-    def evaluation(self, position: int, record: Record) -> None:
-        names = [name for name in record if name == "reward" or name.startswith("metrics/")]
-        metrics = "  ".join(f"{name.removeprefix('metrics/')} {record[name]:.3f}" for name in names)
-        line = f"Evaluation at {position}/{self._bar.tasks[0].total:.0f}: {metrics}"
+    def on_evaluation(self, global_step: int, metrics: Record) -> None:
+        names = [name for name in metrics if name == "reward" or name.startswith("metrics/")]
+        shown = "  ".join(f"{name.removeprefix('metrics/')} {metrics[name]:.3f}" for name in names)
+        line = f"Evaluation at {global_step}/{self._bar.tasks[0].total:.0f}: {shown}"
         self._console.print(self._shown(line), soft_wrap=True)
 
-    def summary(self, history: History, settings: RunSettings, report: Path) -> None:
+    def _summarise(self, history: History, settings: RunSettings, folder: Path) -> None:
         if pairs := history.before_and_after(_SAMPLES_SHOWN):
             table = Table(*(Column(name, overflow="fold") for name in _COLUMNS), show_lines=True)
             for before, after in pairs:
@@ -81,7 +84,7 @@ class Display:
             self._console.print(table)
         for finding in diagnose(history, settings):
             self._console.print(f"Note: {finding}", style="yellow")
-        where = f"The model is in {report.parent}. The report is {report}."
+        where = f"The model is in {folder}. The report is {folder / REPORT_FILE}."
         self._console.print(self._shown(where), soft_wrap=True)
 
     def _response(self, record: Record) -> Text:
@@ -90,16 +93,3 @@ class Display:
 
     def _shown(self, text: str) -> str:
         return encodable(text, self._console.encoding)
-
-
-@contextmanager
-def without_other_bars() -> Iterator[None]:
-    """transformers' bar for saving weights would break into ours."""
-    was_on = logging.is_progress_bar_enabled()
-    if was_on:
-        logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        if was_on:
-            logging.enable_progress_bar()

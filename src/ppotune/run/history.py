@@ -3,14 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from statistics import fmean
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
-from ppotune.run.logs import EVALUATIONS, METRICS, SAMPLES, Record
+from ppotune.run.logs import EVALUATIONS, METRICS, SAMPLES, Record, read_log
 from ppotune.run.settings import RunSettings
-
-if TYPE_CHECKING:
-    from ppotune.run.output_dir import OutputDir
 
 _WINDOW = 5
 _RUNAWAY_KL_PER_TOKEN = 1.0
@@ -40,9 +38,9 @@ class History:
     _stride: int = 1
 
     @classmethod
-    def read(cls, folder: "OutputDir") -> "History":
-        history = cls(list(folder.read(METRICS)), list(folder.read(EVALUATIONS)))
-        history.add_texts(folder.read(SAMPLES))
+    def read(cls, folder: Path) -> "History":
+        history = cls(list(read_log(folder / METRICS)), list(read_log(folder / EVALUATIONS)))
+        history.add_texts(read_log(folder / SAMPLES))
         return history
 
     def add_texts(self, texts: Iterable[Record]) -> None:

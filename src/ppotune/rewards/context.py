@@ -1,0 +1,29 @@
+"""What a reward may need to know beside the rollouts themselves."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ppotune.rollouts import Rollout, before_stop, continuation
+
+
+@dataclass(frozen=True, kw_only=True)
+class RewardContext:
+    tokenizer: Any
+    columns: Collection[str]
+    """Those that any row of the prompts has."""
+    stop_sequences: Sequence[str]
+    is_causal: bool
+    is_training: bool
+    global_step: int
+    max_steps: int
+
+    def joined(self, prompt: str, response: str) -> str:
+        return prompt + response if self.is_causal else f"{prompt} {response}"
+
+    def with_special_tokens(self, rollout: Rollout) -> str:
+        """Its response, with every token that was sampled before a stop sequence."""
+        ids, start = rollout.response_ids, rollout.last_turn_start
+        context = rollout.prompt_ids + ids[:start] if self.is_causal else []
+        text = continuation(self.tokenizer, context, ids[start:], skip_special=False)
+        return before_stop(text, self.stop_sequences)

@@ -1,0 +1,46 @@
+"""The events of a run. Listeners are told of them on every rank, and never call the loop."""
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, NamedTuple
+
+from ppotune.rollouts import Rollout
+from ppotune.run.logs import Record
+from ppotune.training.step import Step
+from ppotune.types import Metrics
+
+
+class Iteration(NamedTuple):
+    global_step: int
+    record: Record
+    """Its line in metrics.jsonl."""
+    metrics: Metrics
+    """What was measured, arrays too."""
+    rollouts: Sequence[Rollout]
+
+
+class Listener:
+    """Each method does nothing unless it is overridden."""
+
+    def during_run(self, global_step: int) -> AbstractContextManager[Any]:
+        """Entered as the run begins or resumes, and left as it ends, with its error if any."""
+        return nullcontext()
+
+    def on_batch(self, step: Step) -> None:
+        """A batch has its advantages. The weights are still those that sampled it."""
+
+    def on_step(self, global_step: int) -> None:
+        """If global steps count updates, this comes in the middle of an iteration."""
+
+    def on_iteration(self, iteration: Iteration) -> bool | None:
+        """It has been logged. True, which all ranks must agree on, ends the run."""
+
+    def on_evaluation(self, global_step: int, metrics: Record) -> None:
+        """It has been logged."""
+
+    def state_dict(self) -> dict[str, Any]:
+        """Goes into each checkpoint, beside the fields of `Progress`."""
+        return {}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        pass

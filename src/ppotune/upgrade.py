@@ -1,0 +1,152 @@
+"""Brings what earlier versions stored into today's form, as it is read.
+
+Nothing else knows of earlier versions. `tests/formats/` holds files that they wrote.
+"""
+
+import json
+import re
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from ppotune.errors import warn
+
+PROMPTS_VERSION = 2
+"""How sources become prompts. A run's checkpoint stores it beside the prompts' checksum."""
+FP4: dict[str, Any] = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
+"""What `load_in_4bit` meant up to 0.2, when nothing that was stored named the quantisation."""
+
+_REMOVED_FAST_PATHS = ("tiled_attention", "packed_prefill")
+# What a run of 0.1 had, for settings that it did not know.
+_IMPLIED_SETTINGS: dict[str, Any] = {
+    "use_reference": True,
+    "router_aux_loss_coef": 0.0,
+    "standardise_value_head": False,
+    "lora_targets": [],
+    "lora_alpha": None,
+    "eval_generation_kwargs": {},
+    "eval_samples_per_prompt": 1,
+    "revision": None,
+    "dtype": None,
+    "load_in_4bit": False,
+    "load_in_8bit": False,
+}
+
+
+def saved_settings(values: dict[str, Any]) -> dict[str, Any]:
+    """For the content of a run's settings.yaml."""
+    if isinstance(paths := values.get("disabled_fast_paths"), list):
+        values = values | {
+            "disabled_fast_paths": [p for p in paths if p not in _REMOVED_FAST_PATHS]
+        }
+    return FP4 | values if values.get("load_in_4bit") else values
+
+
+def resumed_settings(saved: dict[str, Any]) -> dict[str, Any]:
+    return _IMPLIED_SETTINGS | saved
+
+
+def is_run_of_0_1(settings_file: Path) -> bool:
+    """0.1 wrote no manifest for a run. Its settings have a version, and name every field."""
+    text = settings_file.read_bytes() if settings_file.is_file() else b""
+    return b"format_version:" in text and b"compare_steps:" in text
+
+
+def changed_settings(
+    changed: list[str],
+    saved: Mapping[str, Any],
+    now: Mapping[str, Any],
+    manifest: Mapping[str, Any],
+) -> list[str]:
+    """Corrects the names of the settings that differ from a stopped run's, by its manifest."""
+    if "has_whole_settings" not in manifest:
+        # Up to 0.2, whatever looked like a secret was cut out of the saved options.
+        changed = [n for n in changed if not (n.endswith("_kwargs") and _is_part(saved[n], now[n]))]
+    if not manifest:
+        # The checkpoints of 0.1 do not describe the models and rewards, so their names must do.
+        names = [n for n in ("model", "value_model", "reward_model", "reward") if saved.get(n)]
+        changed = changed + [n for n in names if now[n] and not _leads_alike(saved[n], now[n])]
+    return changed
+
+
+def _is_part(part: Any, whole: Any) -> bool:
+    if isinstance(part, dict) and isinstance(whole, dict):
+        return all(key in whole and _is_part(part[key], whole[key]) for key in part)
+    if isinstance(part, list) and isinstance(whole, list):
+        rest = iter(whole)
+        return all(any(_is_part(each, other) for other in rest) for each in part)
+    return bool(part == whole)
+
+
+def _leads_alike(before: Any, now: Any) -> bool:
+    if isinstance(before, list):
+        return len(before) == len(now) and all(map(_leads_alike, before, now))
+    was_there, is_there = (Path(re.sub(r"(?<=\.py):\w+$", "", x)).exists() for x in (before, now))
+    has_moved = Path(before).name == Path(now).name and is_there and not was_there
+    return has_moved or Path(before).resolve() == Path(now).resolve()
+
+
+def run_state(
+    stored: dict[str, Any], fresh: Mapping[str, Any], settings: Any, prompts: Any, log: Path
+) -> dict[str, Any]:
+    """For a run's part of a checkpoint. The other arguments are of the run that resumes from it."""
+    stored = {"autosave_at": stored.get("spare_at")} | stored
+    is_older = stored.get("prompts_version", 1) < PROMPTS_VERSION
+    is_changed = stored["prompts_checksum"] != fresh["prompts_checksum"]
+    if is_older and is_changed and not _are_plain_texts(prompts, settings):
+        warn(
+            "The ppotune that stopped this run read some prompts differently, so these cannot be "
+            "compared with that run's. It goes on with them as they are read now."
+        )
+        stored["prompts_checksum"] = fresh["prompts_checksum"]
+    if not stored.get("inputs"):
+        stored["inputs"] = {
+            "reward": (settings.resume and _logged_rewards(log)) or fresh["inputs"]["reward"]
+        }
+    return stored
+
+
+def _are_plain_texts(prompts: Any, settings: Any) -> bool:
+    """Only a list of texts in memory is sure to have been read by 0.1 as it is now."""
+    has_chats = any(not isinstance(each.content, str) for each in prompts.examples)
+    had_chats = has_chats and not (settings.chat or settings.system_prompt)
+    return not (settings.prompts or prompts.stream or prompts.columns or had_chats)
+
+
+def _logged_rewards(log: Path) -> list[dict[str, str]]:
+    """The checkpoints of 0.1 do not describe the rewards, but its log names them."""
+    with suppress(OSError, ValueError):
+        first = json.loads(log.read_bytes().partition(b"\n")[0])
+        return [{"name": key.removeprefix("reward/")} for key in first if key.startswith("reward/")]
+    return []
+
+
+def checkpoint_signature(
+    saved: dict[str, Any],
+    now: Mapping[str, Any],
+    policy: Any,
+    raw_checksum: Callable[[bool], int] | None,
+) -> dict[str, Any]:
+    """For what a checkpoint says of its trainer.
+
+    Up to 0.2, it named no quantisation, and its checksum was of the frozen weights as loaded.
+
+    Args:
+        raw_checksum: Gives that, or with True that of the fp32 copies which 0.1 made under QLoRA.
+            None if the weights have been converted for a GPU since, so that it cannot be known.
+    """
+    if "quantisation" in saved:
+        return saved
+    candidates: Iterable[int] = map(raw_checksum, (False, True)) if raw_checksum else ()
+    is_same = raw_checksum is None or saved["frozen weights"] in candidates
+    return saved | {
+        "frozen weights": now["frozen weights"] if is_same else None,
+        "quantisation": FP4 if policy.has_default_quantization else now["quantisation"],
+    }
+
+
+def model_quantization(manifest: Mapping[str, Any]) -> dict[str, Any]:
+    """The 4-bit options of the base that a saved adapter was trained on. Empty if it had none."""
+    options: dict[str, Any] = manifest.get("quantization", FP4)
+    return options

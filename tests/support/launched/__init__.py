@@ -1,0 +1,1 @@
+"""What the processes of a launch run. `main.py` is the script."""
