@@ -1,4 +1,4 @@
-"""The README's first example on the real model, as a T4 would run it."""
+"""The README's first example on the real model, through the GPU route in fp16."""
 
 import os
 from contextlib import nullcontext
@@ -8,7 +8,7 @@ import pytest
 import runs
 import tiny
 import torch
-from cuda_emulation import T4, TensorCores
+from cuda_emulation import A100, T4, TensorCores
 from markdown_blocks import run_python_blocks, save_named_blocks
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -17,14 +17,17 @@ from ppotune.training.engine import Engine
 
 README = Path(__file__).parents[2] / "README.md"
 # Whole, it takes over an hour in Triton's interpreter.
-IS_WHOLE = torch.cuda.is_available() or "PPOTUNE_WHOLE_EXAMPLE" in os.environ
+IS_INTERPRETED = "PPOTUNE_WHOLE_EXAMPLE" in os.environ
+IS_WHOLE = IS_INTERPRETED or torch.cuda.is_available()
 SHORTER = ["--iterations=1", "--eval-size=0"]
 
 
 @pytest.mark.slow
 @pytest.mark.usefixtures("in_tmp_path", "without_charts")
 def test_its_first_gradient_in_fp16_is_that_of_fp32(card, monkeypatch):
-    card(T4, real_kernel=IS_WHOLE)
+    # A T4 takes fp16 by itself. Its kernel has small blocks, which the interpreter is slow at.
+    capability, dtype = (A100, "float16") if IS_INTERPRETED else (T4, "auto")
+    card(capability, real_kernel=IS_INTERPRETED)
     save_named_blocks(README.read_text())
     run_python_blocks(README.read_text())
     gradients, steps, step = [], [], Engine.step
@@ -42,7 +45,7 @@ def test_its_first_gradient_in_fp16_is_that_of_fp32(card, monkeypatch):
     command = ["train", "--config", "sums.yaml", *([] if IS_WHOLE else SHORTER)]
     with register_optimizer_step_pre_hook(note_gradient):
         with nullcontext() if torch.cuda.is_available() else TensorCores():
-            main([*command, "--output-dir=fp16", "--dtype=auto"])
+            main([*command, "--output-dir=fp16", f"--dtype={dtype}"])
         engine, half = steps[0][0], gradients[0]
         gradients.clear()
         plain = ["--no-fast-paths", "--dtype=float32", "--iterations=1", "--eval-size=0"]
