@@ -118,7 +118,7 @@ def test_a_quantised_base(is_stored_so, model_folder):
     # Left alone, bitsandbytes may pick a CPU kernel that computes in bf16.
     adapted = foreign_adapter(base, **options)
     keep_differentiable(adapted)
-    flags = " --load-in-4bit --bnb-4bit-quant-type fp4 --no-bnb-4bit-use-double-quant"
+    flags = " --load-in-4bit --bnb-4bit-quant-type fp4 --bnb-4bit-use-double-quant False"
     merge("adapter --output-dir out" + flags * (not is_stored_so))
     assert_merged(adapted, tolerance=1e-3)
     assert "quantization_config" not in json.loads(Path("out/config.json").read_text())
