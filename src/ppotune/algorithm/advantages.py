@@ -8,7 +8,7 @@ from ppotune.algorithm.masked import EPSILON, masked_rescale, masked_whiten
 
 
 def paid_at_end(amounts: Tensor, mask: Tensor) -> Tensor:
-    """Put each row's amount on its last trained token."""
+    """Put each row's amount on its last unmasked token, with zeros elsewhere."""
     is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
     return torch.where(is_last, amounts[:, None], 0)
 
@@ -18,7 +18,7 @@ def token_rewards(scores: Tensor, penalties: Tensor, mask: Tensor, kl_coef: floa
 
 
 def discounted_sums(terms: Tensor, discount: float) -> Tensor:
-    """Entry t is the sum over k of discount**k * terms[t + k], in log(tokens) tensor steps."""
+    """Entry t is the sum over k of discount**k * terms[t + k], in O(log tokens) tensor ops."""
     span = 1
     while span < terms.shape[1]:
         terms = terms + discount**span * pad(terms[:, span:], (0, span))
@@ -31,7 +31,7 @@ def gae(
 ) -> tuple[Tensor, Tensor]:
     """Generalised advantage estimates and returns.
 
-    Only trained tokens count as time steps: nothing decays across a masked stretch.
+    Only unmasked tokens count as time steps: there is no discounting across masked tokens.
     """
     trained_first = torch.argsort((~mask).int(), dim=1, stable=True)
     values = torch.where(mask, values, 0)
@@ -47,19 +47,19 @@ def normalised_advantages(advantages: Tensor, mask: Tensor) -> Tensor:
     """Whiten over the batch. A lone row is only rescaled: centring would erase its score."""
     if len(advantages) == 1:
         return torch.where(mask, masked_rescale(advantages, mask), 0)
-    # Measured from the best, equal advantages give exact zeros and no rounding error.
+    # Subtract the maximum first, so that equal advantages give exact zeros, not rounding error.
     gaps = advantages - advantages.masked_fill(~mask, -torch.inf).max()
     return torch.where(mask, masked_whiten(gaps, mask), 0)
 
 
 def reinforce_plus_plus(rewards: Tensor, mask: Tensor, gamma: float) -> tuple[Tensor, Tensor]:
-    """Each token's discounted return, normalised over the batch (Hu, 2025), and as it is."""
+    """Each token's discounted return, both normalised over the batch (Hu, 2025) and raw."""
     returns, _ = gae(rewards, torch.zeros_like(rewards), mask, gamma, lam=1.0)
     return normalised_advantages(returns, mask), returns
 
 
 def grpo(totals: Tensor, groups: Tensor, *, scale: bool) -> Tensor:
-    """Each row's total less its group's mean, over the group's deviation (Shao et al., 2024).
+    """Each row's total minus its group's mean, over the group's std if `scale` (Shao et al., 2024).
 
     `totals` and `groups` have an entry for each row, and groups are numbered from 0.
     """
@@ -69,19 +69,19 @@ def grpo(totals: Tensor, groups: Tensor, *, scale: bool) -> Tensor:
 
 
 def rloo(totals: Tensor, groups: Tensor) -> Tensor:
-    """Each row's total less the mean of the others in its group (Ahmadian et al., 2024)."""
+    """Each row's total minus the mean of the others in its group (Ahmadian et al., 2024)."""
     excess, sizes = _above_group_mean(totals, groups)
     return excess * sizes / (sizes - 1).clamp(min=1)
 
 
 def equal_groups(totals: Tensor, groups: Tensor) -> Tensor:
-    """For each group, whether all its totals are the same, so that it teaches nothing."""
+    """For each group, whether all its totals are equal, so that its advantages are zero."""
     excess, _ = _above_group_mean(totals, groups)
     return groups.bincount(excess.abs()) == 0
 
 
 def _above_group_mean(totals: Tensor, groups: Tensor) -> tuple[Tensor, Tensor]:
-    # Measured from the group's best, equal totals give exact zeros and no rounding error.
+    # Subtract the group's maximum first, so that equal totals give exact zeros, not rounding error.
     best = totals.scatter_reduce(0, groups, totals, "amax", include_self=False)
     gaps = totals - best[groups]
     sizes = _group_sums(torch.ones_like(totals), groups)
@@ -94,9 +94,9 @@ def _group_sums(values: Tensor, groups: Tensor) -> Tensor:
 
 
 def importance_weights(logprobs: Tensor, sampling_logprobs: Tensor, most: float) -> Tensor:
-    """How much likelier each token is under the policy than it was under its sampler, truncated.
+    """Each token's probability ratio between the policy and the sampler, capped at `most`.
 
-    A token whose sampling log-prob is NaN counts as the policy's own.
+    A token whose sampling log-prob is NaN counts as on-policy, and gets weight 1.
     """
     weights = (logprobs - sampling_logprobs).exp().clamp(max=most)
     return torch.where(sampling_logprobs.isnan(), 1, weights)

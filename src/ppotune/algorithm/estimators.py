@@ -1,4 +1,4 @@
-"""Advantage estimators. Each is a function like `grpo`, whether it is ours or a user's own."""
+"""Advantage estimators. Built-in and user-defined ones all have the signature of `grpo`."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -13,13 +13,13 @@ from ppotune.errors import InputError
 
 
 class AdvantageInputs(NamedTuple):
-    """The rows of all ranks. The first three have the shape (rows, tokens)."""
+    """The batch, gathered from all ranks. The first three fields have shape (rows, tokens)."""
 
     rewards: Tensor
-    """Each token's score, less its KL penalty unless that is in the loss."""
+    """Each token's score, minus its KL penalty unless the penalty is in the loss."""
     mask: Tensor
     values: Tensor
-    """The critic's, or zeros if there is none."""
+    """The critic's values, or zeros if there is no critic."""
     groups: Tensor
     """Each row's group, numbered from 0."""
 
@@ -61,7 +61,7 @@ def estimate(
 ) -> tuple[Tensor, Tensor]:
     """Each token's advantage and return, by the configured estimator.
 
-    That gives advantages alone or paired with returns, each for every row or for every token.
+    An estimator returns advantages or (advantages, returns), either per row or per token.
     """
     chosen = config.estimator
     result = (ESTIMATORS[chosen] if isinstance(chosen, str) else chosen)(inputs, config)

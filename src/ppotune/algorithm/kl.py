@@ -5,7 +5,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-# Beyond this, exp() would overflow on the way to the gradient.
+# Below this log-ratio, k3's exp() could overflow in the backward pass.
 _LOWEST_LOG_RATIO = -20.0
 
 
@@ -21,14 +21,14 @@ SAMPLED_PENALTIES: dict[str, Callable[[Tensor], Tensor]] = {
     "mse": lambda log_ratio: log_ratio.square() / 2,
     "k3": k3,
 }
-"""Penalties that need only the sampled token's log-prob, less the reference's."""
+"""Penalties that need only the sampled token's log-ratio between policy and reference."""
 
 
 def loss_penalty(kind: str, log_ratio: Tensor, log_ratio_to_old: Tensor) -> Tensor:
     """The penalty as a term of the loss, whose gradient is that of KL(policy || reference).
 
-    The log-ratio's own gradient is zero on average, so half its square stands in for it. k3's own
-    is that of the reverse KL, until it is weighted by the ratio to the old policy.
+    The log-ratio's gradient is zero in expectation, so "kl" uses half its square instead. k3's
+    gradient is that of KL(reference || policy) until k3 is weighted by the ratio to the old policy.
     """
     penalty = SAMPLED_PENALTIES["mse" if kind == "kl" else kind](log_ratio)
     return penalty * log_ratio_to_old.exp() if kind == "k3" else penalty
@@ -47,7 +47,7 @@ class FixedKLController:
         self.value = kl_coef
 
     def update(self, current: float, n_steps: int) -> None:
-        """Take the mean KL of a step on `n_steps` rows, and leave the coefficient as it is."""
+        """Do nothing, whatever the mean KL (`current`) and the batch size (`n_steps`)."""
 
 
 class AdaptiveKLController:
@@ -59,6 +59,6 @@ class AdaptiveKLController:
         self.horizon = horizon
 
     def update(self, current: float, n_steps: int) -> None:
-        """Take the mean KL of a step on `n_steps` rows."""
+        """Adjust the coefficient, given a step's mean KL and its batch size, `n_steps`."""
         error = min(max(float(current) / self.target - 1, -0.2), 0.2)
         self.value *= 1 + error * n_steps / self.horizon

@@ -1,6 +1,6 @@
-"""The losses, token by token, so that any split of a batch into whole rows sums to the same total.
+"""Per-token losses, so that any split of a batch into whole rows sums to the same total.
 
-A policy loss is a function like `ppo`, whether it is one of `POLICY_LOSSES` or a user's own.
+Built-in policy losses (`POLICY_LOSSES`) and user-defined ones all have the signature of `ppo`.
 """
 
 from collections.abc import Callable
@@ -27,11 +27,11 @@ class LossInputs(NamedTuple):
     advantages: Tensor
     returns: Tensor
     importance: Tensor
-    """Corrects for a sampler that is not the old policy. Otherwise it is 1."""
+    """The importance weight for a sampler that differs from the old policy, or else 1."""
     weights: Tensor
     """Each token's share of the update's loss."""
     sequence_ids: Tensor
-    """The token's response, numbered from 0 within the micro-batch."""
+    """The index of the token's response, numbered from 0 within the micro-batch."""
 
     @property
     def log_ratio(self) -> Tensor:
@@ -75,11 +75,11 @@ POLICY_LOSSES: dict[str, Callable[[LossInputs, LossConfig], ClippedLoss]] = {
     "gspo": gspo,
     "cispo": cispo,
 }
-"""Each has no gradient where the advantage is zero, so such rows may skip the backward pass."""
+"""These losses have no gradient at zero advantage, so such rows may skip the backward pass."""
 
 
 def compute_losses(inputs: LossInputs, config: EngineConfig, kl_coef: float) -> Losses:
-    """An update descends the sum of `inputs.weights * total`."""
+    """Compute the per-token losses. An update minimises the sum of `inputs.weights * total`."""
     policy = policy_loss(inputs, config.loss)
     total, value, kl = policy.loss, None, torch.zeros_like(policy.loss)
     if config.kl.in_loss:
@@ -95,7 +95,7 @@ def compute_losses(inputs: LossInputs, config: EngineConfig, kl_coef: float) -> 
 
 
 def policy_loss(inputs: LossInputs, config: LossConfig) -> ClippedLoss:
-    """The configured loss, with importance weights. It may give the losses alone, or a pair."""
+    """The configured loss, importance-weighted. Its function returns loss or (loss, clipped)."""
     chosen = config.policy_loss
     result = (POLICY_LOSSES[chosen] if isinstance(chosen, str) else chosen)(inputs, config)
     loss, clipped = result if isinstance(result, tuple) else (result, None)
@@ -136,7 +136,7 @@ def sequence_means(values: Tensor, sequence_ids: Tensor) -> Tensor:
 def token_weights(mask: Tensor, config: LossConfig) -> Tensor:
     """Each trained token's share of the loss of these rows."""
     if config.averaging == "constant":
-        # No divisor depends on what was sampled, so none favours a length (Liu et al., 2025).
+        # A constant divisor avoids a bias towards any response length (Liu et al., 2025).
         return mask / (len(mask) * config.length)
     if config.averaging == "sequence":
         return mask / (mask.sum(1, keepdim=True).clamp(min=1) * len(mask))

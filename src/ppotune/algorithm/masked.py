@@ -19,7 +19,7 @@ def masked_mean(values: Tensor, mask: Tensor, axis: int | None = None) -> Tensor
 
 
 def masked_var(values: Tensor, mask: Tensor, unbiased: bool = True) -> Tensor:
-    """The variance of the selected entries. That of a single entry is 0."""
+    """The variance of the selected entries, or 0 if there is only one."""
     squares = masked_sum((values - masked_mean(values, mask)).square(), mask)
     return squares / (mask.bool().expand_as(values).sum() - int(unbiased)).clamp(min=1)
 
@@ -37,5 +37,5 @@ def masked_rescale(values: Tensor, mask: Tensor) -> Tensor:
 
 
 def variance(values: Tensor) -> Tensor:
-    """The unbiased variance of all entries. That of a single entry is 0."""
+    """The unbiased variance of all entries, or 0 if there is only one."""
     return masked_var(values, torch.ones_like(values, dtype=torch.bool))

@@ -7,13 +7,13 @@ from torch import Tensor
 
 from ppotune.algorithm.advantages import paid_at_end
 
-# A spread this small beside the mean is rounding error, and dividing by it would blow scores up.
+# A std this small relative to the mean is rounding error, and dividing by it would blow scores up.
 _NEGLIGIBLE_SPREAD = 1e-6
 
 
 @dataclass(frozen=True)
 class RunningMoments:
-    """The mean and deviation of every score so far."""
+    """The mean and standard deviation of every score so far."""
 
     count: int = 0
     mean: float = 0.0
@@ -38,9 +38,9 @@ class RunningMoments:
 
 
 def scaled_scores(scores: Tensor, mask: Tensor, moments: RunningMoments, *, centre: bool) -> Tensor:
-    """Divide (rows, tokens) scores by the running deviation of row totals, once there is one.
+    """Divide (rows, tokens) scores by the running std of row totals, unless that is negligible.
 
-    The very first score is not centred either, since it would always become 0.
+    `centre` subtracts the running mean, except from the very first score, which would become 0.
     """
     if centre and moments.count > 1:
         scores = scores - paid_at_end(scores.new_full((len(scores),), moments.mean), mask)

@@ -4,9 +4,9 @@ __all__ = ["install"]
 
 
 def install() -> None:
-    """Make `import trl` and `import trlx` give ppotune, and mend what other libraries broke.
+    """Redirect `import trl` and `import trlx` to ppotune, and restore old APIs of other libraries.
 
-    It lasts for this process and changes nothing on disk. Call it before those imports.
+    The patches last for this process and change nothing on disk. Call this before those imports.
     """
     from ppotune.compat import datasets2, imports, transformers4
 

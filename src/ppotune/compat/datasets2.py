@@ -1,4 +1,4 @@
-"""Gives back the bare names of data sets, such as "imdb", which the Hub's client now refuses."""
+"""Restores support for bare data set names, such as "imdb", which the Hub's client now refuses."""
 
 from collections.abc import Callable
 from functools import wraps

@@ -1,4 +1,4 @@
-"""The modules of `trl` and `trlx`, as names for ours."""
+"""Import hooks that make the modules of `trl` and `trlx` aliases for ppotune's."""
 
 import sys
 from collections.abc import Callable, Sequence
@@ -20,7 +20,7 @@ class PPOConfig(ppo_config.PPOConfig):
     """The settings of a `PPOTrainer`, with TRL 0.11.4's name for the default data set."""
 
     query_dataset: str | None = "stanfordnlp/imdb"
-    """For a script's own use."""
+    """Not used by ppotune: scripts read it to load their data set."""
 
 
 def _from(module: str, names: str) -> dict[str, str]:
@@ -114,7 +114,7 @@ class _Redirect(MetaPathFinder, Loader):
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
         if fullname in _MODULES:
-            # As a package, so that `from trl import Missing` comes here for its error too.
+            # Mark it as a package, so that `from trl import Missing` also gets the error below.
             return ModuleSpec(fullname, self, is_package=True)
         if fullname.partition(".")[0] in _VERSIONS:
             raise ImportError(_not_offered(fullname), name=fullname)
@@ -147,7 +147,7 @@ class _Watch(MetaPathFinder):
 
 @cache
 def when_imported(name: str, action: Callable[[ModuleType], None]) -> None:
-    """Importing it here would come before the script has set the variables that it reads."""
+    """Run `action` once the module is imported. Importing it now would read env vars too early."""
     if name in sys.modules:
         action(sys.modules[name])
     else:

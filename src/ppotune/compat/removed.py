@@ -14,7 +14,7 @@ _LATE_STEP = 1e7
 
 
 class AdamW(torch.optim.AdamW):
-    """torch's, with the arguments and the defaults that transformers' had."""
+    """torch's AdamW, with the arguments and defaults of the removed `transformers.AdamW`."""
 
     def __init__(
         self,
@@ -74,7 +74,7 @@ def prepare_model_for_int8_training(
     layer_norm_names: Any = None,
     **options: Any,
 ) -> Any:
-    """The two names chose the layers to keep in fp32. Its successor keeps every layer so."""
+    """The layer names chose what stayed in fp32. They are ignored: PEFT now upcasts every layer."""
     return peft.prepare_model_for_kbit_training(model, use_gradient_checkpointing, **options)
 
 
@@ -92,7 +92,7 @@ def restore() -> None:
         "top_k_top_p_filtering": top_k_top_p_filtering,
     }
     vars(transformers.optimization)["AdamW"] = AdamW
-    # transformers puts a new module in its own place while it is imported.
+    # transformers replaces its own entry in sys.modules while it is imported.
     vars(sys.modules["transformers"]).update(names)
     sys.modules["transformers.deepspeed"] = deepspeed
     for module in (peft, peft.utils, peft.utils.other):

@@ -1,4 +1,4 @@
-"""TRL 0.11.4's `TextEnvironment` and `TextHistory`, on the episodes that `train` plays."""
+"""TRL 0.11.4's `TextEnvironment` and `TextHistory`, built on ppotune's multi-turn episodes."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -26,7 +26,7 @@ _ROWS_AT_ONCE = 16
 
 
 class TextHistory:
-    """An episode's segments, as text and as ids. A system segment is not the model's."""
+    """An episode's segments, as text and ids. System segments are those the model did not write."""
 
     prompt_color, system_color = "black on grey85", "black on cyan3"
     model_color, reward_color = "black on deep_sky_blue1", "black on plum1"
@@ -107,7 +107,7 @@ class TextEnvironment:
         self._notices = Notices()
 
     def run(self, queries: list[str], **rewards_kwargs: Any) -> tuple[list[Any], ...]:
-        """Queries, responses, masks and rewards as `PPOTrainer.step` takes them, and histories."""
+        """Return queries, responses, masks and rewards for `PPOTrainer.step`, and the histories."""
         texts = [(self.prompt or "") + query for query in queries]
         histories = [TextHistory(t, self._tensor(self.tokenizer.encode(t))) for t in texts]
         running: list[Any] = [_Task(self, history) for history in histories]
@@ -175,7 +175,7 @@ class TextEnvironment:
         return histories
 
     def task_end_check(self, history: TextHistory, model_turn: bool = True) -> tuple[bool, bool]:
-        """Whether it is too long, and whether it ends now."""
+        """Return (truncated, ended): whether the episode is too long, and whether it ends now."""
         if history.completed:
             return False, False
         limits = filter(None, [self.max_length, (context_length(self._runner.model) or 1) - 1])
@@ -193,7 +193,7 @@ class TextEnvironment:
 
 
 class _Task(Episode):
-    """It goes through the environment's public methods, which scripts override."""
+    """An episode that calls the environment's public methods, since scripts override them."""
 
     def __init__(self, environment: TextEnvironment, history: TextHistory) -> None:
         super().__init__(history.tokens.tolist(), environment.max_turns, None)

@@ -1,4 +1,4 @@
-"""Gives back the habits of transformers 4 that old scripts rely on in their own lines."""
+"""Restores the transformers 4 behaviour that old scripts rely on when they call it directly."""
 
 import sys
 from functools import cache, wraps

@@ -52,7 +52,7 @@ _RETIRED = {
 
 
 class WrappedScheduler:
-    """TRL wrapped the scheduler, so scripts reach theirs as `trainer.lr_scheduler.scheduler`."""
+    """Mimics TRL's scheduler wrapper, since scripts use `trainer.lr_scheduler.scheduler`."""
 
     def __init__(self, scheduler: Any) -> None:
         vars(self)["scheduler"] = scheduler
@@ -88,7 +88,7 @@ class TRLMethods:
                 )
 
     def _overridden_stages(self, engine: Engine) -> Stages | None:
-        """Asked at every step, since scripts also assign methods to a trainer that is built."""
+        """Stages for any overridden methods. Checked every step: scripts patch built trainers."""
         self._refuse_retired_methods()
         bound = {name: getattr(getattr(self, name), "__func__", None) for name in _OVERRIDABLE}
         overridden = {name for name in bound if bound[name] is not vars(TRLMethods)[name]}
@@ -150,7 +150,7 @@ class TRLMethods:
         return_logits: bool = False,
         response_masks: Sequence[Tensor] | None = None,
     ) -> tuple[Tensor, Tensor | None, Tensor, Tensor]:
-        """Log-probs, logits if asked for, values and the mask, by the model's plain forward."""
+        """Return log-probs, logits if asked for, values and the mask, from a plain forward pass."""
         prefix = "decoder_" if self.is_encoder_decoder else ""
         ids, attended = model_inputs[f"{prefix}input_ids"], model_inputs[f"{prefix}attention_mask"]
         skipped = int(self.is_encoder_decoder)
@@ -182,7 +182,7 @@ class TRLMethods:
     def compute_rewards(
         self, scores: Any, logprobs: Tensor, ref_logprobs: Tensor, masks: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Rewards, their KL part, and the penalties. `"full"` takes whole distributions."""
+        """Return rewards, their KL term and the KL. `"full"` needs full-vocabulary log-probs."""
         mask, beta = (
             masks.bool(),
             0.0 if self.config.engine_config().kl.in_loss else self.kl_ctl.value,

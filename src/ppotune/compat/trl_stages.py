@@ -1,4 +1,4 @@
-"""The stages of a step for a trainer that overrides TRL's methods: in TRL's layout, and plain."""
+"""A step's stages when TRL's methods are overridden: in TRL's padded layout, without fast paths."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -67,7 +67,7 @@ class _Padded:
 
 @dataclass
 class OverriddenStages(Stages):
-    """For one step."""
+    """Stages that call the trainer's TRL methods. An instance serves a single step."""
 
     trainer: Any
     overridden: set[str]
@@ -82,7 +82,7 @@ class OverriddenStages(Stages):
         return False
 
     def pinned_rows(self, batch: TrainBatch) -> list[int]:
-        """A subclass may keep data of its own beside the rows that its `step` was given."""
+        """Keep rows on their rank, since a subclass may hold its own data for its `step`'s rows."""
         return [row for row, rank in enumerate(batch.ranks) if rank == self.comm.rank]
 
     @torch.no_grad()
@@ -124,7 +124,7 @@ class OverriddenStages(Stages):
             rewards, _, *kl = self.trainer.compute_rewards(
                 scores.sum(1), *self._compared, mask.long()
             )
-            # The method pays a row's total at its end; scores for single tokens go back to those.
+            # compute_rewards puts a row's total on its last token. Move per-token scores back.
             rewards = rewards + scores - paid_at_end(scores.sum(1), mask)
             own = rewards, kl[0] if kl else batch.penalties[cells].clone()
         parts = self.comm.all_gather_tensors("compute_rewards", own, batch.scores.device)
@@ -158,11 +158,11 @@ class OverriddenStages(Stages):
         inputs = mini_batch.loss_inputs(cells, ids, *now)
         kl_coef = mini_batch.step.kl_coef
         losses = compute_losses(inputs, self.config, kl_coef)
-        # The method takes a mean over its own rows; this makes it one over the update's.
+        # trainer.loss averages over its micro-batch. Rescale to a mean over the mini-batch.
         share = len(own) / len(mini_batch.rows)
         if self.config.loss.averaging == "token":
             share = len(inputs.weights) / mini_batch.tokens
-        # It never sees the reference, so a penalty in the loss is added here.
+        # trainer.loss never sees the reference, so add any KL term of the loss here.
         loss = share * (policy + value) + kl_coef * (inputs.weights * losses.kl).sum()
 
         sums = loss_sums(inputs, losses, self.config, mini_batch.tokens)
@@ -170,7 +170,7 @@ class OverriddenStages(Stages):
         sums |= {
             f"ppo/{name}": share * number.detach().reshape(()).to(inputs.weights)
             for name, metric in (flatten_dict(stats) | {"loss/policy": policy}).items()
-            # A mean of the parts' variances would not be the variance.
+            # Skip variances, which cannot be averaged over micro-batches.
             if (number := torch.as_tensor(metric)).numel() == 1 and not name.endswith("/var")
         }
         sums["ppo/loss/total"] = loss.detach()
@@ -184,5 +184,5 @@ class OverriddenStages(Stages):
         return loss
 
     def _first_own(self, batch: TrainBatch) -> int:
-        """Where this rank's rows begin among those of all."""
+        """The index of this rank's first row in the all-gathered batch."""
         return sum(rank < self.comm.rank for rank in batch.ranks)

@@ -1,4 +1,4 @@
-"""Whether the prompts, the chat settings and the model's template suit each other."""
+"""Checks that the prompts, the chat settings and the model's chat template are compatible."""
 
 import logging
 import warnings
@@ -17,10 +17,10 @@ def check_chats(
     *,
     has_begun: bool = False,
 ) -> None:
-    """Needs no model, and asks for the tokenizer only if there are chats.
+    """Check chats against the template. Needs no model, and calls `tokenizer` only for chats.
 
     Args:
-        has_begun: A run that is being resumed goes on without the tools, with a warning.
+        has_begun: Whether a run is resuming. Tools that the template ignores are then no error.
     """
     examples = prompts.examples + (eval_prompts.examples if eval_prompts else ())
     chats = [(p.content, p.template_options) for p in examples if not isinstance(p.content, str)]
@@ -31,7 +31,7 @@ def check_chats(
         )
     for messages, options in chats:
         render = ChatRenderer(tokenizer())
-        # The run's own renderer gives these warnings.
+        # Silence the warnings here, since the run's own renderer repeats them.
         with warnings.catch_warnings(action="ignore", category=PPOWarning):
             shows_tools = render.shows_tools(messages, options)
         if options.get("tools") and not shows_tools and not has_begun:
@@ -47,7 +47,7 @@ def check_chats(
 
 
 def mention_plain_text(prompts: PromptSet, tokenizer: Any) -> None:
-    """It is logged, and no warning, since many base models come with a template."""
+    """Log that a chat template goes unused. Not a warning, since many base models have one."""
     texts = [each.content for each in prompts.examples if isinstance(each.content, str)]
     if texts and tokenizer.chat_template:
         frame = ChatRenderer(tokenizer).frame

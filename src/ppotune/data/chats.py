@@ -1,4 +1,4 @@
-"""Chats: the forms in which people store them, and the text that a template makes of them."""
+"""Parses the common storage formats of chats, and renders chats with a chat template."""
 
 import ast
 import json
@@ -36,7 +36,7 @@ def is_turn(value: Any) -> bool:
 
 
 def parse_cell(text: str) -> Any:
-    """The value that a cell spells as JSON or as Python prints it, or else the text itself."""
+    """Parse a cell as JSON or as a Python literal. Return the text itself if it is neither."""
     with suppress(ValueError, RecursionError):
         return json.loads(text)
     failures = ValueError, SyntaxError, TypeError, RecursionError, MemoryError
@@ -47,7 +47,7 @@ def parse_cell(text: str) -> Any:
 
 
 def chat_in_cell(text: str) -> list[Any] | None:
-    """The chat that a table's cell spells out, if it does."""
+    """Parse a table cell that holds a serialised chat. Return None for any other text."""
     if not _START_OF_A_CHAT.match(text) or not _SPEAKER.search(text):
         return None
     value = parse_cell(text)
@@ -60,7 +60,7 @@ def chat_in_cell(text: str) -> list[Any] | None:
 
 
 def as_messages(turns: Iterable[Any]) -> Messages:
-    """Copies of the turns, with ShareGPT's in the usual form."""
+    """Copy the turns, converting ShareGPT's from/value keys to role/content."""
     messages = []
     for turn in turns:
         message = dict(turn) if is_turn(turn) else {}
@@ -77,7 +77,7 @@ def as_messages(turns: Iterable[Any]) -> Messages:
 
 
 def doubts_about(messages: Messages) -> list[str]:
-    """Warnings about turns that a template may drop, or show as empty, without a word."""
+    """Warnings about turns that a chat template may silently drop or render as empty."""
     odd = [role for message in messages if (role := str(message["role"])) not in _ROLES]
     doubts = [
         f"A template may skip turns with the role {role!r}. Check its spelling." for role in odd
@@ -88,7 +88,7 @@ def doubts_about(messages: Messages) -> list[str]:
 
 
 def continued(chat: Messages, new: Messages) -> Messages:
-    """A chat and its new messages, of which the first goes on from its last."""
+    """Append `new` to `chat`, merging the first new message into the chat's last one."""
     content = "".join(texts_of([chat[-1], new[0]]))
     return [*chat[:-1], chat[-1] | new[0] | {"content": content}, *new[1:]]
 
@@ -104,12 +104,12 @@ def check_template_options(options: Any) -> None:
 
 
 def texts_of(messages: Messages) -> list[str]:
-    """What the turns say. A content is text, or a list of parts that may hold some."""
+    """The messages' texts. A content is a string, or a list of parts that may hold text."""
     return [holder[key] for holder, key in _text_slots(messages)]
 
 
 def with_texts(messages: Messages, texts: list[str]) -> Messages:
-    """A copy in which the turns say `texts` instead."""
+    """A copy of the messages with their texts replaced by `texts`."""
     copies = [dict(message) for message in messages]
     for message in copies:
         if isinstance(parts := message.get("content"), list):
@@ -144,8 +144,8 @@ class ChatRenderer:
         """Render any messages.
 
         Args:
-            own: A prompt's `template_options`. They go on top of `options`, and add to its tools.
-            **overrides: Go on top of both, as in `add_generation_prompt=False`.
+            own: A prompt's `template_options`. They override `options`, but tools are combined.
+            **overrides: Take precedence over both, as in `add_generation_prompt=False`.
         """
         own = own or {}
         tools = [*(self.options.get("tools") or ()), *(own.get("tools") or ())]
@@ -166,7 +166,7 @@ class ChatRenderer:
                     f"The chat template does not read {name}, so that has no effect. Check the "
                     "spelling, or leave it out.",
                 )
-        # Arrow gives every turn the keys of all, and a template takes a key's presence for its use.
+        # Arrow fills missing keys with None, and templates test whether a key is present.
         turns = [{k: v for k, v in message.items() if v is not None} for message in messages]
         if "tool_calls" not in template and any("tool_calls" in turn for turn in turns):
             self._notices.warn(
@@ -174,7 +174,7 @@ class ChatRenderer:
                 "The chat template has no place for tool_calls, so the model does not see them. "
                 "Use a model that was trained with tools, or write the calls into the content.",
             )
-        # Most templates fail on a content of None or print it, but some mark a tool call by it.
+        # Most templates fail on a None content or print it, but some detect tool calls by it.
         blank = None if re.search(r"content\W* is none", template) else ""
         turns = [{"content": blank} | turn for turn in turns]
         try:
@@ -190,7 +190,7 @@ class ChatRenderer:
 
     @cached_property
     def frame(self) -> list[str]:
-        """What the template writes between contents. The last piece ends a rendered chat."""
+        """The template's own text around message contents. The last piece ends a rendered chat."""
         pieces = []
         for roles in (("system", "user"), ("user", "assistant", "user"), ("user",)):
             with suppress(InputError):

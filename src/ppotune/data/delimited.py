@@ -1,4 +1,4 @@
-"""Cells under a header: CSV, TSV and workbooks. Every cell becomes text."""
+"""Reads CSV, TSV and spreadsheet files that have a header row. Every cell becomes text."""
 
 import csv
 import io
@@ -12,7 +12,7 @@ from ppotune.data.table import MAX_ROW_CHARACTERS, Table, plain_name
 from ppotune.data.text_files import read_bytes
 from ppotune.errors import InputError, warn
 
-# The first is in no text: a file of one column needs no quotes around its commas.
+# U+FFFF never occurs in text. It stands for a single column, whose commas need no quotes.
 _DELIMITERS = "\uffff,;\t|"
 _HEADER_SEARCH_ROWS = 50
 _TITLE_ROWS = 5
@@ -22,7 +22,7 @@ _Grid = list[list[str]]
 
 
 def read_delimited(text: str, path: Path, columns: tuple[str, ...]) -> Table:
-    """The delimiter is the one that gives the header the most cells, and fits the rows."""
+    """Read with the delimiter that gives the header the most cells and also fits the rows."""
     lines, top = text.split("\n"), text[:MAX_ROW_CHARACTERS].split("\n")[:_HEADER_SEARCH_ROWS]
     with ExitStack() as restore:
         restore.callback(csv.field_size_limit, csv.field_size_limit(MAX_ROW_CHARACTERS))
@@ -37,7 +37,7 @@ def read_delimited(text: str, path: Path, columns: tuple[str, ...]) -> Table:
 
 
 def read_workbook(path: Path, columns: tuple[str, ...]) -> Table:
-    """The first visible sheet that has a header."""
+    """Read the first visible sheet that has a header."""
     try:
         book = CalamineWorkbook.from_filelike(io.BytesIO(read_bytes(path)))
         shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
@@ -63,7 +63,7 @@ def _names(cells: list[str]) -> list[str]:
 def _heads(
     grids: dict[str, _Grid], columns: tuple[str, ...], place: str, hint: str
 ) -> dict[str, _Grid]:
-    """The rows down to the header, of each grid that has one."""
+    """For each grid that has a header, its rows up to and including the header."""
     heads = {key: grid[: _header_number(grid, columns)] for key, grid in grids.items()}
     if not any(heads.values()):
         raise InputError(
@@ -74,7 +74,7 @@ def _heads(
 
 
 def _header_number(grid: _Grid, columns: tuple[str, ...]) -> int:
-    """Of the first row that names a prompt column, unless it is a title above a better one."""
+    """The header's row number, or 0: the first row naming a prompt column, unless it is a title."""
     rows = dict(enumerate(map(_names, grid[:_HEADER_SEARCH_ROWS]), 1))
     filled = {n: [i for i, x in enumerate(rows[n]) if x] for n in rows if {*rows[n]} & {*columns}}
     first = min(filled, default=0)
@@ -97,7 +97,7 @@ def _read_rows(lines: list[str], path: Path, delimiter: str, head: _Grid) -> Tab
     except csv.Error as failure:
         fault = failure
     if delimiter == "\t" and width > 1:
-        # Many writers of TSV never quote. Then each line that quotes would join is a whole row.
+        # Many TSV writers never quote. Ignore quotes if each line they would join is a full row.
         plain = {n: line.split("\t") for n, line in enumerate(body, start) if line.strip()}
         starts = {*rows, number}
         joined = [cells for n, cells in plain.items() if not {n, n + 1} <= starts]
@@ -117,7 +117,7 @@ def _read_rows(lines: list[str], path: Path, delimiter: str, head: _Grid) -> Tab
 
 
 def _table(head: _Grid, body: dict[int, list[str]], place: str) -> Table:
-    """`body` holds the rows by their numbers."""
+    """Check the rows against the header, and build the table. `body` is keyed by row number."""
     *above, header = head
     names = [name or f"column_{i}" for i, name in enumerate(_names(header), 1)]
     if twice := [name for name in names if names.count(name) > 1]:
@@ -136,7 +136,7 @@ def _table(head: _Grid, body: dict[int, list[str]], place: str) -> Table:
     if title and not title.startswith("sep="):
         warn(f"{place} {len(head)} is the header. Skipped the title {title[:60]!r}.")
     if totals := [n for n, cells in rows.items() if _TOTALS_LABEL.fullmatch(cells[0].strip())]:
-        # It may be a prompt, so it stays.
+        # Only warn, since the row may be a real prompt.
         label = rows[totals[0]][0]
         warn(f"{place} {totals[0]}: {label!r} is read as data. If it holds totals, remove the row.")
     used = {*named, *(i for cells in rows.values() for i, x in enumerate(cells[: len(names)]) if x)}

@@ -30,7 +30,7 @@ _COLUMNAR = {".parquet": "Parquet", ".pq": "Parquet", ".arrow": "Arrow", ".feath
 
 
 def format_of(path: Path) -> str:
-    """The suffix, behind that of any compression."""
+    """The file's suffix, ignoring any compression suffix: ".csv" for "a.csv.gz"."""
     name = Path(path.name.lower())
     return (name.with_suffix("") if name.suffix in DECOMPRESSORS else name).suffix
 
@@ -40,7 +40,7 @@ def is_text(path: Path) -> bool:
 
 
 def read_file(path: Path, columns: tuple[str, ...], encoding: str | None) -> Table:
-    """`columns` are those that may hold the prompt."""
+    """Read a file of prompts. `columns` names the columns that may hold the prompt."""
     suffix = format_of(path)
     if remedy := _REFUSED_SUFFIXES.get(suffix):
         raise InputError(f"{path}: {suffix[1:].upper()} files are not read. {remedy}.")
@@ -113,4 +113,4 @@ _TEXT_READERS = {
     **dict.fromkeys((".txt", ".text"), _read_lines),
 }
 SUFFIXES = (*_TEXT_READERS, *_WORKBOOKS, *_COLUMNAR)
-"""Those that mark a file as one of prompts."""
+"""The suffixes of the supported prompt files."""

@@ -1,4 +1,4 @@
-"""JSON and JSON Lines, told apart by what the file holds, and the layouts of rows in them."""
+"""Reads JSON and JSON Lines, told apart by content, in row-wise and column-wise layouts."""
 
 import json
 import re
@@ -49,7 +49,7 @@ def read_json(text: str, path: Path, columns: tuple[str, ...]) -> Table:
 
 
 def unpack(whole: Any, name: str, columns: tuple[str, ...]) -> Table | None:
-    """The rows of an object that holds many. None for a single row, and for what is no object."""
+    """Extract the rows from a mapping that holds many. None for a single row or a non-mapping."""
     if not isinstance(whole, Mapping):
         return None
     named = [value for key, value in whole.items() if plain_name(str(key)) in columns]
@@ -78,7 +78,7 @@ def _is_record(value: Any) -> bool:
 
 
 def _transposed(whole: Mapping[Any, Any], name: str, kind: Any) -> list[dict[Any, Any]]:
-    """Columns are of one `kind`: lists, or pandas' dicts by index. Other values are every row's."""
+    """Turn columns of type `kind` (lists or pandas' dicts) into rows, repeating other values."""
     found = {key: value for key, value in whole.items() if isinstance(value, kind)}
     columns = found if kind is dict else {key: dict(enumerate(found[key])) for key in found}
     first = next(iter(columns))

@@ -1,4 +1,4 @@
-"""A set of prompts. Rows are checked up front, and tokenised only when they are drawn."""
+"""A set of prompts. Rows are validated up front, and tokenized only when they are drawn."""
 
 import os
 import zlib
@@ -19,8 +19,8 @@ _ROWS_CHECKED_OF_A_LAZY_SOURCE = 1000
 _ROWS_IN_A_CHECKSUM = 1000
 _MOST_HELD_OUT = 64
 _FEWEST_TO_SPLIT = 20
-# A stream that ends within its head is a list like any other. A generator is most often a list in
-# disguise, which needs shuffling, and an IterableDataset is most often slow to read.
+# How many rows of a stream to read up front. A stream that ends sooner is treated as a list. A
+# generator usually wraps a list, which needs shuffling; an IterableDataset is usually slow to read.
 _HEAD_OF_A_DATASET = 4096
 _HEAD_OF_AN_ITERATOR = 50_000
 _MOST_STREAMED_FOR_EVALUATION = 100_000
@@ -31,11 +31,11 @@ class PromptSet:
     table: Table
     reader: RowReader
     members: Sequence[int]
-    """The table's rows that belong to this set."""
+    """The indices of the table's rows that belong to this set."""
     columns: frozenset[str]
-    """Every other column that any row has."""
+    """The names of the columns, from any row, that are passed on to the reward."""
     stream: Stream | None = None
-    """Where training draws from, if the table is only the head of a stream."""
+    """The stream that training draws from, if the table holds only its first rows."""
     examples: tuple[Prompt, ...] = ()
     """The first row of each kind that a chat template may treat differently."""
 
@@ -48,7 +48,7 @@ class PromptSet:
         encoding: str | None = None,
         least_head: int = 0,
     ) -> "PromptSet":
-        """`label` names the source in errors. Of a stream, `least_head` rows or more are read."""
+        """`label` names the source in errors. At least `least_head` rows of a stream are read."""
         stream = None
         if is_stream(source):
             size = _HEAD_OF_AN_ITERATOR if isinstance(source, Iterator) else _HEAD_OF_A_DATASET
@@ -95,7 +95,7 @@ class PromptSet:
             raise InputError(f"{self.table.where(number)}: {fault}") from None
 
     def split(self, held_out: int, seed: int) -> tuple["PromptSet", "PromptSet"]:
-        """A set to train on, and `held_out` other rows."""
+        """Split at random into a training set and `held_out` rows for evaluation."""
         if held_out >= len(self):
             raise InputError(
                 f"eval_size is {held_out}, which leaves none of the {len(self)} prompts to train "
@@ -109,7 +109,7 @@ class PromptSet:
         return replace(self, members=self.members[:count], stream=None)
 
     def draw(self, start: int, count: int, seed: int) -> list[Prompt]:
-        """Part of an endless run through the set: in a new order each time, or in a stream's own.
+        """Draw `count` prompts from position `start`, reshuffling each epoch unless streaming.
 
         The order follows from the seed alone, so a run can resume anywhere.
         """
@@ -122,7 +122,7 @@ class PromptSet:
         return [self[orders[epoch][offset]] for epoch, offset in places]
 
     def checksum(self) -> int:
-        """Tells sets apart by their size and an even sample of their prompts."""
+        """A fingerprint of the set's size and of an evenly spaced sample of its prompts."""
         return zlib.crc32(repr([len(self), *(each.content for each in self._sample())]).encode())
 
     def _sample(self) -> Iterator[Prompt]:

@@ -1,4 +1,4 @@
-"""What a row means: plain text, a chat, or an instruction, and its other columns."""
+"""Turns a row into a prompt (plain text, a chat or an instruction) and its other columns."""
 
 import json
 import re
@@ -24,7 +24,7 @@ from ppotune.errors import InputError
 
 _PROMPT_COLUMNS = ("prompt", "messages", "instruction", "conversations", "conversation")
 _WHOLE_CHATS = ("messages", "conversations", "conversation")
-"""Columns whose last turn is a reference response as a matter of course."""
+"""Columns that normally end with a reference response, so removing it needs no warning."""
 _TURN_TAKEN_OFF = (
     "A prompt ends with an assistant's turn. That is taken off, and rewards get it as "
     "original_output. To have the model go on from it, set continue_final_message=True."
@@ -42,9 +42,9 @@ _ONLY_DATA = (
 class Prompt:
     content: str | Messages
     columns: dict[str, Any]
-    """What the reward gets beside the texts."""
+    """The row's columns that are passed to the reward along with the texts."""
     parts: tuple[str, ...] = field(default=(), compare=False)
-    """A text that a template made: the template's own words and the row's, in turn."""
+    """For templated text: the template's literals and the row's values, alternating."""
     template_options: Mapping[str, Any] = field(default_factory=dict)
     """What `ChatRenderer` needs for this prompt beside the messages, such as its tools."""
     remarks: tuple[str, ...] = field(default=(), compare=False)
@@ -53,7 +53,7 @@ class Prompt:
 
 @dataclass(frozen=True)
 class RowReader:
-    """Errors say what is wrong with a row; the caller adds where it is."""
+    """Turns a row into a `Prompt`. Its errors say what is wrong; the caller adds the location."""
 
     column: str | None = None
     template: str | None = None
@@ -77,7 +77,7 @@ class RowReader:
 
     @property
     def prompt_columns(self) -> tuple[str, ...]:
-        """The columns that mark a row's prompt, the first that is present winning."""
+        """The columns that may hold a row's prompt, in order of preference."""
         if self.column is not None:
             return (plain_name(self.column),)
         if self.template is not None:
@@ -172,7 +172,7 @@ def _user(content: Any) -> dict[str, Any]:
 
 
 def _structure(column: str, cell: Any) -> Any:
-    """The lists and dicts in a cell, which may spell them as JSON."""
+    """A cell's value as lists and dicts, parsing it if it is a JSON string."""
     cell = _plain(cell)
     if isinstance(cell, str) and re.match(r"\s*(\[\s*)?(\{|\]\s*$)", cell):
         if isinstance(parsed := parse_cell(cell), str):
@@ -184,7 +184,7 @@ def _structure(column: str, cell: Any) -> Any:
 
 
 def _unfilled(value: Any) -> Any:
-    """Arrow gives every dict the keys of all, with None. Only a schema's default may mean it."""
+    """Drop the Nones that Arrow fills missing keys with. A schema's "default" may truly be None."""
     value = _plain(value)
     if isinstance(value, Mapping):
         return {k: _unfilled(v) for k, v in value.items() if v is not None or k == "default"}
@@ -220,7 +220,7 @@ def _filled_in(template: str, values: dict[str, Any]) -> list[str]:
 
 
 def _instruction(row: dict[str, Any], values: dict[str, Any]) -> Prompt:
-    """Alpaca's and Dolly's rows. A system text and earlier exchanges stand before the last."""
+    """Format an Alpaca or Dolly row as text, after any system text and earlier exchanges."""
     system, given, context = (_optional(values.get(n)) for n in ("system", "input", "context"))
     (transcript, pairs), parts = _history(values.get("history")), [""]
     for text in filter(None, [system, transcript]):
@@ -236,7 +236,7 @@ def _instruction(row: dict[str, Any], values: dict[str, Any]) -> Prompt:
 
 
 def _instruction_turns(values: dict[str, Any]) -> Messages:
-    """The same rows as a chat, whose template takes the place of the headings."""
+    """Format an Alpaca or Dolly row as a chat, whose template replaces the "###" headings."""
     (transcript, pairs), turns = _history(values.get("history")), []
     for instruction, response in pairs:
         turns += [_user(instruction), {"role": "assistant", "content": response}]
@@ -246,7 +246,7 @@ def _instruction_turns(values: dict[str, Any]) -> Messages:
 
 
 def _history(value: Any) -> tuple[str, list[tuple[str, str]]]:
-    """Either a transcript, or pairs of an instruction and its response."""
+    """Parse a history cell into either a transcript or (instruction, response) pairs."""
     value = _plain(parse_cell(value) if isinstance(value, str) else value)
     text = _optional(value)
     if not text or (isinstance(value, str) and not value.startswith(("[[", "[(", "[{"))):
@@ -269,7 +269,7 @@ def _optional(value: Any) -> str:
 
 
 def _plain(value: Any) -> Any:
-    """pandas holds nested lists as NumPy arrays."""
+    """Convert arrays and tuples to lists, since pandas holds nested lists as NumPy arrays."""
     value = value.tolist() if hasattr(value, "tolist") else value
     return [*map(_plain, value)] if isinstance(value, list | tuple) else value
 

@@ -23,12 +23,12 @@ _SAVED_DATASET = ("state.json", "dataset_dict.json")
 
 
 def is_stream(source: Any) -> bool:
-    """Whether it gives rows one by one, and does not say how many."""
+    """Whether `source` is an iterable without a length."""
     return isinstance(source, Iterable) and not isinstance(source, Sized)
 
 
 def open_table(source: Any, label: str, columns: tuple[str, ...], encoding: str | None) -> Table:
-    """`source` is anything but a stream, and `label` its name in errors."""
+    """Open any source but a stream. `label` names the source in errors."""
     if isinstance(source, str | os.PathLike):
         place = locate(source, label)
         if not isinstance(place, list):
@@ -47,7 +47,7 @@ def open_table(source: Any, label: str, columns: tuple[str, ...], encoding: str 
             'set, such as dataset["train"].'
         )
     rows: Any = source
-    # An IterableDataset that has a length still has no rows by number.
+    # An IterableDataset cannot be indexed, even if it has a length.
     is_iterable_dataset = any(kind.__name__ == "IterableDataset" for kind in type(rows).__mro__)
     if is_iterable_dataset or not hasattr(rows, "__getitem__"):
         rows = list(rows)
@@ -113,7 +113,7 @@ def _from_hub(name: re.Match[str]) -> Any:
     subset, split = name["subset"], name["split"]
     readings = [(subset, split or "train")]
     if split and not subset and "[" not in split:
-        # A lone word is a subset or a split. The likelier is tried first, to spare a download.
+        # In "owner/name:x", x is a subset or a split. Try the likelier first, to save a download.
         readings.insert(bool(_SPLIT.match(split)) or split == "all", (split, "train"))
     failures = []
     for subset, split in readings:

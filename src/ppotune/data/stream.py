@@ -1,4 +1,4 @@
-"""Rows that come one by one, perhaps without end."""
+"""Prompts from an iterable without a length, which may be infinite."""
 
 import random
 import sys
@@ -14,23 +14,23 @@ from ppotune.errors import InputError
 
 
 class Stream:
-    """A source in its own order, over and over. Its first rows, `head`, are read at once.
+    """Cycles through a source in its own order. The first rows, `head`, are read up front.
 
-    It keeps no state for a checkpoint: a resumed run reads up to its place again.
+    No state is checkpointed: a resumed run reads the source again up to its position.
     """
 
     def __init__(self, source: Iterable[Any], head_size: int) -> None:
         self._source, rest = source, iter(source)
         self.head = list(islice(rest, head_size))
         self.is_short = len(self.head) < head_size
-        # An iterator cannot start again, so `tee` remembers what it has given.
+        # An iterator cannot be restarted, so `tee` buffers the rows that it has yielded.
         self._rest = tee(rest, 1)[0] if isinstance(source, Iterator) else rest
         self._rows: Iterator[tuple[int, Any]] | None = None
         self._position = 0
         self._random_states = _random_states()
 
     def take(self, start: int, count: int, held_out: Collection[int]) -> list[tuple[int, Any]]:
-        """Rows with their numbers in the source. `start` counts only rows that are not held out."""
+        """Return (index in the source, row) pairs. `start` does not count held-out rows."""
         if self._rows is None or start < self._position:
             self._rows, self._position = self._passes(held_out, self._rows is None), 0
         skipped, self._position = start - self._position, start + count
@@ -55,7 +55,7 @@ class Stream:
 
     @contextmanager
     def _own_randomness(self) -> Iterator[None]:
-        """The run reseeds the global generators by rank, and every rank must get the same rows."""
+        """Use the stream's own RNG states: ranks are seeded differently, but need equal rows."""
         outer = _random_states()
         for restore, state in self._random_states:
             restore(state)

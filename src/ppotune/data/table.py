@@ -1,4 +1,4 @@
-"""Rows as they come from a source, before anything is made of them."""
+"""The raw rows of a source, before they are turned into prompts."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,10 +13,10 @@ MAX_ROW_CHARACTERS = 1_000_000
 class Table:
     rows: Sequence[Any]
     where: Callable[[int], str]
-    """Names a row's place for an error, such as "prompts.csv, line 7"."""
+    """Maps a row's index to its location for error messages, such as "prompts.csv, line 7"."""
 
 
 @lru_cache(maxsize=1024)
 def plain_name(column: str) -> str:
-    """A column's name whatever its case and spacing, fit to be a keyword argument."""
+    """Normalise a column name's case and spacing, so that it can be a keyword argument."""
     return re.sub(r"[\s-]+", "_", column.strip().lower())

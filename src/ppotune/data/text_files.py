@@ -1,4 +1,4 @@
-"""From a file to its bytes, and to its text."""
+"""Reads a file as bytes or as text, handling compression and encodings."""
 
 import bz2
 import gzip
@@ -21,7 +21,7 @@ def read_bytes(path: Path) -> bytes:
     data = bytearray()
     try:
         with DECOMPRESSORS.get(path.suffix.lower(), open)(path, "rb") as file:
-            # `read` sets aside as much memory as it is asked for, so it is asked in pieces.
+            # `read(n)` allocates n bytes up front, so read in chunks.
             while len(data) <= MAX_FILE_BYTES and (piece := file.read(2**20)):
                 data += piece
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as failure:
@@ -40,7 +40,7 @@ def read_text(path: Path, encoding: str | None, remedy: str) -> str:
     data, era = read_bytes(path), chardet.EncodingEra.MODERN_WEB
     name = encoding or chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)["encoding"]
     try:
-        # chardet names no encoding for what begins as a binary format does, such as "GIF89a".
+        # chardet returns None for text that starts with a binary signature, such as "GIF89a".
         text = data.decode(name := name or "utf-8").replace("\r\n", "\n").replace("\r", "\n")
     except LookupError:
         raise InputError(f"There is no encoding {name}. Name one such as cp1252.") from None
@@ -54,5 +54,5 @@ def read_text(path: Path, encoding: str | None, remedy: str) -> str:
     is_legacy = not (name.lower().startswith("utf") or text.isascii())
     if is_legacy and not encoding and (example := re.search(r"\w{0,20}[^\0-\x7f]\S{0,20}", text)):
         warn(f"{path} is read as {name}: {example[0]!r}. Is that wrong? {remedy}")
-    # Joining files leaves marks at the starts of lines, and DOS ends a file with Ctrl-Z.
+    # Concatenated files have BOMs at the starts of lines, and DOS ends a file with Ctrl-Z.
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")

@@ -1,4 +1,4 @@
-"""From a prompt to token ids: the one place that renders it, cuts it and adds special tokens."""
+"""Tokenizes prompts: the one place that renders and truncates them and adds special tokens."""
 
 import re
 from bisect import bisect_left
@@ -16,11 +16,11 @@ _Render = Callable[[Messages], str]
 class EncodedPrompt(NamedTuple):
     ids: list[int]
     text: str
-    """What rewards and logs see: the user's own text, or what a cut has left of it."""
+    """The text that rewards and logs see: the user's own, after any truncation."""
 
 
 class _Tokens(NamedTuple):
-    """A text's ids, between the special tokens that mark its two ends."""
+    """A text's ids, split into leading special tokens, body and trailing special tokens."""
 
     lead: list[int]
     body: list[int]
@@ -32,7 +32,7 @@ class _Tokens(NamedTuple):
 
 
 class PromptEncoder:
-    """Without `add_special_tokens` a text gets no BOS or EOS. A chat has its template's alone."""
+    """Tokenizes prompts. `add_special_tokens` is for plain text; chats get only the template's."""
 
     def __init__(
         self,
@@ -77,7 +77,7 @@ class PromptEncoder:
         return EncodedPrompt(tokens._replace(body=body).ids, self._decode(body, skip_special=True))
 
     def _tokens(self, text: str) -> _Tokens:
-        """The special tokens that a text already has are not added again."""
+        """Tokenize, without adding special tokens that the text already has."""
         encoded = self.tokenizer(
             text,
             add_special_tokens=self.add_special_tokens,
@@ -97,7 +97,7 @@ class PromptEncoder:
         return _Tokens(lead, body, trail)
 
     def _parts_of_a_rendered_chat(self, text: str) -> list[str]:
-        """Frame and content in turn, as in `Prompt.parts`; nothing for any other text."""
+        """A rendered chat as template text and content, like `Prompt.parts`. Empty otherwise."""
         frame = self.render.frame
         if not frame or not text.endswith(frame[-1]):
             return []
@@ -110,16 +110,16 @@ class PromptEncoder:
             ids, messages = self._cut_chat(messages, render)
         text, said = self._decode(ids, skip_special=True), texts_of(messages)
         if not all(each.strip() in text for each in said):
-            # The tokenizer has dropped or changed characters, so the template's text must serve.
+            # Decoding dropped or changed characters, so use the rendered text instead.
             pieces = any_of([*said, *self._special_tokens]).split(render(messages))
             text = "".join(p for p in pieces if p in said or p not in self._special_tokens)
         return EncodedPrompt(ids, text)
 
     def _cut_chat(self, messages: Messages, render: _Render) -> tuple[list[int], Messages]:
-        """Exchanges go from the cut side on, each whole if shortening it is not enough.
+        """Drop exchanges from the truncation side, but shorten one instead if that is enough.
 
-        An exchange runs from a user's turn to the next, so roles keep the order that templates
-        demand, and a tool's result stays with its call. The system turn never goes.
+        An exchange runs from one user turn to the next, so roles keep the order that templates
+        demand, and a tool's result stays with its call. The system turn is never dropped.
         """
         starts = [i for i, message in enumerate(messages) if message["role"] == "user"] or [0]
         bounds, is_left = [*starts, len(messages)], self.truncation_side == "left"
@@ -130,7 +130,7 @@ class PromptEncoder:
         def without(count: int) -> Messages:
             if is_left:
                 return messages[: bounds[0]] + messages[bounds[count] :]
-            # A chat still ends with the turn that the model is to respond to.
+            # The truncated chat must still end with a turn for the model to respond to.
             return messages[: starts[-1 - count] + 1] if count else messages
 
         def shortened(chat: Messages, start: int, end: int) -> tuple[list[int], Messages] | None:
@@ -161,11 +161,11 @@ class PromptEncoder:
     def _shorten(
         self, texts: list[str], encode: Callable[[list[str]], list[int]]
     ) -> tuple[list[int], list[str]] | None:
-        """Cut the longest texts until `encode` gives ids that fit. None if one would vanish."""
+        """Truncate the longest texts until `encode`'s ids fit. None if a text would be emptied."""
         rows = [bare_ids(self.tokenizer, text) for text in texts]
         cap = max(map(len, rows), default=0)
         while rows and (excess := self._excess(ids := encode(texts))) > 0:
-            # Tokens merge differently inside the frame, so it can take a second round.
+            # Tokens merge differently inside the template, so one round may not be enough.
             room = sum(min(len(row), cap) for row in rows) - excess
             cap = bisect_left(range(cap), room + 1, key=lambda c: sum(min(len(r), c) for r in rows))
             if (cap := cap - 1) < 1:
@@ -185,7 +185,7 @@ class PromptEncoder:
 
     def _decode(self, ids: list[int], *, skip_special: bool) -> str:
         options = {"skip_special_tokens": skip_special, "clean_up_tokenization_spaces": False}
-        # A cut can fall between the bytes of one character.
+        # Truncation can split a multi-byte character.
         return str(self.tokenizer.decode(ids, **options)).strip("\ufffd")
 
     @cached_property
@@ -203,6 +203,6 @@ def special_tokens(tokenizer: Any) -> set[str]:
 
 
 def any_of(texts: Iterable[str]) -> re.Pattern[str]:
-    """A pattern for `split` that keeps what it splits at, and prefers the longest."""
+    """A pattern that matches any of `texts`, longest first. `split` keeps the matches."""
     longest_first = sorted(filter(None, texts), key=len, reverse=True)
     return re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")

@@ -20,7 +20,7 @@ class Dumper(yaml.SafeDumper):
 
 
 class _Loader(yaml.SafeLoader):
-    """Reads 1e-5 as a number, as YAML 1.2 does, and refuses what it could only misread."""
+    """Reads 1e-5 as a number, as YAML 1.2 does. Rejects misleading numbers and duplicate keys."""
 
     def __init__(self, text: str) -> None:
         super().__init__(text)
@@ -31,7 +31,7 @@ class _Loader(yaml.SafeLoader):
         return super().construct_document(node)
 
     def _spend(self, node: yaml.Node, depth: int) -> None:
-        """Walk every alias in full, as whatever prints or saves the values will."""
+        """Limit depth and size with aliases expanded, as printing or saving would expand them."""
         is_scalar = isinstance(node, yaml.ScalarNode)
         self._budget -= 1 + is_scalar * len(node.value) // _CHARACTERS_A_NODE
         if depth > _MAX_DEPTH:

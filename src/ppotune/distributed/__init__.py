@@ -1,1 +1,1 @@
-"""All that knows about ranks and sharding: messages, and the back ends that carry gradients."""
+"""Distributed training: communication between ranks, and the DDP, FSDP2 and ZeRO backends."""

@@ -1,4 +1,4 @@
-"""Training on one process. The other back ends change parts of this."""
+"""The single-process backend, which the distributed backends subclass."""
 
 import copy
 import math
@@ -18,15 +18,15 @@ from ppotune.models.wrappers import PreTrainedModelWrapper
 
 Record = TypeVar("Record")
 Pass = Callable[[], tuple[Tensor, Record]]
-"""A forward pass. It gives its loss, and a record that holds no part of the graph."""
+"""A forward pass that returns its loss, and a record that is detached from the autograd graph."""
 
 _OVERFLOW_BACKOFF = 4
 
 
 class Learner(nn.Module):
-    """All of a trainer's models. The back ends see only work done inside this `forward`.
+    """A trainer's models as one module. Backends only see passes that run inside its `forward`.
 
-    Its attributes' names are keys in checkpoints.
+    The attribute names are keys in checkpoints.
     """
 
     def __init__(
@@ -34,7 +34,7 @@ class Learner(nn.Module):
     ) -> None:
         super().__init__()
         self.policy, self.critic, self.reference = policy, critic, reference
-        # accelerate sizes DeepSpeed's "auto" buckets by it.
+        # accelerate reads this config to size DeepSpeed's "auto" buckets.
         self.config = policy.config
 
     def forward(self, work: Callable[[], Tensor]) -> Tensor:
@@ -46,11 +46,11 @@ class Backend:
     shards_optimizer: ClassVar[bool] = False
     shards_weights: ClassVar[bool] = False
     reshards_checkpoints: ClassVar[bool] = False
-    """Whether its checkpoints hold sharded tensors, which suit any number of processes."""
+    """Whether checkpoints hold sharded tensors that load at any world size."""
     can_repeat_passes: ClassVar[bool] = True
-    """Whether a pass that ran out of memory can be made again, unknown to other processes."""
+    """Whether a rank can retry a pass after running out of memory, without the other ranks."""
     grad_norm: float | None = None
-    """Of the gradient in the latest `step`, before clipping."""
+    """The gradient norm of the latest `step`, before clipping."""
 
     def __init__(
         self,
@@ -69,7 +69,7 @@ class Backend:
         if comm.world_size > 1 or self.shards_weights:
             for part in (learner.policy, learner.critic):
                 if isinstance(part, PreTrainedModelWrapper):
-                    # Not the bound method, which a copy of the model would copy too.
+                    # A lambda, since deep-copying the model would copy a bound method's backend.
                     part.while_saving = lambda model: self.saving(model)
 
     def _prepare(self) -> tuple[Any, Any]:
@@ -77,18 +77,18 @@ class Backend:
 
     @property
     def name(self) -> str:
-        """What a checkpoint must have been written under."""
+        """The sharding scheme, which must match that of a checkpoint to be loaded."""
         return "no sharding"
 
     @property
     def optimized_parameters(self) -> list[nn.Parameter]:
-        """In the order in which the optimizer's state dict numbers them."""
+        """The optimizer's parameters, in the order in which its state dict numbers them."""
         return [p for group in self.optimizer.param_groups for p in group["params"]]
 
     def backward(self, passes: Sequence[Pass[Record]], idle: Callable[[], Tensor]) -> list[Record]:
-        """Run each pass and add its loss's gradient. Those of all ranks are summed.
+        """Run each pass forward and backward. Gradients are summed over passes and ranks.
 
-        `idle` gives a loss of zero, for a rank that must make more passes than it has work for.
+        `idle` returns a zero loss, for the dummy passes of a rank that has less work than others.
         """
         records: list[Record] = []
 
@@ -96,7 +96,7 @@ class Backend:
             # The loss is not kept: 8-bit layers hold their inputs for as long as its graph lives.
             loss, record = work()
             records.append(record)
-            # The other back ends divide by the number of ranks.
+            # Distributed backends average gradients over ranks, so scale up to get their sum.
             return loss * self.comm.world_size
 
         losses: list[Callable[[], Tensor]] = [partial(loss_of, work) for work in passes]
@@ -106,7 +106,7 @@ class Backend:
         return records
 
     def _passes_to_make(self, own: int) -> int:
-        """Ranks that shard anything send gradients in every pass, so all must make as many."""
+        """Sharded backends communicate in every pass, so all ranks must make equally many."""
         is_sharded = self.shards_optimizer or self.shards_weights
         return max(1, own, *(self.comm.all_gather("an update", own) if is_sharded else ()))
 
@@ -116,7 +116,7 @@ class Backend:
             self.accelerator.backward(loss)
 
     def zero_grad(self) -> None:
-        """Through the optimizer's own method, which scripts replace to see or keep gradients."""
+        """Use the optimizer's `zero_grad`, which scripts patch to inspect or keep gradients."""
         trained = set(self.optimized_parameters)
         if any(p.grad is not None for p in trained):
             self.optimizer.zero_grad()
@@ -125,7 +125,7 @@ class Backend:
                 parameter.grad = None
 
     def step(self) -> bool:
-        """Apply the gradients if they are finite, and say whether they were."""
+        """Apply the gradients if they are finite, and return whether they were."""
         if self.accelerator.scaler is not None:
             self.accelerator.scaler.unscale_(self.bare_optimizer)
         parameters = self.optimized_parameters
@@ -139,9 +139,9 @@ class Backend:
         return is_finite
 
     def attempts(self) -> Iterator[None]:
-        """Yields once for an update, and again each time that `step` fails while fp16 may be why.
+        """Yield once per try at an update. Under fp16, each retry has a lower loss scale.
 
-        An RL run has few updates, so none is given up while the loss scale finds its level.
+        An RL run has few updates, so one that overflows is retried instead of skipped.
         """
         yield
         if (scaler := self.accelerator.scaler) is None:
@@ -151,7 +151,7 @@ class Backend:
             scale /= _OVERFLOW_BACKOFF
             scaler.update(scale)
             yield
-        # It was no overflow, and so low a scale would round later gradients away.
+        # Overflow was not the cause. Restore the scale, or later gradients would underflow.
         scaler.update(start)
 
     def _norm(self, gradients: list[Tensor]) -> Tensor:
@@ -161,35 +161,35 @@ class Backend:
         """End an update without applying its gradients."""
 
     def end_warm_up(self) -> None:
-        """Called before the policy's first update, if the critic has had some before."""
+        """Called between the critic's warm-up updates, if any, and the policy's first update."""
 
     def reading(
         self, models: Sequence[LanguageModel], whole: Sequence[nn.Module]
     ) -> AbstractContextManager[None]:
-        """Encloses work without gradient, of which each process may have another amount.
+        """A context for no-grad passes, whose number may differ between ranks.
 
         Args:
-            models: Those whose own `forward` is called.
-            whole: Modules that are run in any other way.
+            models: The models that are run through their own `forward`.
+            whole: Modules that are run in any other way, and so must stay all-gathered.
         """
         return nullcontext()
 
     @contextmanager
     def saving(self, model: nn.Module) -> Iterator[Gather | None]:
-        """Gives the process that is to write the model its way to the weights, and others None."""
+        """Yield a `Gather` on the rank that writes the model, and None on the others."""
         yield already_whole if self.comm.is_main else None
 
     def local_part(self, parameter: Tensor) -> Tensor:
-        """What this rank holds of it."""
+        """This rank's shard of the parameter, or all of it if it is not sharded."""
         return parameter.detach()
 
     def settle(self) -> None:
-        """Forget what is cached of the weights."""
+        """Drop any all-gathered or cached copies of the weights."""
 
     def optimizer_state(self) -> dict[str, Any]:
         state: dict[str, Any] = self.optimizer.state_dict()
         return state
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        # The optimizer would keep these very tensors, which are mapped from a file.
+        # Copy, or the optimizer would keep tensors that are memory-mapped from the checkpoint.
         self.optimizer.load_state_dict(copy.deepcopy(state))

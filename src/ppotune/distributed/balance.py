@@ -1,4 +1,4 @@
-"""Evens out the tokens that the ranks run, so that none waits for another's long rows."""
+"""Balances token counts across ranks, so that no rank waits for another's long rows."""
 
 from collections import defaultdict
 from collections.abc import Container, Iterator, Mapping
@@ -15,20 +15,20 @@ def balanced_ranks(
     *,
     packs: bool,
 ) -> dict[int, int]:
-    """The rank that is to run each row.
+    """Assign each row to a rank.
 
-    Rows move from the busiest rank to the idlest for as long as that shortens the wait. So the
-    result is never worse than the start, and most rows stay beside those that they came with.
+    Rows move from the busiest rank to the idlest while that lowers the busiest rank's load. So the
+    result is never worse than `start`, and most rows stay on their original rank.
 
     Args:
         start: Each row's rank before any move.
         pinned: Rows that must not move.
-        packs: Whether a rank reads a prompt once for all its rows that have it.
+        packs: Whether rows on one rank that share a prompt process it only once.
     """
     prompts = [each.prompt for each in rows.values()]
-    # Every rank reads what all prompts begin with, whichever rows it gets.
+    # Every rank processes the prefix common to all prompts, so it does not count as load.
     common = common_prefix_length(min(prompts), max(prompts)) if packs and rows else 0
-    # For each rank, the rows that share a prompt, under the first row that has it.
+    # For each rank, its rows grouped by prompt and keyed by the first row with that prompt.
     held = [defaultdict[int, list[int]](list) for _ in range(world_size)]
     firsts: dict[Tokens, int] = {}
     for row, each in rows.items():
@@ -39,7 +39,7 @@ def balanced_ranks(
         return responses + with_prompt * (len(rows[first].prompt) - common)
 
     def moves(source: int, target: int) -> Iterator[tuple[int, int, int, int, list[int]]]:
-        """Of one row or of all with one prompt, each after the loads that it would leave."""
+        """Yield (peak, target load, source load, key, rows) per move of a row or a prompt group."""
         for first, sharing in held[source].items():
             free = [row for row in sharing if row not in pinned]
             for some in [[row] for row in free] + [free] * (len(free) > 1):

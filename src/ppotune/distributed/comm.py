@@ -1,4 +1,4 @@
-"""Messages between the processes of a launch. Alone, a process talks to itself."""
+"""Object collectives between ranks. With a single process, they return the local value."""
 
 import pickle
 from collections import defaultdict
@@ -17,22 +17,22 @@ from ppotune.errors import InputError
 
 Value = TypeVar("Value")
 
-# A person may be the reward, and another process that dies breaks the wait by itself.
+# Very long, since a human may be giving the rewards. A rank that dies ends the wait anyway.
 _WAIT = timedelta(days=7)
 _WAIT_TO_REPORT_A_FAILURE = timedelta(seconds=60)
 _WAIT_TO_SAVE = timedelta(seconds=20)
 _SEED_STRIDE = 1_000_003
-# Set on an error once there has been an attempt to tell the others of it.
+# An attribute set on an exception once this rank has tried to send it to the other ranks.
 _REACH = "_ppotune_reach"
 
 
 class _OutOfStepError(InputError):
-    """The processes are at different calls."""
+    """The ranks have reached different collective calls."""
 
 
 @cache
 def _side_group(world: Any) -> Any:
-    """A group of our own on the CPU, so that a message never meets a collective on the models."""
+    """A separate gloo group, so that messages never interleave with the models' collectives."""
     try:
         return distributed.new_group(backend="gloo", timeout=_WAIT)
     except RuntimeError as failure:
@@ -64,11 +64,11 @@ class Comm:
         return (seed + self.rank * _SEED_STRIDE) % 2**32
 
     def share(self, rows: int) -> slice:
-        """This process's part of that many rows."""
+        """This rank's slice of `rows` rows."""
         return slice(rows * self.rank // self.world_size, rows * (self.rank + 1) // self.world_size)
 
     def all_gather(self, purpose: str, value: Value) -> list[Value]:
-        """Every process's value, in order. It raises if one has failed or is at another task."""
+        """Each rank's value, in rank order. Raises if a rank failed or gave another `purpose`."""
         if self.world_size == 1:
             return [value]
         messages = self._gather_messages(purpose, value)
@@ -95,7 +95,7 @@ class Comm:
         return values
 
     def all_reduce(self, purpose: str, parts: Sequence[Mapping[str, Tensor]]) -> dict[str, float]:
-        """Each name's total over these scalars and those of the other ranks."""
+        """Sum the scalars by name, over `parts` and over all ranks."""
         names = [name for part in parts for name in part]
         scalars = [scalar for part in parts for scalar in part.values()]
         own: dict[str, float] = defaultdict(float)
@@ -106,23 +106,23 @@ class Comm:
         return {name: sum(sums[name] for sums in everyones) for name in all_names}
 
     def together(self, purpose: str, work: Callable[[], Value]) -> list[Value]:
-        """Each process does its own work. All get all results, or all raise the first error."""
+        """Run `work` on every rank. All ranks get all results, or all raise the first error."""
         with self.sharing_failures(may_block_others=False):
             value = work()
         return self.all_gather(purpose, value)
 
     def on_main(self, purpose: str, work: Callable[[], Value]) -> Value:
-        """The main process does the work, and all get its result or its error."""
+        """Run `work` on the main rank. Every rank gets its result or raises its error."""
         result: Any = self.together(purpose, work if self.is_main else lambda: None)[0]
         return result  # type: ignore[no-any-return]
 
     @contextmanager
     def sharing_failures(self, *, may_block_others: bool = True) -> Iterator[None]:
-        """An error in here is raised in the other processes too, at their next exchange.
+        """Raise any error from this block on the other ranks too, at their next `all_gather`.
 
         Args:
-            may_block_others: Whether they may be stuck in a collective that this work has left.
-                The wait for them is then short, since only this process's end can stop them.
+            may_block_others: Whether the other ranks may be stuck in a collective that this rank
+                abandoned. If so, wait only briefly, since only this rank's exit can free them.
         """
         wait = _WAIT_TO_REPORT_A_FAILURE if may_block_others else _WAIT
         try:
@@ -136,7 +136,7 @@ class Comm:
             raise
 
     def require_all(self, call: str, reason: str) -> None:
-        """Fail soon, instead of hanging, where the main process alone has made a call."""
+        """Raise quickly, instead of hanging, if only the main rank has made this call."""
         try:
             with self._waiting(_WAIT_TO_SAVE if self.is_main else _WAIT):
                 self.all_gather(call, None)
@@ -170,7 +170,7 @@ class Comm:
 
 @dataclass(frozen=True)
 class _Failure:
-    """An error on its way to the other processes."""
+    """An exception, serialised for sending to the other ranks."""
 
     summary: str
     pickled: bytes | None
@@ -184,7 +184,7 @@ class _Failure:
 
     def revived(self, sender: int) -> BaseException:
         failure: BaseException = RuntimeError(self.summary)
-        # An error's class may exist in its own process alone.
+        # Unpickling fails if the exception's class exists only on the rank that raised it.
         with suppress(Exception):
             failure = pickle.loads(self.pickled or b"")
         failure.add_note(f"This happened on process {sender}.")
@@ -197,5 +197,5 @@ def _known_to_all(failure: BaseException) -> BaseException:
 
 
 def is_known_to_all(failure: BaseException) -> bool:
-    """Whether every process is raising this error, so that they can still act together."""
+    """Whether every rank is raising this error, so that collectives are still safe."""
     return vars(failure).get(_REACH) == "all"

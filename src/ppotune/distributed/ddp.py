@@ -12,7 +12,7 @@ from ppotune.distributed.backend import Backend
 
 
 class DataParallel(Backend):
-    # It would pass by the hooks that send gradients on.
+    # In-place gradients would bypass DDP's all-reduce hooks.
     barred_paths = frozenset({FastPath.IN_PLACE_GRADIENTS})
     can_repeat_passes = False
 
@@ -20,7 +20,7 @@ class DataParallel(Backend):
         if self.learner.reference is not None:
             self.learner.reference.requires_grad_(False)
         handler = self.accelerator.ddp_handler or DistributedDataParallelKwargs()
-        # A value head may lie idle, as does the policy while the critic warms up.
+        # A value head may get no gradient, nor does the policy while the critic warms up.
         handler.find_unused_parameters = True
         # Buffers are constant in eval mode, and processes differ in their number of passes.
         handler.broadcast_buffers = False

@@ -1,4 +1,4 @@
-"""FSDP2's sharded tensors, and their files. A plain tensor counts as one with a single shard."""
+"""Helpers and file I/O for FSDP2's DTensors. A plain tensor counts as having a single shard."""
 
 import warnings
 from collections.abc import Mapping
@@ -17,7 +17,7 @@ from torch.distributed.checkpoint.state_dict_saver import save
 from torch.distributed.tensor import DTensor
 
 FILES = "shard-*-model-*-of-*.safetensors"
-# torch builds a file in memory before it writes it.
+# Files are kept small, since torch builds each in memory before writing it.
 _BYTES_IN_A_FILE = 2**26
 
 
@@ -26,7 +26,7 @@ def is_sharded(value: object) -> bool:
 
 
 def whole(tensor: Tensor) -> Tensor:
-    """Every rank must call it."""
+    """All-gather the full tensor. Every rank must call this."""
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
@@ -36,7 +36,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def fill(tensor: Tensor, source: Tensor) -> Tensor:
-    """Copy a whole tensor in. Only this rank's rows are read, which matters for a memory map."""
+    """Copy this rank's rows of the full `source` in. The rest of a memory map is never read."""
     if isinstance(tensor, DTensor):
         rows = -(-len(source) // tensor.device_mesh.size())
         source = source[rows * tensor.device_mesh.get_local_rank() :][:rows]
@@ -45,9 +45,9 @@ def fill(tensor: Tensor, source: Tensor) -> Tensor:
 
 
 def write(folder: Path, tensors: Mapping[str, Tensor], rank: int) -> list[str]:
-    """Each rank writes its own shards, and gets their files' names. Every rank must call it.
+    """Write this rank's shards, and return their file names. Every rank must call this.
 
-    They are safetensors, since torch's default format is read by unpickling, which can run code.
+    The files are safetensors, since torch's default format is unpickled, which can run code.
     """
     ends = accumulate(
         t.numel() * t.itemsize // torch.distributed.get_world_size() for t in tensors.values()
@@ -65,6 +65,6 @@ def read(folder: Path, tensors: Mapping[str, Tensor]) -> None:
     """Fill the tensors in place, however many ranks wrote them and however they are sharded now."""
     reader = HuggingFaceStorageReader(str(folder))
     with warnings.catch_warnings():
-        # Each rank reads by itself, which torch takes for an oversight.
+        # Each rank loads on its own (no_dist), which torch warns about needlessly.
         warnings.filterwarnings("ignore", "torch.distributed is disabled")
         load(dict(tensors), storage_reader=reader, no_dist=True)

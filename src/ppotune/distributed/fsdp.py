@@ -1,4 +1,4 @@
-"""FSDP2: weights, gradients and the optimizer's state are sharded by their rows."""
+"""FSDP2: weights, gradients and the optimizer's state are sharded along dimension 0."""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -16,7 +16,7 @@ from ppotune.distributed.fsdp_units import Units
 from ppotune.distributed.sharded import Sharded
 from ppotune.errors import InputError
 
-# What `accelerate launch` passes on of an fsdp_config: the value that we honour, and why no other.
+# fsdp_config options that `accelerate launch` exports: the one supported value, and the reason.
 _OPTIONS = {
     "offload_params": ("false", "nothing is offloaded under FSDP2; ZeRO stage 3 can do that"),
     "activation_checkpointing_offload": ("false", "activations are not offloaded"),
@@ -42,13 +42,13 @@ def take_over() -> None:
             raise InputError(f"fsdp_{name} is {value}, but {reason}. Delete the option.")
     if os.environ.get("FSDP_RESHARD_AFTER_FORWARD", "true") not in ("true", "false"):
         raise InputError("Under FSDP2, fsdp_reshard_after_forward must be true or false.")
-    # Without it, ranks that use different experts would reduce different gradients.
+    # Without this method, ranks that use different MoE experts would reduce different gradients.
     if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
         raise InputError(
             f"FSDP2 needs a newer torch than {torch.__version__}. Install torch 2.13 or later, or "
             "launch with DDP or DeepSpeed."
         )
-    # Otherwise transformers would leave models unfinished on all but one rank, reward models too.
+    # Otherwise transformers would load weights on one rank only, for reward models too.
     os.environ["FSDP_CPU_RAM_EFFICIENT_LOADING"] = "false"
 
 
@@ -65,7 +65,7 @@ class FullySharded(Sharded):
         sharded = dict(zip(originals, learner.parameters(), strict=True))
         for group in optimizer.param_groups:
             group["params"] = [sharded.get(p, p) for p in group["params"]]
-        # accelerate's `prepare` would want to shard a model itself.
+        # Not accelerate's `prepare`, which would try to shard a model itself.
         return learner, self.accelerator.prepare_optimizer(optimizer, device_placement=False)
 
     def backward(self, passes: Sequence[Pass[Record]], idle: Callable[[], Tensor]) -> list[Record]:
@@ -89,7 +89,7 @@ class FullySharded(Sharded):
 
     @contextmanager
     def _keeping(self, units: list[Any]) -> Iterator[None]:
-        """Once gathered, these units stay so."""
+        """Do not reshard these units after a forward or backward pass until the context ends."""
 
         def set_resharding(is_on: bool) -> None:
             for unit in units:
@@ -125,7 +125,7 @@ class FullySharded(Sharded):
         self._units.root.reset_iter_state()
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
-        """That of one process is whole, and is sharded here."""
+        """Load the state, sharding any full tensors, as a single-process checkpoint has."""
         parameters = self.optimized_parameters
         for number, entries in state["state"].items():
             for name, value in entries.items():

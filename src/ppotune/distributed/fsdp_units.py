@@ -1,6 +1,6 @@
-"""Shards a learner's parameters with torch's `fully_shard`, in units that are gathered as one.
+"""Shards a learner's parameters with torch's `fully_shard`, in units that are all-gathered as one.
 
-`fully_shard` is applied to holders beside the models, and not to the models' own modules. A
+`fully_shard` is applied to separate `Unit` modules rather than to the models' own, because a
 parameter can belong to one unit only, and the reference and a critic share many with the policy.
 """
 
@@ -27,7 +27,7 @@ _VALUES_COMPARED = 16
 
 
 class Unit(nn.Module):
-    """Its parameters, which lie in `owners`, are whole within its `forward`."""
+    """An FSDP unit. Its parameters live in `owners`, and are all-gathered during its `forward`."""
 
     def __init__(self, owners: Iterable[nn.Module]) -> None:
         super().__init__()
@@ -45,7 +45,7 @@ class Unit(nn.Module):
 
 
 class Units:
-    """Building them shards the learner, a unit at a time. Every rank must do it."""
+    """A learner's FSDP units. The constructor shards one at a time, and every rank must call it."""
 
     def __init__(
         self, learner: Learner, comm: Comm, device: torch.device, autocast: torch.dtype | None
@@ -53,7 +53,7 @@ class Units:
         self._device, self._mesh = device, init_device_mesh(device.type, (comm.world_size,))
         self._widened, self._unequal = tensors_to_upcast(learner), _unequal(learner, comm)
         self._owners: dict[nn.Parameter, list[nn.Module]] = defaultdict(list)
-        """Of the parameters that are not sharded yet."""
+        """Maps each parameter that is not sharded yet to the modules that hold it."""
         for module in learner.modules():
             for parameter in module.parameters(recurse=False):
                 self._owners[parameter].append(module)
@@ -71,9 +71,9 @@ class Units:
         self.root: Any = self._shard(
             list(self._owners), None, [*self.blocks, ends, references_ends]
         )
-        """Norms, biases and value heads."""
+        """The root unit, with all remaining parameters: norms, biases and value heads."""
         self.outer: list[Any] = [self.root, ends, references_ends]
-        """All but the blocks' matrices. The output head needs them after a model's forward."""
+        """The units other than blocks. The LM head needs them after a model's forward too."""
 
         for unit, blocks in zip(self.blocks, groups, strict=True):
             for block in blocks:
@@ -81,7 +81,7 @@ class Units:
         in_blocks = {module for group in groups for block in group for module in block.modules()}
         for module in set(learner.modules()) - in_blocks:
             if autocast and isinstance(module, PreTrainedModel):
-                # Half-precision matrices do not run beside fp32 norms without it.
+                # Half-precision matrices need autocast to run alongside fp32 norms.
                 _enclose(module, partial(_under_autocast, device, autocast))
         for module in {module for part in fixed for module in part.modules()} - in_blocks:
             _enclose(module, references_ends.around)
@@ -90,11 +90,11 @@ class Units:
             _enclose(module, self.root.around)
         # Ranks that use different experts must still reduce the same gradients.
         cast(FSDPModule, self.root).set_reduce_scatter_unused_params(True)
-        # The first unit to run becomes FSDP's root, and it notes then which parameters train.
+        # Run the root now: FSDP makes the first unit to run its root, and records what trains then.
         self.root(lambda: None)
 
     def _matrices(self, parts: Iterable[nn.Module], shared_too: bool = False) -> list[nn.Parameter]:
-        """Those that are not sharded yet and, unless `shared_too`, are used nowhere else."""
+        """The matrices in `parts` not yet sharded. Unless `shared_too`, skip any used elsewhere."""
         together = nn.ModuleList(parts)
         inside = set(together.modules())
         left = [p for p in together.parameters() if p in self._owners and is_matrix(p)]
@@ -103,7 +103,7 @@ class Units:
     def _shard(
         self, parameters: list[nn.Parameter], dtype: torch.dtype | None, inner: Iterable[Unit] = ()
     ) -> Unit:
-        """FSDP shards empty tensors, and each rank then reads its own rows from the originals."""
+        """Shard empty placeholders, then copy only this rank's rows from the original weights."""
         owners = dict.fromkeys(module for p in parameters for module in self._owners.pop(p))
         unit, sources = Unit([*owners, *inner]), {p: p.data for p in parameters}
         for p in parameters:
@@ -123,13 +123,13 @@ class Units:
                     source = source.to(self._device, copy=True).contiguous()
                     distributed.broadcast(source, 0)
                 dtensors.fill(sharded, source)
-                # An optimizer still holds it.
+                # Free the original's storage, since an optimizer still references the parameter.
                 original.data = original.new_empty(0)
         return unit
 
 
 def _unequal(learner: Learner, comm: Comm) -> set[nn.Parameter]:
-    """Those that ranks have drawn differently. As under DDP, all take the main one's."""
+    """The parameters initialised differently across ranks. As under DDP, rank 0's values win."""
     parameters = list(learner.parameters())
     own = [p.detach().flatten()[:_VALUES_COMPARED].tolist() for p in parameters]
     by_parameter = zip(parameters, *comm.all_gather("sharding", own), strict=True)
@@ -137,7 +137,7 @@ def _unequal(learner: Learner, comm: Comm) -> set[nn.Parameter]:
 
 
 def _sharing_blocks(models: list[nn.Module]) -> list[list[nn.Module]]:
-    """All blocks, with those that share parameters in one list."""
+    """All transformer blocks, grouped so that blocks that share parameters are together."""
     groups: list[list[nn.Module]] = []
     group_of: dict[nn.Parameter, list[nn.Module]] = {}
     for model in models:
@@ -153,7 +153,7 @@ def _sharing_blocks(models: list[nn.Module]) -> list[list[nn.Module]]:
 def _enclose(module: Any, around: Callable[..., Any]) -> None:
     """Send the module's calls through `around`, outside its hooks and any replaced `forward`.
 
-    It is the attribute that `Module.compile` sets, for which torch has no public way.
+    torch has no public API for this, so set the private attribute that `Module.compile` uses.
     """
     module._compiled_call_impl = partial(around, module._compiled_call_impl or module._call_impl)  # noqa: SLF001
 

@@ -12,9 +12,9 @@ from ppotune.models.model_utils import LanguageModel, run_briefly, without_peft
 
 @contextmanager
 def in_lockstep(comm: Comm, models: Sequence[LanguageModel]) -> Iterator[None]:
-    """Before each pass, the processes agree on a model. Those that want another make an idle pass.
+    """Before each pass, the ranks agree on a model. Ranks that want another one run a dummy pass.
 
-    One that is done keeps the others company until all are.
+    A rank that has finished keeps running dummy passes until all ranks have finished.
     """
     is_idling = False
 

@@ -1,4 +1,4 @@
-"""Starts accelerate, and picks the back end for the way that the script was launched."""
+"""Starts accelerate, and picks the backend that matches how the script was launched."""
 
 import os
 from typing import Any
@@ -33,20 +33,20 @@ class Runtime:
         self.accelerator = accelerator = _start(dict(options), project)
         self.comm = Comm.of_this_launch()
         _require_joined(accelerator)
-        # A step accumulates by itself, so accelerate must not divide the loss again.
+        # The trainer accumulates gradients itself, so accelerate must not divide the loss again.
         accelerator.gradient_accumulation_steps = 1
         self._kind: type[Backend] = DataParallel if self.comm.world_size > 1 else Backend
-        # Not by accelerate's distributed_type, which on CPUs is that of DDP.
+        # accelerate's distributed_type cannot tell: on CPUs it is the same for FSDP as for DDP.
         if is_fsdp_launch():
             self._kind = fsdp.FullySharded
         if accelerator.distributed_type == DistributedType.DEEPSPEED:
             stage = zero.take_over(accelerator.state.deepspeed_plugin)
             self._kind = Zero3 if stage == 3 else zero.Zero
         elif accelerator.mixed_precision == "fp16" and self.device.type == "cpu":
-            # accelerate would pass over the setting, though torch can do it.
+            # accelerate ignores fp16 on a CPU, though torch supports fp16 autocast there.
             accelerator.native_amp = True
         self.autocast: torch.dtype | None = None
-        """What the models compute in, unless that is their weights' own dtype."""
+        """The autocast dtype, or None if the models compute in their weights' dtype."""
         if accelerator.native_amp and not issubclass(self._kind, zero.Zero):
             self.autocast = (
                 torch.float16 if accelerator.mixed_precision == "fp16" else torch.bfloat16
@@ -54,7 +54,7 @@ class Runtime:
 
     @property
     def is_precision_chosen(self) -> bool:
-        """Whether the launch or the settings name one. DeepSpeed's config always does."""
+        """Whether the launch or the settings chose a precision. A DeepSpeed config always does."""
         return bool(
             self._options.get("mixed_precision")
             or "ACCELERATE_MIXED_PRECISION" in os.environ
@@ -67,14 +67,14 @@ class Runtime:
         return is_fsdp_launch() and bool(parse_flag_from_env("FSDP_ACTIVATION_CHECKPOINTING"))
 
     def scale_losses(self) -> None:
-        """Call it before `backend`. accelerate does it only for fp16 autocast on an accelerator."""
+        """Add a GradScaler, before `backend`. accelerate does so only for GPU fp16 autocast."""
         if self.accelerator.scaler is None and not issubclass(self._kind, zero.Zero):
             self.accelerator.scaler = torch.amp.GradScaler(self.device.type)
 
     @property
     def device(self) -> torch.device:
         device: torch.device = self.accelerator.device
-        # A launch names it cpu:0, which no tensor's device equals.
+        # A distributed launch reports cpu:0, which does not equal any tensor's device.
         return torch.device("cpu") if device.type == "cpu" else device
 
     @property
@@ -89,7 +89,7 @@ class Runtime:
 
     @property
     def reads_shards(self) -> bool:
-        """Whether each rank will copy its own part of the weights, so that none need be made."""
+        """Whether each rank copies its shards out of the weights, so no full copy is needed."""
         return self._kind is fsdp.FullySharded
 
     def upcast(self, model: nn.Module) -> None:
@@ -141,7 +141,7 @@ def _start(options: dict[str, Any], project: dict[str, Any]) -> Any:
 
 
 def _is_in_use(plugin: Any) -> bool:
-    """accelerate takes a plugin once in a process, and then keeps it."""
+    """Whether accelerate already holds this plugin. It accepts one only once per process."""
     return plugin is not None and AcceleratorState._shared_state.get("deepspeed_plugins") is plugin  # noqa: SLF001
 
 

@@ -13,12 +13,12 @@ from ppotune.sampling.params import Request, SamplingParams
 from ppotune.sampling.sampler import LocalSampler, chosen_sampler_paths
 from ppotune.types import Trajectory
 
-# A graph would replay no gather.
+# These paths need an all-gathered copy of the weights: a CUDA graph would not replay all-gathers.
 _NEED_A_COPY = frozenset({FastPath.GATHERED_WEIGHTS, FastPath.CUDA_GRAPHS})
 
 
 def probed_when_sharded(runner: ModelRunner, wanted: Paths, backend: Sharded) -> ModelRunner:
-    """`chosen_sampler_paths`, for which every rank must call this."""
+    """`chosen_sampler_paths` for a sharded model. Every rank must call this."""
     with backend.sampling(runner.model):
         is_sharded = not backend.samples_from_copy
         wanted = wanted - _NEED_A_COPY if is_sharded else wanted
@@ -26,7 +26,7 @@ def probed_when_sharded(runner: ModelRunner, wanted: Paths, backend: Sharded) ->
 
 
 class ShardedSampler:
-    """Samples from a whole copy of the weights, or else with all ranks in lockstep.
+    """Samples from an all-gathered copy of the weights, or else with all ranks in lockstep.
 
     Every rank must call `sample`.
     """
@@ -62,7 +62,7 @@ class ShardedSampler:
             sampler.release_memory()
 
     def _has_changed(self) -> bool:
-        """Whether any rank's shards differ from the last call's. A script may have edited them."""
+        """Whether any rank's shards changed since the last call, as when a script edits them."""
         model, before = self.runner.model, self._fingerprint
         shards = [part for p in model.parameters() if (part := self._backend.local_part(p)).numel()]
         self._fingerprint = [checksum(shards), adapter_state(model)]

@@ -18,24 +18,24 @@ from ppotune.models.model_utils import LanguageModel, decoder_start
 from ppotune.models.saving import Gather
 from ppotune.sampling.weights import StandIns
 
-# The rest is for the KV cache. The copy is gone before an update needs the room.
+# The remainder is for the KV cache. The gathered copy is freed before an update needs the memory.
 _COPYS_SHARE_OF_FREE_MEMORY = 0.8
 
 
 def is_matrix(parameter: Tensor) -> bool:
-    """These are gathered in half precision. Norms, biases and value heads keep their own."""
+    """Matrices are gathered in the autocast dtype; norms, biases and value heads are not cast."""
     return parameter.ndim > 1 and len(parameter) > 1
 
 
 class Sharded(Backend, ABC):
     barred_paths = frozenset(
         {
-            # It would pass by the hooks that send gradients on.
+            # This would bypass the hooks that reduce gradients across ranks.
             FastPath.IN_PLACE_GRADIENTS,
-            # These keep whole copies of weights during the update.
+            # These keep unsharded copies of weights during the update.
             FastPath.CPU_MATMUL,
             FastPath.HALF_WEIGHTS,
-            # It reads weights outside their modules.
+            # This reads weights outside their module's forward, where they are still sharded.
             FastPath.FUSED_ADAPTERS,
             # The sampler's copy has no value head.
             FastPath.SAMPLE_REUSE,
@@ -51,7 +51,7 @@ class Sharded(Backend, ABC):
 
     @abstractmethod
     def _whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
-        """A copy on the device, for which every rank must call this."""
+        """All-gather a parameter into a copy on the device. Every rank must call this."""
 
     @abstractmethod
     def _holding(self, modules: Sequence[nn.Module]) -> AbstractContextManager[None]:
@@ -59,7 +59,7 @@ class Sharded(Backend, ABC):
 
     @abstractmethod
     def _without_gathering(self, model: nn.Module) -> AbstractContextManager[None]:
-        """The model runs on whatever parameters it has, as if it had never been sharded."""
+        """Turn off the model's all-gather hooks, so that it runs on its current parameters."""
 
     def settle(self) -> None:
         self._copy = None
@@ -79,7 +79,7 @@ class Sharded(Backend, ABC):
 
     @contextmanager
     def sampling(self, model: LanguageModel) -> Iterator[None]:
-        """Every rank must enter it. Under `samples_from_copy`, each then works by itself."""
+        """Every rank must enter this. With `samples_from_copy`, they then sample independently."""
         if self.samples_from_copy and (self._copy is None or self._copy[0] is not model):
             self._gather_copy(model)
         if self._copy is not None:
@@ -120,7 +120,7 @@ class Sharded(Backend, ABC):
 
     @contextmanager
     def saving(self, model: nn.Module) -> Iterator[Gather | None]:
-        """The main process asks for a few parameters at a time, and the others send their parts."""
+        """The main rank requests a few parameters at a time, and the others join each gather."""
         comm, parameters = self.comm, list(model.parameters())
         places = {parameter: place for place, parameter in enumerate(parameters)}
         comm.require_all(

@@ -13,7 +13,7 @@ from ppotune.distributed.backend import Backend
 from ppotune.errors import InputError
 from ppotune.models.precision import upcast_to_fp32
 
-# The rest of DeepSpeed's state describes its layout, which the same models give again.
+# The state to checkpoint. The rest describes the layout, which is rebuilt from the same models.
 _STATE = (
     "base_optimizer_state",
     "single_partition_of_fp32_groups",
@@ -23,7 +23,7 @@ _STATE = (
 
 
 def take_over(plugin: Any) -> int:
-    """Check a launch's DeepSpeed settings, and give their stage."""
+    """Check a launch's DeepSpeed settings, and return the ZeRO stage."""
     settings = plugin.deepspeed_config
     stage = settings.get("zero_optimization", {}).get("stage", 0)
     if stage not in (1, 2, 3):
@@ -41,7 +41,7 @@ def take_over(plugin: Any) -> int:
 
 
 class Zero(Backend):
-    # It would pass by the hooks that send gradients on.
+    # In-place gradients would bypass DeepSpeed's gradient reduction hooks.
     barred_paths = frozenset({FastPath.IN_PLACE_GRADIENTS})
     shards_optimizer = True
     can_repeat_passes = False
@@ -50,12 +50,12 @@ class Zero(Backend):
         if self.learner.reference is not None:
             self.learner.reference.requires_grad_(False)
         settings = self.accelerator.state.deepspeed_plugin.deepspeed_config
-        # They belong to the launch, and a later trainer must find them as they were.
+        # The settings are shared by the whole process, so restore them for any later trainer.
         launched = copy.deepcopy(settings)
         self._configure(settings)
         if self.accelerator.mixed_precision == "no":
             upcast_to_fp32(self.learner)
-        # DeepSpeed lowers buffers too, which would blur rotary positions.
+        # DeepSpeed downcasts buffers too, which would blur rotary positions. Restore them below.
         buffers = [(m, n, b) for m in self.learner.modules() for n, b in m.named_buffers("", False)]
         self._shard_weights()
         try:
@@ -77,13 +77,13 @@ class Zero(Backend):
         launched = settings.get("gradient_clipping")
         launched = launched if isinstance(launched, int | float) else 0.0
         settings["gradient_clipping"] = self.config.update.max_grad_norm or launched
-        # Its own Adam would replace the trainer's optimizer, and needs a compiler.
+        # DeepSpeed's CPU Adam would replace the trainer's optimizer, and needs a compiler.
         settings["zero_force_ds_cpu_optimizer"] = False
         if self.accelerator.mixed_precision == "bf16":
             settings.setdefault("bf16", {})["check_grad_overflow"] = True
 
     def _shard_weights(self) -> None:
-        """Only stage 3 does."""
+        """Stages 1 and 2 do not shard weights. `Zero3` overrides this."""
 
     @property
     def name(self) -> str:
@@ -104,7 +104,7 @@ class Zero(Backend):
         return not self.module.optimizer.overflow
 
     def skip(self) -> None:
-        """Only a step clears the sharded gradients, so it takes one that moves nothing."""
+        """Only a step clears the sharded gradients, so step with the optimizer stubbed out."""
         attributes = vars(self.bare_optimizer)
         own = attributes.get("step")
         attributes["step"] = lambda *_, **__: None
@@ -114,7 +114,7 @@ class Zero(Backend):
             attributes.update(step=own) if own else attributes.pop("step")
 
     def end_warm_up(self) -> None:
-        # Adam has counted the policy's gradients of zeros as steps, which would skew its next ones.
+        # Adam counted the policy's zero gradients as steps, which would skew its bias correction.
         if isinstance(self.bare_optimizer, torch.optim.Adam):
             self.bare_optimizer.state.clear()
 
@@ -133,7 +133,7 @@ class Zero(Backend):
 
 
 def _compact(value: Any) -> Any:
-    """Plain tensors, without the attributes and the larger storage that DeepSpeed's have."""
+    """Clone tensors to the CPU, dropping DeepSpeed's attributes and larger backing storage."""
     if isinstance(value, list):
         return [torch.clone(part.detach().cpu()) for part in value]
     return value

@@ -17,11 +17,11 @@ _DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 
 class Zero3(Sharded, Zero):
-    # One reads weights outside their module's forward, and the other skips modules.
+    # CHUNKED_HEAD reads weights outside their module's forward, and FROZEN_TRUNK skips modules.
     barred_paths = Sharded.barred_paths | {FastPath.CHUNKED_HEAD, FastPath.FROZEN_TRUNK}
 
     def _shard_weights(self) -> None:
-        """One at a time, since DeepSpeed would first move all to the device."""
+        """Shard one parameter at a time. DeepSpeed's engine would first move all to the device."""
         if any(getattr(part, "is_quantized", False) for part in self.learner.modules()):
             raise InputError("ZeRO stage 3 cannot shard quantised weights. Use stage 2 or DDP.")
         dtype = _DTYPES[self.accelerator.mixed_precision]
@@ -70,7 +70,7 @@ class Zero3(Sharded, Zero):
 
     def settle(self) -> None:
         super().settle()
-        # DeepSpeed fetches ahead by a trace of the modules that ran, which holds within updates.
+        # DeepSpeed prefetches from a trace of the module order, which is only valid in updates.
         coordinator = self.module.optimizer.parameter_offload.get_param_coordinator()
         if not coordinator.is_invalid_trace():
             coordinator._invalidate_trace()  # noqa: SLF001

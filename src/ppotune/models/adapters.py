@@ -1,4 +1,4 @@
-"""Puts a saved PEFT adapter onto its base model."""
+"""Loads a saved PEFT adapter onto its base model."""
 
 from dataclasses import fields
 from functools import partial
@@ -23,7 +23,7 @@ def load_adapter(
     _fit_vocabulary(base, name, hub_options)
     config = PeftConfig.from_pretrained(name, **hub_options)
     is_prompt = config.is_prompt_learning
-    # Left to itself, PEFT reads onto GPU 0 on every rank, and lays an offloaded model out anew.
+    # By default PEFT loads onto GPU 0 on every rank, and re-dispatches an offloaded model.
     places: dict[str, Any] = {"torch_device": "cpu"}
     if device_map := getattr(base, "hf_device_map", None):
         prefix = "base_model" if is_prompt else "base_model.model"
@@ -32,7 +32,7 @@ def load_adapter(
     load = partial(PeftModel.from_pretrained, base, name, **places, **hub_options)
     if not (is_prompt and is_trainable):
         return load(is_trainable=is_trainable).eval()
-    # PEFT saves only a prompt's finished embeddings, and loads them frozen. They can train on.
+    # PEFT saves only the final prompt embeddings, and loads them frozen. Unfreeze them to train.
     model = load(config=_without_encoder(config))
     model.active_peft_config.inference_mode = False
     model.prompt_encoder.requires_grad_(True)
@@ -40,7 +40,7 @@ def load_adapter(
 
 
 def _without_encoder(config: PeftConfig) -> PeftConfig:
-    """The same prompt, without the network that P-tuning or a projected prefix computed it with."""
+    """Drop the prompt encoder of P-tuning or of a projected prefix, and keep the embeddings."""
     if isinstance(config, PromptEncoderConfig):
         shared = (each.name for each in fields(PromptLearningConfig) if each.init)
         return PromptTuningConfig(**{key: getattr(config, key) for key in shared})
@@ -50,7 +50,7 @@ def _without_encoder(config: PeftConfig) -> PeftConfig:
 
 
 def _fit_vocabulary(base: Any, name: str, hub_options: dict[str, Any]) -> None:
-    """An adapter that was trained with added tokens brings embeddings of another size."""
+    """Resize the base model's embeddings if the adapter was trained with added tokens."""
     embeddings = base.get_input_embeddings()
     layers = (embeddings, base.get_output_embeddings())
     parts = [part for part, module in base.named_modules() if module in layers]

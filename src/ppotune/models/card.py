@@ -1,4 +1,4 @@
-"""The model card. It states only what is known: no licence, and no source of the rewards."""
+"""The model card. It names no licence and no reward source, since neither is known."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -80,7 +80,7 @@ trainer.step(queries, responses, scores=[1.0])
 
 @dataclass
 class TrainingNotes:
-    """What a trainer knows about a model, kept with the model for the time it is saved."""
+    """The tokenizer, settings and results that a trainer leaves on a model, for saving it."""
 
     tokenizer: Any = None
     settings: dict[str, Any] = field(default_factory=dict)

@@ -1,4 +1,4 @@
-"""A critic with a body of its own: another model, or the policy with its top blocks copied."""
+"""A critic with its own backbone: a separate model, or the policy with its top blocks copied."""
 
 import copy
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class Critic:
 
     @classmethod
     def of(cls, model: Any, policy: PreTrainedModelWrapper) -> "Critic":
-        """The parts of a value-head model or of a classifier. They train in place."""
+        """Split a value-head model or a classifier into backbone and head, without copying."""
         if isinstance(model, PreTrainedModelWrapper):
             critic = cls(model.pretrained_model, model.v_head)
         else:
@@ -87,6 +87,6 @@ def with_own_top_blocks(policy: PreTrainedModelWrapper, count: int) -> PreTraine
 
 
 def own_parameters(model: nn.Module, other: nn.Module) -> list[nn.Parameter]:
-    """Those of `model` that `other` does not share."""
+    """The parameters of `model` that are not shared with `other`."""
     shared = set(other.parameters())
     return [p for p in model.parameters() if p not in shared]

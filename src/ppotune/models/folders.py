@@ -1,6 +1,6 @@
 """Replaces the model in a folder safely, and tells ppotune's files from the user's.
 
-It does not import torch, so that the command line can check an output folder at once.
+This module does not import torch, so that the command line can check an output folder quickly.
 """
 
 import errno
@@ -38,7 +38,7 @@ def saved_files(folder: Path) -> set[str]:
 
 
 def _listed_in(folder: Path, path: Path) -> set[str]:
-    """Only the subfolders that the manifest names are searched, since the user's may be vast."""
+    """The files that the manifest at `path` lists. Skips other subfolders, which may be huge."""
     names = manifest.entries(path) or [VALUE_HEAD_FILE]
     searched = {name.partition("/")[0] for name in names}
     present = [
@@ -51,7 +51,7 @@ def _listed_in(folder: Path, path: Path) -> set[str]:
 
 
 def remove_model(folder: Path) -> None:
-    """Delete what our last save wrote. The manifest goes last, so that a kill strands nothing."""
+    """Delete the last save's files. The manifest goes last, so that a killed call can be redone."""
     for name in sorted(saved_files(folder), key=lambda name: name == MANIFEST_FILE):
         (folder / name).unlink()
         remove_if_empty(folder / part for part in Path(name).parents[:-1])
@@ -65,7 +65,7 @@ def remove_if_empty(folders: Iterable[Path]) -> None:
 
 @contextmanager
 def replacing_model(directory: str | os.PathLike[str]) -> Iterator[Path]:
-    """Give a scratch folder, whose files replace the model in `directory` once all are written.
+    """Yield a scratch folder, whose files replace the model in `directory` once all are written.
 
     If anything fails, `directory` keeps what it had. Files that we did not write are never lost.
     """
@@ -81,7 +81,7 @@ def replacing_model(directory: str | os.PathLike[str]) -> Iterator[Path]:
             sync(scratch / "new" / name)
         set_aside = _swap_in(scratch, target)
     except Exception as failure:
-        # safetensors and tokenizers, which are written in Rust, have errors of their own for this.
+        # safetensors and tokenizers, written in Rust, report I/O failures with other error types.
         if not isinstance(failure, OSError) and "os error" not in str(failure):
             raise
         raise OSError(
@@ -104,18 +104,18 @@ def sync(path: Path) -> None:
 
 
 def _swap_in(scratch: Path, target: Path, arrived: Iterable[str] = ()) -> Path | None:
-    """Gives the subfolder into which others' files had to move, if any had to.
+    """Move the new files into `target`. Return the folder where user files were set aside, if any.
 
     `arrived` names the new files that an earlier attempt has moved in.
     """
     new = scratch / "new"
-    # While the manifest has not moved, it shows that the swap is unfinished.
+    # The manifest moves last: while it is in the scratch folder, the swap counts as unfinished.
     names = sorted(files_in(new), key=lambda name: name == MANIFEST_FILE)
     whole = {*names, *arrived}
     ours = saved_files(target).difference(arrived)
     base = manifest.adapter_base(new if manifest.ADAPTER_CONFIG in names else target)
     if manifest.ADAPTER_CONFIG in whole and base and Path(base).resolve() == target.resolve():
-        # The adapter is of no use without the model that lies here.
+        # This folder also holds the adapter's base model, so keep that model's files.
         ours &= whole
     others = {*names, *manifest.loaded_instead(whole)} - ours
     others = {name for name in others if os.path.lexists(target / name)}
@@ -139,9 +139,9 @@ def _swap_in(scratch: Path, target: Path, arrived: Iterable[str] = ()) -> Path |
 
 
 def finish_killed_save(folder: Path) -> bool:
-    """Complete a save that had written all its files, and clear away one that had not.
+    """Finish an interrupted save if it had written all its files, and otherwise delete it.
 
-    Only for the folder's one writer. Says whether a save was completed.
+    Call this only from the one process that writes the folder. Return whether a save was finished.
     """
     has_completed = False
     for scratch in list(folder.glob(f"{_SCRATCH}*")):

@@ -23,7 +23,7 @@ from ppotune.models.manifest import (
 
 
 class PushError(OSError):
-    """A push failed, and `folder` keeps what it was to upload."""
+    """A push failed. The files that were to be uploaded are kept in `folder`."""
 
     def __init__(self, repo_id: str, reason: str, folder: Path) -> None:
         super().__init__(
@@ -44,7 +44,7 @@ def push(
     private: bool | None,
     **commit: Any,
 ) -> str:
-    """`write` fills a folder, given the repository's full name. Gives the commit's address."""
+    """Upload what `write(folder, full_repo_id)` writes, and return the commit's URL."""
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"), token=token, library_name="ppotune")
     folder = Path(tempfile.mkdtemp(prefix="ppotune-upload-"))
     try:
@@ -68,7 +68,7 @@ def push(
         )
     except Exception as failure:
         if not (folder / CARD_FILE).is_file():
-            # The card is written last, so there is no whole model to keep.
+            # The card is written last, so without it the model is incomplete and not worth keeping.
             shutil.rmtree(folder)
             raise OSError(f"Could not write the model into {folder}: {failure}") from failure
         remedy = "" if isinstance(failure, InputError) else "\nCheck the token and the name."
@@ -85,7 +85,7 @@ def push(
 def _compare(
     api: HfApi, repo_id: str, branch: str | None, folder: Path, is_proposal: bool
 ) -> tuple[set[str], set[str]]:
-    """Of the repository's files: ours that must go, and others' that stay though in our way."""
+    """Return the repository's stale ppotune files, and others' conflicting files that must stay."""
     present = set(api.list_repo_files(repo_id, revision=branch))
     names = set(manifest.files_in(folder))
     with tempfile.TemporaryDirectory() as cache:
@@ -101,7 +101,7 @@ def _compare(
         differing = weights | {
             n for n in clashing - weights if not filecmp.cmp(fetch(n), folder / n, shallow=False)
         }
-    # An adapter is of no use without its base model.
+    # Delete nothing if the repository also holds the adapter's base model.
     stale = set() if manifest.adapter_base(folder) == repo_id else ours - names
     if is_proposal:
         return stale, differing & {CARD_FILE}

@@ -39,7 +39,7 @@ def load_model(
     """The model, and its value head's weights if it was saved with any."""
     source = Source.of(name, options)
     head, options = read_head(source), current_options(with_default_quantization(name, options))
-    # In its stored dtype, a model stays mapped from its files until each rank reads its shards.
+    # Under FSDP2, load in the stored dtype: weights then stay memory-mapped until they are sharded.
     if is_upcast_later := is_fsdp_launch() and with_default_dtype(options) is not options:
         options["dtype"] = "auto"
     with held_load_reports() as reports:
@@ -55,7 +55,7 @@ def load_model(
 
 
 def with_default_quantization(name: Any, options: dict[str, Any]) -> dict[str, Any]:
-    """`load_in_4bit` means NF4, unless this is an adapter that was trained on another kind."""
+    """`load_in_4bit` defaults to NF4, or to the quantization that an adapter was trained with."""
     if not leaves_quantization_open(options):
         return options
     source = Source.of(name, options) if isinstance(name, str | os.PathLike) else None
@@ -67,7 +67,7 @@ def with_default_quantization(name: Any, options: dict[str, Any]) -> dict[str, A
 def load_pretrained(
     auto_class: Any, source: Source, options: dict[str, Any], *, is_trainable: bool
 ) -> tuple[Any, dict[str, Any]]:
-    """A full model or an adapter on its base, and transformers' lists of keys that did not fit."""
+    """Load a full model, or an adapter on its base. Also return transformers' loading info."""
     options = {"trust_remote_code": False} | with_default_dtype(current_options(options))
     with unsharded():
         if not source.is_adapter():
@@ -92,7 +92,7 @@ def model_config(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
 
 
 def named_tokenizer(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
-    """A model's tokenizer. An adapter that was saved without one has its base model's."""
+    """A model's tokenizer. An adapter that was saved without one uses its base model's."""
     source = Source.of(name, options)
     if source.is_adapter() and not source.has_tokenizer():
         source = source.base()
@@ -140,7 +140,7 @@ def explained_failures(what: str) -> Iterator[None]:
 
 @contextmanager
 def unsharded() -> Iterator[None]:
-    """Load whole models, even where a script has set transformers up for ZeRO stage 3 or FSDP."""
+    """Load unsharded models, even if a script has set transformers up for ZeRO 3 or FSDP."""
     reference = deepspeed._hf_deepspeed_config_weak_ref  # noqa: SLF001
     settings = None if reference is None else reference()
     deepspeed.unset_hf_deepspeed_config()
@@ -159,7 +159,7 @@ def _load_full(auto_class: Any, source: Source, options: dict[str, Any]) -> tupl
         auto_class = AutoModelForImageTextToText
     is_quantized = options.get("quantization_config") or config.get("quantization_config")
     if is_quantized and options.get("device_map") is None:
-        # It cannot be moved later, and before accelerate starts every rank would pick GPU 0.
+        # A quantized model cannot be moved later, and until accelerate starts all ranks pick GPU 0.
         options["device_map"] = {"": own_device()}
     model, strays = auto_class.from_pretrained(source.name, output_loading_info=True, **options)
     mark_if_placed(model, options)
@@ -168,7 +168,7 @@ def _load_full(auto_class: Any, source: Source, options: dict[str, Any]) -> tupl
 
 
 def _is_listed_only_as_multimodal(config: dict[str, Any]) -> bool:
-    """Such a model, Mistral 3 for one, is a causal language model when it is given text alone."""
+    """Whether only AutoModelForImageTextToText loads it, like Mistral 3, a causal LM on text."""
     kind = config.get("model_type")
     return (
         kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
@@ -179,7 +179,7 @@ def _is_listed_only_as_multimodal(config: dict[str, Any]) -> bool:
 
 @contextmanager
 def held_load_reports() -> Iterator[list[logging.LogRecord]]:
-    """Delay transformers' report of stray weights, so that the caller can drop a false alarm."""
+    """Delay transformers' report of unexpected keys, so that the caller can drop a false alarm."""
     logger = logging.getLogger("transformers.modeling_utils")
     reports: list[logging.LogRecord] = []
 

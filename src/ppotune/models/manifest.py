@@ -1,4 +1,4 @@
-"""ppotune.json lists the files that a save wrote. We replace or delete no others."""
+"""The manifest, ppotune.json, lists the files that a save wrote. Only those may be replaced."""
 
 import json
 import re
@@ -26,16 +26,16 @@ MODEL_FILE = re.compile(
     r"|(tokenizer|tokenizer_config|special_tokens_map|added_tokens|vocab)\.json"
     r"|(merges|vocab)\.txt|(tokenizer|spiece)\.model"
 )
-"""The names that saves commonly write."""
+"""Matches the usual file names of a saved model and tokenizer."""
 
 
 def files_in(folder: Path) -> list[str]:
-    """At any depth, named as a manifest and the Hub name them."""
+    """All files under `folder`, as the relative POSIX paths that manifests and the Hub use."""
     return sorted(p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file())
 
 
 def write_manifest(folder: Path, without: Collection[str] = (), **facts: Any) -> None:
-    """The card is left out, since it has a mark of its own that the user may remove."""
+    """List the folder's files but not the model card, whose own marker the user may remove."""
     file = folder / MANIFEST_FILE
     facts = (json.loads(file.read_bytes()) if file.is_file() else {}) | facts
     files = [name for name in files_in(folder) if name not in (MANIFEST_FILE, CARD_FILE, *without)]
@@ -44,7 +44,7 @@ def write_manifest(folder: Path, without: Collection[str] = (), **facts: Any) ->
 
 
 def entries(manifest: Path) -> list[str] | None:
-    """What a manifest lists: nothing if it is missing or damaged, and None if it has no list."""
+    """A manifest's file list: empty if it is missing or damaged, and None if it has no list."""
     try:
         content = json.loads(manifest.read_bytes())
         return list(map(str, content["files"])) if "files" in content else None
@@ -53,7 +53,7 @@ def entries(manifest: Path) -> list[str] | None:
 
 
 def listed(manifest: Path, present: Iterable[str]) -> set[str]:
-    """Those of the `present` files that the save with this manifest wrote."""
+    """The files in `present` that were written by the save that this manifest describes."""
     names = entries(manifest)
     if names is None:
         return {name for name in present if name == MANIFEST_FILE or MODEL_FILE.fullmatch(name)}
@@ -68,7 +68,7 @@ def listed(manifest: Path, present: Iterable[str]) -> set[str]:
 
 
 def loaded_instead(names: Collection[str]) -> set[str]:
-    """The files that transformers would prefer to the weights among `names`."""
+    """File names that, if present, transformers would load instead of the weights in `names`."""
     return {ADAPTER_CONFIG, "model.safetensors"} - set(names) if "config.json" in names else set()
 
 

@@ -21,7 +21,7 @@ def without_peft(model: LanguageModel) -> LanguageModel:
 
 
 def adapter_state(model: nn.Module) -> list[Any]:
-    """Which adapters take part in the forward pass, and how strongly."""
+    """Each PEFT layer's state: disabled, merged, its active adapters and their scaling."""
     return [
         (m.disable_adapters, m.merged, *m.active_adapters, dict(getattr(m, "scaling", {})))
         for m in model.modules()
@@ -35,14 +35,14 @@ def text_config(model: LanguageModel) -> Any:
 
 
 def input_device(model: LanguageModel) -> torch.device:
-    # Under ZeRO stage 3, asking for `.weight` within a pass would make one process gather it alone.
+    # Under ZeRO 3, reading `.weight` in a forward pass would start an all-gather on one rank only.
     device: torch.device = next(model.get_input_embeddings().parameters()).device
-    # Weights that a device_map has offloaded wait on "meta", and hooks move the inputs.
+    # Weights that a device_map has offloaded are on "meta", and hooks move the inputs.
     return torch.device("cpu") if device.type == "meta" else device
 
 
 def is_sharded(model: nn.Module) -> bool:
-    """Whether ZeRO stage 3 or FSDP2 has spread its weights over the processes."""
+    """Whether ZeRO stage 3 or FSDP2 has sharded the model's weights."""
     return any(hasattr(p, "ds_id") or hasattr(p, "device_mesh") for p in model.parameters())
 
 
@@ -62,7 +62,7 @@ def output_size(model: LanguageModel) -> int | None:
 
 
 def _plain_head(model: LanguageModel) -> Any:
-    # Under ensure_weight_tying, PEFT's trainable copy has its two sizes the wrong way round.
+    # Under ensure_weight_tying, PEFT's trainable copy has in_features and out_features swapped.
     head = model.get_output_embeddings()
     return getattr(head, "original_module", head)
 
@@ -90,7 +90,7 @@ def forward_arguments(model: LanguageModel) -> frozenset[str]:
 
 
 def last_hidden_state(output: Any) -> Tensor:
-    """What the value head reads, from an output made with `output_hidden_states`."""
+    """The value head's input, from a forward pass made with `output_hidden_states`."""
     states: Tensor = (output.get("decoder_hidden_states") or output.hidden_states)[-1]
     return states
 
@@ -99,7 +99,7 @@ def decoder_of(model: LanguageModel) -> nn.Module:
     """The module whose output is the last hidden state."""
     base = without_peft(model)
     decoder: nn.Module = base.get_decoder()
-    # transformers does not find Llama 4's, and gives the whole model.
+    # For Llama 4, get_decoder() returns the whole model.
     return getattr(base, "model", base) if decoder is base else decoder
 
 
@@ -119,7 +119,7 @@ def _largest_list(part: nn.Module) -> nn.ModuleList:
 
 @contextmanager
 def evaluating(*models: nn.Module) -> Iterator[None]:
-    """Turn dropout off, and give every module its own mode back afterwards."""
+    """Put the models in eval mode, and restore each module's own mode afterwards."""
     training = [module for model in models for module in model.modules() if module.training]
     for module in training:
         module.training = False
@@ -131,7 +131,7 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
 
 
 def run_briefly(model: LanguageModel) -> Any:
-    """Run the model on two tokens, so that hooks can see what it does."""
+    """Run a dummy forward pass on two tokens, to trigger the model's hooks."""
     tokens = torch.ones(1, 2, dtype=torch.long, device=input_device(model))
     inputs = {"input_ids": tokens, "attention_mask": tokens}
     if text_config(model).is_encoder_decoder:
@@ -141,10 +141,10 @@ def run_briefly(model: LanguageModel) -> Any:
 
 
 def parameters_below(model: LanguageModel, blocks: nn.ModuleList, depth: int) -> set[nn.Parameter]:
-    """The parameters of the first `depth` blocks and of all that feeds them.
+    """The parameters of the first `depth` blocks and of every module that runs before the blocks.
 
-    The order of running decides, since the order of registration misleads: OPT registers its final
-    norm ahead of its blocks.
+    This goes by execution order, since registration order misleads: OPT registers its final norm
+    ahead of its blocks.
     """
     ran: list[nn.Module] = []
     with ExitStack() as hooks:
@@ -157,13 +157,13 @@ def parameters_below(model: LanguageModel, blocks: nn.ModuleList, depth: int) ->
 
 
 def checksum(weights: Sequence[Tensor]) -> list[int]:
-    """Changes when the weights do. An edit through `.data` would move no version counter."""
+    """Detects changed weights, even after an edit through `.data`, which version counters miss."""
     parts = []
     for weight in weights:
         flat = weight.detach().reshape(-1)
-        # Narrower entries would first be upcast, into a copy several times the weight's size.
+        # Sum as int32 where possible: a narrower dtype would be upcast into a much larger copy.
         is_in_words = flat.nbytes % 4 == 0 and flat.storage_offset() * flat.itemsize % 4 == 0
         bits = flat.view(torch.int32 if is_in_words else torch.uint8)
-        # An even number of sign flips cancels in a wrapping sum, so one entry stands beside it.
+        # An even number of sign flips cancels in an overflowing sum, so record the last entry too.
         parts += [bits.sum(dtype=torch.int32), bits[-1].int()]
     return torch.stack([part.to(parts[0].device) for part in parts]).tolist() if parts else []

@@ -12,7 +12,7 @@ from ppotune.models.precision import four_bit_layers
 
 
 def current_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Loading options under the names that transformers 5 takes."""
+    """Translate transformers 4's loading options to those of transformers 5."""
     options = dict(options)
     options.pop("resume_download", None)  # Downloads always resume.
     for old, new in (("torch_dtype", "dtype"), ("use_auth_token", "token")):
@@ -33,13 +33,13 @@ def current_options(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def leaves_quantization_open(options: dict[str, Any]) -> bool:
-    """Whether they ask for 4 bits without saying exactly which kind."""
+    """Whether the options ask for 4 bits without fully specifying the quantization."""
     is_given = options.get("quantization_config") or NF4.keys() <= options.keys()
     return bool(options.get("load_in_4bit")) and not is_given
 
 
 def four_bit_options(model: nn.Module) -> dict[str, Any]:
-    """The options that quantise as this model is quantised. Empty unless that is to 4 bits."""
+    """The `bnb_4bit_*` options that reproduce this model's quantization. Empty if not 4-bit."""
     weights = [layer.weight for layer in four_bit_layers(model)]
     values = [weights[0].quant_type, bool(weights[0].compress_statistics)] if weights else []
     return dict(zip(NF4, values, strict=False))

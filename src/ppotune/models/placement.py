@@ -11,12 +11,12 @@ _PLACED = "placed_by_device_map"
 
 
 def is_fsdp_launch() -> bool:
-    """One process alone has nothing to shard."""
+    """Whether FSDP is on with several processes. A single process has nothing to shard."""
     return parse_flag_from_env("ACCELERATE_USE_FSDP") and int(os.environ.get("WORLD_SIZE", 1)) > 1
 
 
 def own_device() -> torch.device:
-    """This rank's, though no trainer may have chosen it yet."""
+    """This rank's device, even before a trainer has started accelerate."""
     kind = torch.accelerator.current_accelerator(check_available=True)
     if kind is None or parse_flag_from_env("ACCELERATE_USE_CPU"):
         return torch.device("cpu")
@@ -25,15 +25,15 @@ def own_device() -> torch.device:
 
 
 def mark_if_placed(model: Any, options: dict[str, Any]) -> None:
-    """transformers keeps no trace of a `device_map` that names one device.
+    """Record that a `device_map` was given: transformers does not if it names a single device.
 
-    Its own `hf_device_map` will not do as the mark: PEFT spreads such a model out anew.
+    Setting `hf_device_map` instead would make PEFT re-dispatch the model.
     """
     if options.get("device_map") is not None:
         setattr(model, _PLACED, True)
 
 
 def is_placed(model: nn.Module) -> bool:
-    """Whether loading put the model, or the one that it wraps, where it has to stay."""
+    """Whether a `device_map` or quantization has pinned the model or a submodule to a device."""
     marks = (_PLACED, "hf_device_map", "is_quantized")
     return any(vars(part).get(mark) for part in model.modules() for mark in marks)

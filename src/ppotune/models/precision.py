@@ -1,4 +1,4 @@
-"""Keeps trained weights in fp32, where small updates are not rounded away, and differentiable."""
+"""Keeps trained weights in fp32, so that small updates survive, and kernels differentiable."""
 
 from importlib import import_module
 from typing import Any
@@ -28,7 +28,7 @@ def upcast_to_fp32(model: nn.Module) -> None:
 
 
 def cast_to_fp16(model: nn.Module) -> None:
-    """Convert bf16 weights in place. That is exact but for weights below 1e-5."""
+    """Cast bf16 weights to fp16 in place. This is exact except for weights below 1e-5."""
     for weight in model.parameters():
         # Packed 4-bit weights may be stored under any dtype.
         if weight.dtype == torch.bfloat16 and type(weight) is nn.Parameter:
@@ -36,7 +36,7 @@ def cast_to_fp16(model: nn.Module) -> None:
 
 
 def four_bit_layers(model: nn.Module) -> list[Any]:
-    """bitsandbytes' layers, found without importing it. PEFT's wrappers have the same name."""
+    """bitsandbytes' 4-bit layers, found without importing it. Skips PEFT's same-named wrappers."""
     return [
         module
         for module in model.modules()
@@ -51,7 +51,7 @@ def set_four_bit_dtype(model: nn.Module, dtype: torch.dtype) -> None:
 
 
 def upcast_when_sharded(model: nn.Module) -> None:
-    """Leave it to FSDP2's sharding, so that no process makes the whole fp32 model."""
+    """Defer the upcast until FSDP2 shards the model, so that no rank holds it all in fp32."""
     setattr(model, _UPCASTS, True)
 
 
@@ -65,10 +65,10 @@ def has_only_fp32_weights(model: nn.Module) -> bool:
 
 
 def keep_differentiable(model: nn.Module) -> None:
-    """We train in eval mode, in which some libraries pick kernels that have no gradient."""
+    """Avoid the inference-only kernels that some libraries pick in eval mode, in which we train."""
     for module in model.modules():
         if getattr(module, "support_avx512bf16_for_cpu", False):
-            # bitsandbytes would repack its 4-bit weights for such a kernel.
+            # bitsandbytes would repack its 4-bit weights for a CPU kernel that has no backward.
             layer: Any = module
             layer.support_avx512bf16_for_cpu = False
             if getattr(layer.weight.quant_state, "packing_format_for_cpu", False):

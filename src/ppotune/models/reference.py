@@ -31,7 +31,7 @@ def create_reference_model(
     Args:
         num_shared_layers: First freeze the embeddings and this many blocks of `model`. In an
             encoder-decoder model these are the decoder's blocks, and the encoder is frozen too.
-        pattern: The blocks' names, such as `"transformer.h.{layer}"`. Found without it, as a rule.
+        pattern: The blocks' names, such as `"transformer.h.{layer}"`. Usually detected without it.
     """
     if num_shared_layers is not None:
         freeze_lower_layers(language_model(model), num_shared_layers, pattern)
@@ -41,7 +41,7 @@ def create_reference_model(
 
 
 def frozen_copy(model: Model, *, shares_memory: bool) -> Model:
-    """With `shares_memory` no weight is copied, which is right only if both are sharded next."""
+    """With `shares_memory` the copy aliases the weights: safe only if both are sharded next."""
     memo = {
         id(p): nn.Parameter(p.data) for p in model.parameters() if shares_memory and p.requires_grad
     }
@@ -52,7 +52,7 @@ def frozen_copy(model: Model, *, shares_memory: bool) -> Model:
 def has_same_weights(
     policy: LanguageModel, reference: LanguageModel, part_of: Callable[[Tensor], Tensor]
 ) -> bool:
-    """Whether the two are the same function, as far as `part_of` each weight shows."""
+    """Whether both models compute the same function, comparing only `part_of` each weight."""
     ours, theirs = _by_base_name(policy), _by_base_name(reference)
     if (
         type(without_peft(policy)) is not type(without_peft(reference))
@@ -61,7 +61,7 @@ def has_same_weights(
         return False
     for name, weight in ours.items():
         if name not in theirs:
-            # A new LoRA adapter adds nothing to the reference's weights.
+            # A new LoRA adapter has lora_B at zero, so it does not change the output.
             is_same = ".lora_A." in name or (".lora_B." in name and not part_of(weight).any())
         else:
             is_same = weight is theirs[name] or _are_equal(part_of(weight), part_of(theirs[name]))
@@ -116,7 +116,7 @@ def _blocks_named(model: LanguageModel, pattern: str) -> nn.ModuleList:
 
 def _frozen_parts(model: nn.Module) -> list[Any]:
     parts: list[Any] = [p for p in model.parameters() if not p.requires_grad]
-    # Quantised and offloaded layers keep their weights in attributes too, so they are shared whole.
+    # Quantized and offloaded layers keep weights in attributes too, so share the whole layer.
     for layer in model.modules():
         weights = list(layer.parameters(recurse=False))
         is_special = any(p.is_meta or type(p) is not nn.Parameter for p in weights)

@@ -15,7 +15,7 @@ from ppotune.models.source import Source
 
 
 def attach_reward_adapter(model: LanguageModel, source: Source, name: str) -> nn.Linear:
-    """Add a sequence-classification adapter, frozen and inactive, and give its score layer."""
+    """Add a sequence-classification adapter, frozen and inactive, and return its score layer."""
     if not isinstance(model, PeftModel):
         raise InputError(
             "reward_adapter needs a base model that does not train. Give a peft_config too."
@@ -60,7 +60,7 @@ def reward_scores(model: PeftModel, name: str, score: nn.Linear, /, **inputs: An
 
 @contextmanager
 def _restoring(model: PeftModel) -> Iterator[None]:
-    """PEFT unfreezes whichever adapter it activates, so what trains is put back as it was."""
+    """Restore the active adapter and `requires_grad`: PEFT unfreezes any adapter it activates."""
     active, trained = model.active_adapter, {p for p in model.parameters() if p.requires_grad}
     try:
         yield

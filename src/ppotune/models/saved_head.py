@@ -29,7 +29,7 @@ def read_head(source: Source) -> Weights | None:
         )
     listed = entries(manifest) or [VALUE_HEAD_FILE]
     if not any(map(VALUE_HEAD_FILE.startswith, listed)):
-        # A merged model is saved without one.
+        # A merged model is saved without a value head.
         return None
     path = source.file(VALUE_HEAD_FILE)
     if path is None:

@@ -19,7 +19,7 @@ from ppotune.models.model_utils import LanguageModel, block_stacks, is_sharded
 _PARAMETERS_IN_A_PART = 2**26
 
 Gather = Callable[[Sequence[nn.Parameter]], AbstractContextManager[None]]
-"""Gives a context in which the model has these of its parameters whole."""
+"""Returns a context in which the given parameters are all-gathered."""
 
 
 def already_whole(_: Sequence[nn.Parameter]) -> AbstractContextManager[None]:
@@ -31,7 +31,7 @@ def write_model(folder: Path, wrapper: Any, gather: Gather, **options: Any) -> N
     if isinstance(model, PeftModel):
         # "auto" asks the Hub whether the vocabulary has grown.
         options.setdefault("save_embedding_layers", _embeddings_changed(model))
-    # These two options would name other weights or other files than the parts'.
+    # The state_dict and variant options would conflict with writing the model in parts.
     is_plain = not isinstance(model, PeftModel) and not options.keys() & {"state_dict", "variant"}
     if is_plain and is_sharded(model) and len(parts := _parts(model)) > 1:
         _write_in_parts(folder, model, parts, gather, options)
@@ -44,14 +44,14 @@ def write_model(folder: Path, wrapper: Any, gather: Gather, **options: Any) -> N
         save_file(
             {key: value.cpu() for key, value in value_head.plain_weights().items()}, head_file
         )
-    # safetensors makes its files private. The new subfolder's mode shows what the umask allows.
+    # safetensors makes its files owner-only. Apply the umask, read off the new subfolder's mode.
     for file in folder.rglob("*.safetensors"):
         with suppress(OSError):
             file.chmod(head_file.parent.stat().st_mode & 0o666)
 
 
 def _parts(model: LanguageModel) -> list[dict[str, Any]]:
-    """Its state dict in parts. No block is split, since transformers may store weights joined."""
+    """Split the state dict between blocks only, since transformers may fuse weights on saving."""
     left = model.state_dict(keep_vars=True)
     blocks = {block for stack in block_stacks(model) for block in stack}
     prefixes = [f"{name}." for name, module in model.named_modules() if module in blocks]
@@ -72,7 +72,7 @@ def _write_in_parts(
     gather: Gather,
     options: dict[str, Any],
 ) -> None:
-    """Only one part is whole at a time. transformers writes each as if it were the model."""
+    """All-gather one part at a time, write it with `save_pretrained`, then index the files."""
     files: list[Path] = []
     for part in parts:
         with gather(list(dict.fromkeys(p for p in part.values() if isinstance(p, nn.Parameter)))):
@@ -92,23 +92,23 @@ def _write_in_parts(
 
 
 def write_resized_base(folder: Path, model: LanguageModel, gather: Gather) -> None:
-    """transformers never resizes an adapter's base, but it prefers one that lies beside it."""
+    """Save a resized base beside its adapter, since transformers will not resize one on loading."""
     if isinstance(model, PeftModel) and _embeddings_changed(model):
         base: Any = copy.copy(model.get_base_model())
-        # A quantised model's save_pretrained disregards its state_dict argument.
+        # A quantized model's save_pretrained ignores its state_dict argument.
         base.state_dict = lambda: get_base_model_state_dict(model)
         with gather(list(model.parameters())):
             base.save_pretrained(folder)
 
 
 def saved_parameters(wrapper: Any) -> list[nn.Parameter]:
-    """Those that `write_model` may read: under PEFT, as a rule none of the base's matrices."""
+    """The parameters that `write_model` may read. Under PEFT, usually not the base's matrices."""
     model = wrapper.pretrained_model
     if not isinstance(model, PeftModel) or _embeddings_changed(model):
         return list(wrapper.parameters())
     ends = (model.get_input_embeddings(), model.get_output_embeddings(), wrapper.v_head)
     wanted = {p for module in ends for p in module.parameters()}
-    # An adapter may take the base model's biases along, even those of frozen blocks.
+    # PEFT may save the base model's biases with an adapter, even those of frozen blocks.
     marks = {*model.peft_config, "bias"}
     return [
         p
@@ -118,7 +118,7 @@ def saved_parameters(wrapper: Any) -> list[nn.Parameter]:
 
 
 def _embeddings_changed(model: LanguageModel) -> bool:
-    """Whether the base model's own embeddings would no longer fit this adapter."""
+    """Whether the vocabulary size differs from that in the base model's saved config."""
     base = model.get_base_model()
     try:
         original = type(base.config).from_pretrained(base.name_or_path, local_files_only=True)
@@ -129,7 +129,7 @@ def _embeddings_changed(model: LanguageModel) -> bool:
 
 @contextmanager
 def without_progress_bars() -> Iterator[None]:
-    """transformers' bar for saving weights would break into a run's own."""
+    """Hide transformers' progress bar for saving, which would garble the run's own."""
     was_on = logging.is_progress_bar_enabled()
     if was_on:
         logging.disable_progress_bar()

@@ -19,7 +19,7 @@ _LOCATION_OPTIONS = ("revision", "subfolder")
 
 @dataclass(frozen=True)
 class Source:
-    """A folder or a Hub repository, with the options that reach it."""
+    """A folder or a Hub repository, with the Hub options needed to read it."""
 
     name: str
     hub_options: dict[str, Any]
@@ -28,22 +28,22 @@ class Source:
     def of(
         cls, name: str | os.PathLike[str], options: dict[str, Any], *, located: bool = True
     ) -> "Source":
-        """Unless `located`, the revision and subfolder in `options` are another source's."""
+        """With `located=False`, ignore the revision and subfolder, which are for another source."""
         options = current_options(options)
         wanted = _ACCESS_OPTIONS + _LOCATION_OPTIONS * located
         hub_options = {key: options[key] for key in wanted if options.get(key) is not None}
-        # An adapter stores its base model's name, which must hold from any working directory.
+        # Use an absolute path: an adapter stores it, and may be loaded from another directory.
         if Path(name).is_dir():
             return cls(str(Path(name).resolve()), hub_options)
         return cls(str(name), hub_options).in_own_namespace()
 
     def in_own_namespace(self) -> "Source":
-        """A bare name that the Hub does not know means the user's own, as it does in a push."""
+        """Resolve a bare name that is not on the Hub to the user's namespace, as a push does."""
         token = self.hub_options.get("token", get_token())
         if "/" in self.name or not token or self.hub_options.get("local_files_only"):
             return self
         api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"), token=token)
-        # Offline, the cache may still hold the name as it is.
+        # If the Hub is unreachable, keep the bare name, which may be in the cache.
         with suppress(Exception):
             if not api.repo_exists(self.name):
                 return Source(f"{api.whoami()['name']}/{self.name}", self.hub_options)

@@ -1,4 +1,4 @@
-"""The critic: one number for each hidden state."""
+"""The value head: one value for each hidden state."""
 
 from typing import NamedTuple
 
@@ -9,20 +9,20 @@ from ppotune.errors import InputError
 
 
 class Standardisation(NamedTuple):
-    """One entry for each hidden dimension."""
+    """Statistics that standardise the head's input, with one entry per hidden dimension."""
 
     mean: Tensor
     deviation: Tensor
     start: Tensor
-    """The layer's weight when this began, which goes on reading the states as they are."""
+    """The head's weight when standardisation began. This part still applies to the raw states."""
 
 
 class ValueHead(nn.Module):
     """A linear layer that autocast leaves in fp32.
 
     Hidden states can share a mean that is many times their spread, and Adam then fits nothing but
-    that mean. With a `standardisation`, what the layer learns applies to standardised states. It is
-    still a linear function of the states, and `plain_weights` gives it as one.
+    that mean. With a `standardisation`, later weight updates apply to standardised states. The head
+    stays linear in the raw states, and `plain_weights` returns the equivalent weights.
     """
 
     def __init__(
@@ -36,7 +36,7 @@ class ValueHead(nn.Module):
         self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
         self.summary = nn.Linear(hidden_size, 1, dtype=torch.float32)
         self.standardisation: Standardisation | None = None
-        # Random values would swamp the scores in the first advantages.
+        # Start at zero: random values would swamp the scores in the first advantages.
         nn.init.zeros_(self.summary.weight)
         nn.init.zeros_(self.summary.bias)
         if init_strategy == "normal":
@@ -56,7 +56,7 @@ class ValueHead(nn.Module):
         return values
 
     def plain_weights(self) -> dict[str, Tensor]:
-        """Those with which a head without a standardisation gives the same values."""
+        """The state dict with the standardisation folded into the weight and the bias."""
         weights = self.state_dict()
         if self.standardisation is None:
             return weights

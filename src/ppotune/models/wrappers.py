@@ -43,7 +43,7 @@ class PreTrainedModelWrapper(nn.Module):
         pretrained_model: A transformers model with an output head, or a PEFT model around one.
         summary_dropout_prob: Dropout before the value head, in training mode. PPO never uses it.
         v_head_init_strategy: `None` starts the value head at zero, `"normal"` at random.
-        v_head_initializer_range: The deviation for `"normal"`.
+        v_head_initializer_range: The standard deviation for `"normal"`.
     """
 
     transformers_parent_class: ClassVar[Any]
@@ -72,12 +72,12 @@ class PreTrainedModelWrapper(nn.Module):
         self.reward_adapter_name = "reward_adapter"
         self.wants_gradient_checkpointing = False
         self.has_default_quantization = False
-        """If so, a checkpoint that names no quantisation was trained on another."""
+        """Whether the 4-bit type was left to its default, which was FP4 in older checkpoints."""
         self.training_notes = TrainingNotes()
         self.compute_dtype: torch.dtype | None = None
         """The dtype to compute in on a GPU, once it has been asked for or chosen."""
         self.while_saving: Callable[[Any], AbstractContextManager[Gather | None]] = _as_sole_writer
-        """Gives None unless this process writes. A trainer of several processes replaces it."""
+        """Yields a `Gather` on the rank that writes, else None. Distributed backends replace it."""
         self.training = pretrained_model.training
         self.v_head.train(self.training)
 
@@ -98,15 +98,15 @@ class PreTrainedModelWrapper(nn.Module):
             is_trainable: Whether an adapter that is loaded from a folder goes on training.
             reward_adapter: A classification adapter on the same base, for `compute_reward_score`.
             **options: The constructor's options, and those of transformers' `from_pretrained`.
-                Without a `dtype`, a CPU loads fp32. `reward_adapter_name` names that adapter,
-                and `use_gradient_checkpointing` turns on the trainer's `gradient_checkpointing`.
+                Without a `dtype`, a CPU loads fp32. `reward_adapter_name` names the reward adapter.
+                `use_gradient_checkpointing` turns on the trainer's `gradient_checkpointing`.
         """
         source = pretrained_model_name_or_path
         names = [key for key in options if key.startswith(("v_head_", "summary_dropout_"))]
         head_options = {key: options.pop(key) for key in names}
         adapter_name = options.pop("reward_adapter_name", None)
         wants_checkpointing = options.pop("use_gradient_checkpointing", False)
-        # They choose between torch's two kinds of checkpointing, which give the same numbers.
+        # Ignored: reentrant and non-reentrant checkpointing give the same numbers.
         options.pop("gradient_checkpointing_kwargs", None)
         if isinstance(source, str | os.PathLike):
             auto_class = cls.transformers_parent_class
@@ -166,14 +166,14 @@ class PreTrainedModelWrapper(nn.Module):
         return output.logits.float(), output.loss, values
 
     def generate(self, input_ids: Tensor | None = None, **options: Any) -> Any:
-        """transformers' own `generate`. `PPOTrainer.generate` is the fast one."""
-        # A config that was spread into options brings its bookkeeping and its unset fields along.
+        """Call transformers' own `generate`. `PPOTrainer.generate` is faster."""
+        # `**generation_config.to_dict()` includes metadata and unset fields. Drop them.
         if options.pop("transformers_version", None):
             options = {k: v for k, v in options.items() if v is not None and k[0] != "_"}
         if isinstance(options.get("top_k"), float):
             options["top_k"] = int(options["top_k"])
         if is_sharded(self):
-            # A process that has finished must go on lending its shards to the others.
+            # A rank that finishes early must keep joining the other ranks' all-gathers.
             options.setdefault("synced_gpus", True)
         if input_ids is not None:
             options["input_ids"] = input_ids
@@ -190,10 +190,10 @@ class PreTrainedModelWrapper(nn.Module):
         return reward_scores(self.pretrained_model, self.reward_adapter_name, self.score, **inputs)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
-        """Write a folder that transformers or PEFT opens too. A failure keeps the previous one.
+        """Write a folder that transformers or PEFT can load. A failure keeps the previous save.
 
         It holds the policy, the value head, the tokenizer and a model card. `options` go to the
-        inner model's `save_pretrained`. Of a trainer's processes, only the main one writes.
+        inner model's `save_pretrained`. In a distributed run, only the main process writes.
         """
         if options.pop("push_to_hub", False):
             raise InputError("save_pretrained does not upload. Call push_to_hub(repo_id) for that.")
@@ -202,7 +202,7 @@ class PreTrainedModelWrapper(nn.Module):
                 return
             keeps_card = is_someone_elses(Path(save_directory, CARD_FILE))
             with replacing_model(save_directory) as folder:
-                # Not in a push: from the Hub, transformers loads the named base whatever is there.
+                # Not in push_to_hub: for a Hub adapter, transformers always loads the named base.
                 write_resized_base(folder, self.pretrained_model, gather)
                 self._write(folder, os.fspath(save_directory), self.training_notes, gather, options)
                 if keeps_card:
@@ -220,7 +220,7 @@ class PreTrainedModelWrapper(nn.Module):
         tokenizer: Any = None,
         max_shard_size: int | str = "50GB",
     ) -> str:
-        """Upload what `save_pretrained` writes, in one commit, and give that commit's address.
+        """Upload what `save_pretrained` writes, in one commit, and return the commit's URL.
 
         Args:
             repo_id: "owner/name", or a name alone for your own namespace.

@@ -1,4 +1,4 @@
-"""trlX's interface to PPO, on ppotune's loop."""
+"""trlX's PPO interface, running on ppotune's training loop."""
 
 from ppotune.compat.trlx.configs import (
     ModelConfig,

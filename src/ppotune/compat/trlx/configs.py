@@ -55,7 +55,7 @@ class TrainConfig(_Section):
 
 @dataclass
 class ModelConfig(_Section):
-    """The model, and what trains in it."""
+    """The model, and which of its parts are trained."""
 
     model_path: Any
     """A name, a folder, or a transformers config for a model with random weights."""
@@ -67,7 +67,7 @@ class ModelConfig(_Section):
 
 @dataclass
 class TokenizerConfig(_Section):
-    """The tokenizer, and the side on which prompts are cut."""
+    """The tokenizer, and the side on which prompts are truncated."""
 
     tokenizer_path: str | None
     padding_side: str = "left"

@@ -1,4 +1,4 @@
-"""What trlX does beside the loop: it scales scores in its own way, and saves models at steps."""
+"""Listeners for trlX's own behaviour: its score scaling, and saving the model at checkpoints."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ class ScoreScaling(Listener):
     _ref_std: float | None = None
 
     def __call__(self, scores: list[TokenScores]) -> list[TokenScores]:
-        """Clip, then divide by the reference deviation. The engine divides by the running one."""
+        """Clip, then divide by the reference std under "ref". The engine handles "running"."""
         if limit := self.method.cliprange_reward:
             scores = [row.clip(-limit, limit) for row in scores]
         if self.method.scale_reward != "ref":
@@ -41,7 +41,7 @@ class ScoreScaling(Listener):
 
 @dataclass
 class ModelAtEachCheckpoint(Listener):
-    """The model is saved at its very step. The run's state follows at the end of the iteration."""
+    """Saves the model at the exact checkpoint step. The run's state follows after the iteration."""
 
     settings: RunSettings
     policy: PreTrainedModelWrapper

@@ -40,7 +40,7 @@ from ppotune.tracking.reporter import tracker_names
 
 @dataclass(frozen=True)
 class Trained:
-    """What `train` gives back."""
+    """The result of `train`, which stands in for trlX's trainer."""
 
     model: PreTrainedModelWrapper
     tokenizer: Any
@@ -50,7 +50,7 @@ class Trained:
     def generate(
         self, input_ids: Tensor, attention_mask: Tensor | None = None, **options: Any
     ) -> Any:
-        """Padded prompts and their responses, under `method.gen_kwargs` with `options` on top."""
+        """Return padded prompts plus responses. `options` override `method.gen_kwargs`."""
         defaults = {"do_sample": True, "top_k": 0, "pad_token_id": self.tokenizer.pad_token_id}
         options = defaults | self.config.method.gen_kwargs | options
         device = self.accelerator.device
@@ -67,7 +67,7 @@ class Trained:
 
 
 class _TrlxFunction(UserFunction):
-    """Gets its texts as trlX decoded them."""
+    """A reward or metric function that gets its texts decoded the way trlX decoded them."""
 
     def texts(
         self, rollouts: Sequence[Rollout], context: RewardContext
@@ -131,7 +131,7 @@ def train(
     metrics = None
     if metric_fn is not None and comm.is_main:
         metrics = _TrlxFunction(metric_fn, "metric_fn", training.columns | evaluation.columns)
-    # On the other processes, scripts pass any true value in the function's place.
+    # Only the main rank builds the reward: on the others, scripts pass any truthy placeholder.
     reward = None
     if comm.is_main:
         reward = Reward.build(reward_fn, RewardConfig.of(settings), training.columns, _TrlxFunction)

@@ -89,7 +89,7 @@ def run_settings(config: TRLConfig, stop_sequences: Sequence[str]) -> RunSetting
         "reward_on_main": True,
         # trlX never skips an update.
         "ratio_threshold": math.inf,
-        # It always measures KL, and never balances experts.
+        # trlX always measures KL, and has no load-balancing loss for MoE models.
         "use_reference": True,
         "router_aux_loss_coef": 0.0,
         "standardise_value_head": False,
@@ -97,7 +97,7 @@ def run_settings(config: TRLConfig, stop_sequences: Sequence[str]) -> RunSetting
     same = ("ppo_epochs", "init_kl_coef", "gamma", "lam", "cliprange", "cliprange_value", "vf_coef")
     values |= {name: getattr(method, name) for name in same}
     settings = build_settings(values | _controller(method) | _tracker(train) | train.trainer_kwargs)
-    # Set late, since trlX allows a last update on fewer rows, which the constructor refuses.
+    # Set after validation, which would refuse the smaller last mini-batch that trlX allows.
     settings.mini_batch_size = min(train.batch_size, method.num_rollouts)
     return settings
 
@@ -164,7 +164,7 @@ def _tracker(train: TrainConfig) -> dict[str, Any]:
 
 def _obstacle_to_wandb() -> str | None:
     spec = find_spec("wandb")
-    # wandb's own log folder in the working directory passes for a namespace package.
+    # A wandb/ log folder in the working directory looks like a namespace package.
     if spec is None or spec.origin is None:
         return "not installed"
     if os.environ.get("WANDB_MODE") in ("offline", "dryrun", "disabled"):
