@@ -95,4 +95,4 @@ def at_a_tiny_scale(monkeypatch):
     monkeypatch.setattr("ppotune.forward.cpu.MOST_PACKED_WEIGHTS", 6000)
     monkeypatch.setattr("ppotune.forward.cpu._PASSES_THAT_PAY_FOR_A_COPY", 2)
     monkeypatch.setattr("ppotune.forward.attention._PADDING_PAIRS", 0)
-    monkeypatch.setattr("ppotune.forward.head._LOGITS_IN_A_CPUS_CACHE", 7 * tiny.VOCABULARY)
+    monkeypatch.setattr("ppotune.forward.head._LOGITS_PER_CPU_BLOCK", 7 * tiny.VOCABULARY)

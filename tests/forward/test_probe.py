@@ -29,7 +29,7 @@ def assert_falls_back(path, make_policy=tiny.policy):
     assert tiny.relative_error(*updates) < 1e-4
 
 
-def keeping_the_idle_cell(cache, capacity, kept):
+def keeping_the_idle_kv_slot(cache, capacity, kept):
     RESIZE(cache, capacity, 0 * kept)
 
 
@@ -43,10 +43,10 @@ def seeing_every_key(self, module, query, key, value, options):
     return attention.padded_attention(query[None], key[None], value[None], positions, options)[0]
 
 
-def admitting_into_one_cell(scheduler, admit=Scheduler.admit):
+def admitting_into_one_kv_slot(scheduler, admit=Scheduler.admit):
     rows = admit(scheduler)
     for row in rows:
-        row.cells[len(row.request.prompt) :] = 1
+        row.kv_slots[len(row.request.prompt) :] = 1
     return rows
 
 
@@ -58,8 +58,8 @@ def admitting_into_one_cell(scheduler, admit=Scheduler.admit):
         ("fused_activations", patches, "_UNFUSED_GELUS", ("GPT2MLP",)),
         ("frozen_trunk", Placement, "spread", lambda self, rows: rows[0].new_ones(*self.shape, 32)),
         ("lean_last_block", patches, "feed_forward_of", lambda block: block.ln_1),
-        ("kept_prefix", KVCache, "resize", keeping_the_idle_cell),
-        ("decode_loop", Scheduler, "admit", admitting_into_one_cell),
+        ("kept_prefix", KVCache, "resize", keeping_the_idle_kv_slot),
+        ("decode_loop", Scheduler, "admit", admitting_into_one_kv_slot),
     ],
 )
 def test_a_planted_fault(path, owner, name, wrong, monkeypatch):

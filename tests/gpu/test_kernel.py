@@ -33,18 +33,19 @@ def check_against_gathering(dtype, heads, size, longest, options):
     module = torch.nn.Module()
     cache = KVCache([AttentionLayer(module, heads[1], size, size, dtype, options)], DEVICE)
     cache.resize(4 * longest + 1, np.zeros(0, int))
-    table = (1 + torch.randperm(4 * longest, device=DEVICE)).view(4, -1).int()
-    slots = torch.tensor([2, 0, 3, 1], device=DEVICE)
+    block_table = (1 + torch.randperm(4 * longest, device=DEVICE)).view(4, -1).int()
+    batch_slots = torch.tensor([2, 0, 3, 1], device=DEVICE)
     positions = torch.tensor([0, 1, longest // 9, longest - 1], device=DEVICE)
     new = torch.randn(4, heads[0] + 2 * heads[1], size, device=DEVICE, dtype=dtype)
     tensors, outputs, pools = new.split([heads[0], heads[1], heads[1]], 1), [], []
     with cache.attached():
-        cells = module.ppotune_cache.cells
-        before = cells.normal_().clone()
+        kv_slots = module.ppotune_cache.kv_slots
+        before = kv_slots.normal_().clone()
         for kind in (KernelDecode, GatheringDecode):
-            cells.copy_(before)
-            outputs.append(kind.of(table, slots, positions)(module, *tensors, options).float())
-            pools.append(cells.clone())
+            kv_slots.copy_(before)
+            attention = kind.of(block_table, batch_slots, positions)
+            outputs.append(attention(module, *tensors, options).float())
+            pools.append(kv_slots.clone())
     assert tiny.relative_error(*outputs) < 20 * torch.finfo(dtype).eps
     assert torch.equal(*pools)
 
@@ -70,7 +71,10 @@ def test_so_does_the_stand_in_that_other_tests_use(case, stand_in):
 
 @pytest.mark.parametrize(
     ("right", "wrong"),
-    [("position - WINDOW + 1", "position - WINDOW"), ("new_cell + SIZE, new_value", "new_cell, 0")],
+    [
+        ("position - WINDOW + 1", "position - WINDOW"),
+        ("new_kv_slot + SIZE, new_value", "new_kv_slot, 0"),
+    ],
 )
 def test_a_planted_fault_in_the_kernel_is_found(right, wrong, stand_in, tmp_path, monkeypatch):
     stand_in(A100, real_kernel=True)

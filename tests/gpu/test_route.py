@@ -228,7 +228,7 @@ def test_a_planted_tensor_that_moves_under_a_graph_is_found(stand_in, monkeypatc
     stand_in(A100)
 
     def select(own, rows, size):
-        own._batch = to_device([row.slot for row in rows] + [own.slots] * size, DEVICE)
+        own._batch = to_device([row.batch_slot for row in rows] + [own.batch_slots] * size, DEVICE)
 
     # Rows that a stale graph leaves out would never end.
     steps = iter(range(500))

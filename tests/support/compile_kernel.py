@@ -26,14 +26,14 @@ from ppotune.sampling import kernel
 def launch_of(capability, dtype, heads, key_heads, size, window, softcap):
     """The arguments that the sampler would launch the kernel with."""
     new = torch.zeros(8, heads + 2 * key_heads, size, dtype=getattr(torch, dtype))
-    rows, table = torch.zeros(8, dtype=torch.long), torch.zeros(9, 4096, dtype=torch.int32)
+    rows, block_table = torch.zeros(8, dtype=torch.long), torch.zeros(9, 4096, dtype=torch.int32)
     with (
         patch.object(kernel, "_kernel", MagicMock()) as spy,
         patch.object(Hardware, "of", lambda _: Hardware("cuda", tuple(capability))),
         patch("torch.cuda.device", nullcontext),
     ):
         tensors = new.split([heads, key_heads, key_heads], 1)
-        kernel.decode_attention(*tensors, rows[:1], table, rows, rows, 0.1, window, softcap)
+        kernel.decode_attention(*tensors, rows[:1], block_table, rows, rows, 0.1, window, softcap)
     return spy[0].call_args
 
 

@@ -83,10 +83,12 @@ _LIBRARY.impl("_flash_attention_forward", _flash_forward, "CPU")
 _LIBRARY.impl("_flash_attention_backward", _flash_backward, "CPU")
 
 
-def decode_in_torch(query, key, value, address, table, slots, positions, scale, window, softcap):
+def decode_in_torch(
+    query, key, value, address, block_table, batch_slots, positions, scale, window, softcap
+):
     """What the kernel does, a hundred times as fast as the interpreter, which also lacks bf16."""
     columns = torch.arange(int(positions.max()) + 1).minimum(positions[:, None])
-    paths, new = table[slots[:, None], columns].long(), torch.cat([key, value], -1)
+    paths, new = block_table[batch_slots[:, None], columns].long(), torch.cat([key, value], -1)
     memory = (ctypes.c_char * ((int(paths.max()) + 1) * new[0].nbytes)).from_address(int(address))
     pool = torch.frombuffer(memory, dtype=new.dtype).view(-1, *new.shape[1:])
     pool[paths[:, -1]] = new

@@ -220,7 +220,7 @@ def test_the_balancing_loss_however_rows_are_packed_or_split(settings):
 
 @pytest.mark.parametrize("architecture", [*tiny.MAIN_ARCHITECTURES, "phi", "cohere"])
 def test_a_head_in_many_chunks(architecture, monkeypatch):
-    monkeypatch.setattr(head, "logits_in_a_chunk", lambda _: 11 * tiny.VOCABULARY)
+    monkeypatch.setattr(head, "logits_per_chunk", lambda _: 11 * tiny.VOCABULARY)
     compare(architecture, steps=1, kl_penalty="full", entropy_coef=0.2)
 
 

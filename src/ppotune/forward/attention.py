@@ -1,7 +1,7 @@
 """Our attention function, which a model's own forward calls in place of its usual one.
 
 transformers builds no mask for an attention function that it does not know, and hands keyword
-arguments down to it. So all rows can lie in one lane, and a keyword says who sees whom.
+arguments down to it. So all rows can lie in one packed sequence, and a keyword says who sees whom.
 """
 
 from collections.abc import Sequence
@@ -145,7 +145,7 @@ class PaddedSegments:
 
     compiles: ClassVar[bool] = True
     buckets: list[list[Tensor]]
-    """For each: (segments, queries) slots, (segments, keys) slots, and the queries' positions."""
+    """For each: (segments, queries) and (segments, keys) indices, and the queries' positions."""
     outputs: Tensor
     """Where each query's output lies among those of all buckets."""
 

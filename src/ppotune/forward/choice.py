@@ -148,7 +148,7 @@ def _survey(plain: ModelRunner) -> tuple[list[AttentionLayer], str | None]:
     survey, tokens = Survey(), torch.arange(2, device=plain.device)
     try:
         with torch.no_grad(), plain.active():
-            plain.run(Layout.in_one_lane(tokens, tokens, survey, None))
+            plain.run(Layout.one_sequence(tokens, tokens, survey, None))
     except Exception as failure:
         if is_out_of_memory(failure):
             raise
@@ -179,7 +179,7 @@ def _length_limit(model: LanguageModel, layers: Iterable[AttentionLayer]) -> int
         # A window that the attention function is not told of lives in the mask alone.
         limits.append(getattr(config, "sliding_window", None) if layers else None)
     if getattr(config, "attn_temperature_tuning", False):
-        # Llama 4 scales queries by their slot, and not by their position.
+        # Llama 4 scales queries by their index, and not by their position.
         limits.append(config.floor_scale - 1)
     ropes: Any = getattr(config, "rope_parameters", None) or {}
     for rope in [ropes, *(value for value in ropes.values() if isinstance(value, dict))]:

@@ -13,12 +13,12 @@ from ppotune.devices import Hardware
 from ppotune.forward.compiler import Compiler, fix_width
 from ppotune.models.model_utils import LanguageModel, text_config
 
-_LOGITS_IN_A_CHUNK = 2**24
-_MOST_LOGITS_IN_A_CHUNK = 2**30
-_LOGITS_IN_A_CPUS_CACHE = 2**18
+_LOGITS_PER_CHUNK = 2**24
+_MAX_LOGITS_PER_CHUNK = 2**30
+_LOGITS_PER_CPU_BLOCK = 2**18
 
 
-def logits_in_a_chunk(device: torch.device) -> int:
+def logits_per_chunk(device: torch.device) -> int:
     """How many logits the head holds at once.
 
     On a large GPU that is a whole micro-batch as a rule, so they are computed only once. On a
@@ -26,18 +26,18 @@ def logits_in_a_chunk(device: torch.device) -> int:
     """
     hardware = Hardware.of(device)
     if not hardware.is_cuda:
-        return _LOGITS_IN_A_CHUNK
-    return min(hardware.memory // 32, _MOST_LOGITS_IN_A_CHUNK)
+        return _LOGITS_PER_CHUNK
+    return min(hardware.memory // 32, _MAX_LOGITS_PER_CHUNK)
 
 
-def _logits_in_a_block(device: torch.device) -> int:
+def _logits_per_block(device: torch.device) -> int:
     """Uncompiled elementwise work makes several fp32 temporaries of this size."""
     if Hardware.of(device).is_cpu:
-        return _LOGITS_IN_A_CPUS_CACHE
-    return max(logits_in_a_chunk(device) // 16, _LOGITS_IN_A_CHUNK)
+        return _LOGITS_PER_CPU_BLOCK
+    return max(logits_per_chunk(device) // 16, _LOGITS_PER_CHUNK)
 
 
-def chunks(tokens: int, vocabulary: int, most_logits: int = _LOGITS_IN_A_CHUNK) -> list[slice]:
+def chunks(tokens: int, vocabulary: int, most_logits: int = _LOGITS_PER_CHUNK) -> list[slice]:
     """Even slices of the tokens, each small enough that its logits are cheap to hold."""
     count = -(-tokens * vocabulary // most_logits)
     size = -(-tokens // count)
@@ -115,7 +115,7 @@ class ChunkedHead:
     def blocks(self, outputs: Tensor) -> list[slice]:
         if self.compiler.is_on and not self.compiler.failed:
             return [slice(None)]
-        return chunks(len(outputs), outputs.shape[1], _logits_in_a_block(outputs.device))
+        return chunks(len(outputs), outputs.shape[1], _logits_per_block(outputs.device))
 
 
 def _logits(outputs: Tensor, scale: float, cap: float | None) -> Tensor:
@@ -183,7 +183,7 @@ class _LogProbs(torch.autograd.Function):
         head: ChunkedHead,
     ) -> tuple[Tensor, Tensor]:
         ctx.head, parts = head, []
-        ctx.chunks = chunks(len(features), len(weight), logits_in_a_chunk(features.device))
+        ctx.chunks = chunks(len(features), len(weight), logits_per_chunk(features.device))
         for chunk in ctx.chunks:
             ctx.last = None  # So that two chunks are never held at once.
             ctx.last = head.linear(features[chunk], weight, bias)

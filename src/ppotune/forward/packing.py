@@ -14,7 +14,7 @@ from ppotune.forward.attention import KEYWORD, Attention, Indices
 from ppotune.types import Tokens, Trajectory
 
 # Attention copies a shared prompt's keys for each row, so many short rows need a bound too.
-_KEYS_FOR_EACH_TOKEN = 8
+_KEYS_PER_TOKEN = 8
 
 Segmenter = Callable[[Sequence[Indices], Sequence[int], torch.device], Attention]
 
@@ -73,7 +73,7 @@ def _packs(contexts: dict[int, Tokens], size: int) -> list[list[int]]:
     for row, context in sorted(contexts.items(), key=lambda item: item[1]):
         tokens += len(context) - common_prefix_length(previous, context)
         keys += len(context)
-        if not packs or tokens > size or keys > _KEYS_FOR_EACH_TOKEN * size:
+        if not packs or tokens > size or keys > _KEYS_PER_TOKEN * size:
             packs.append([])
             tokens = keys = len(context)
         packs[-1].append(row)
@@ -92,23 +92,23 @@ def _grids(lengths: dict[int, int], size: int) -> list[list[int]]:
 
 @dataclass(frozen=True)
 class Placement:
-    """Where each row's tokens lie in a (lanes, width) grid. Rows may share slots."""
+    """Where each row's tokens lie in a (sequences, width) grid. Rows may share grid indices."""
 
     shape: tuple[int, int]
-    slots: Sequence[Indices] = ()
+    indices: Sequence[Indices] = ()
     """For each row, indices into the flattened grid."""
 
     def collect(self, grid: Tensor) -> list[Tensor]:
-        """From (lanes, width, size) to one (tokens, size) tensor a row."""
-        slots = to_device(np.concatenate(self.slots), grid.device)
-        return list(grid.flatten(0, 1)[slots].split([len(own) for own in self.slots]))
+        """From (sequences, width, size) to one (tokens, size) tensor a row."""
+        indices = to_device(np.concatenate(self.indices), grid.device)
+        return list(grid.flatten(0, 1)[indices].split([len(own) for own in self.indices]))
 
     def spread(self, rows: Sequence[Tensor]) -> Tensor:
         """The reverse of `collect`. Padding gets zeros, as may a row's unread last token."""
-        pairs = [(s[: len(row)], row[: len(s)]) for s, row in zip(self.slots, rows, strict=True)]
-        slots, states = zip(*pairs, strict=True)
+        pairs = [(s[: len(row)], row[: len(s)]) for s, row in zip(self.indices, rows, strict=True)]
+        indices, states = zip(*pairs, strict=True)
         grid = rows[0].new_zeros(self.shape[0] * self.shape[1], rows[0].shape[-1])
-        grid[to_device(np.concatenate(slots), grid.device)] = torch.cat(states)
+        grid[to_device(np.concatenate(indices), grid.device)] = torch.cat(states)
         return grid.view(*self.shape, -1)
 
 
@@ -118,12 +118,12 @@ class Layout:
 
     inputs: dict[str, Any]
     predictors: Tensor | None
-    """The slots whose outputs are wanted, in the decoder's flattened grid. None means all."""
+    """The indices whose outputs are wanted, in the decoder's flattened grid. None means all."""
     placements: tuple[Placement, ...]
     """One for each stack of blocks: any encoder's, then the decoder's."""
 
     @classmethod
-    def in_one_lane(
+    def one_sequence(
         cls, tokens: Tensor, positions: Tensor, attention: Attention, predictors: Tensor | None
     ) -> "Layout":
         inputs = {"input_ids": tokens[None], "position_ids": positions[None], KEYWORD: attention}
@@ -138,7 +138,7 @@ def common_prefix_length(first: Tokens, second: Tokens) -> int:
 def pad_rows(
     sequences: Sequence[Tokens], device: torch.device, side: str = "right"
 ) -> tuple[Tensor, Tensor, Placement]:
-    """Ids, attention mask and placement, with one lane a row."""
+    """Ids, attention mask and placement, with one sequence per row."""
     lengths = np.array([len(tokens) for tokens in sequences])
     columns = np.arange(lengths.max())
     mask = (columns if side == "right" else columns[::-1]) < lengths[:, None]
@@ -155,16 +155,16 @@ def padded_layout(
     if decoder_start is None:
         # With its last token, since what some models compute depends on a row's whole length.
         ids, mask, decoder = pad_rows([row.prompt + row.response for row in rows], device)
-        predictors = _predictors(rows, [slots[:-1] for slots in decoder.slots], device)
+        predictors = _predictors(rows, [indices[:-1] for indices in decoder.indices], device)
         return Layout({"input_ids": ids, "attention_mask": mask}, predictors, (decoder,))
     ids, _, decoder = pad_rows([(decoder_start, *row.response[:-1]) for row in rows], device)
     prompts, mask, encoder = pad_rows([row.prompt for row in rows], device)
     inputs = {"input_ids": prompts, "attention_mask": mask, "decoder_input_ids": ids}
-    return Layout(inputs, _predictors(rows, decoder.slots, device), (encoder, decoder))
+    return Layout(inputs, _predictors(rows, decoder.indices, device), (encoder, decoder))
 
 
 def packed_layout(rows: Sequence[Trajectory], device: torch.device, segments: Segmenter) -> Layout:
-    """All rows in one lane, as a tree: what a row shares with the one before it is stored once."""
+    """One packed sequence, in which a prefix shared with the previous row is stored once."""
     contexts = [_context(row) for row in rows]
     shared = [common_prefix_length(*pair) for pair in zip([(), *contexts], contexts, strict=False)]
     paths: list[Indices] = []
@@ -174,7 +174,7 @@ def packed_layout(rows: Sequence[Trajectory], device: torch.device, segments: Se
         paths.append(np.concatenate([paths[-1][:known], own]) if known else own)
         size += len(own)
     tokens, positions, attention = new_tokens(contexts, shared, paths, device, segments)
-    layout = Layout.in_one_lane(tokens, positions, attention, _predictors(rows, paths, device))
+    layout = Layout.one_sequence(tokens, positions, attention, _predictors(rows, paths, device))
     return replace(layout, placements=(Placement((1, size), paths),))
 
 

@@ -148,7 +148,7 @@ def feed_forward_of(block: nn.Module) -> nn.Module | None:
 
 @contextmanager
 def lean_block(block: nn.Module, shape: tuple[int, int], wanted: Tensor) -> Iterator[None]:
-    """A last block's feed-forward part reads only the `wanted` slots of a grid of this shape."""
+    """A last block's feed-forward part reads only the `wanted` indices of a grid of this shape."""
     part = feed_forward_of(block)
     # A checkpointed block must do the same when it runs again, and a compiled one as the others.
     if part is None or "forward" in vars(block):
@@ -159,14 +159,14 @@ def lean_block(block: nn.Module, shape: tuple[int, int], wanted: Tensor) -> Iter
     def run(*args: Any, **kwargs: Any) -> Any:
         if args[0].shape[:2] != shape:
             return forward(*args, **kwargs)
-        slots = wanted.to(args[0].device)
-        chosen = (grid.flatten(0, 1).index_select(0, slots)[None] for grid in args)
+        indices = wanted.to(args[0].device)
+        chosen = (grid.flatten(0, 1).index_select(0, indices)[None] for grid in args)
         output = forward(*chosen, **kwargs)[0]
-        # Rows with one prompt want the same slot. The last fills it: a mean in bf16 would drift.
-        order, size = torch.arange(len(slots), device=slots.device), shape[0] * shape[1]
-        is_last = order.new_zeros(size).scatter_reduce(0, slots, order, "amax")[slots] == order
+        # Rows with one prompt want the same index. The last fills it: a mean in bf16 would drift.
+        order, size = torch.arange(len(indices), device=indices.device), shape[0] * shape[1]
+        is_last = order.new_zeros(size).scatter_reduce(0, indices, order, "amax")[indices] == order
         grid = output.new_zeros(size, output.shape[-1])
-        return grid.index_add(0, slots, output * is_last[:, None]).view(*shape, -1)
+        return grid.index_add(0, indices, output * is_last[:, None]).view(*shape, -1)
 
     with replaced_forward(part, run):
         yield

@@ -56,7 +56,7 @@ class ForwardOutput:
     """What `head` turns into logits."""
     head: Head
     trunk: Sequence[Tensor] = ()
-    """The frozen blocks' output at every slot, for each stack, if they ran."""
+    """The frozen blocks' output at every token, for each stack, if they ran."""
 
     def logits(self, tokens: slice = slice(None)) -> Tensor:
         return self.head.logits(self.features[tokens])

@@ -17,7 +17,7 @@ from ppotune.sampling.decoder import Decoder, ValueFunction
 from ppotune.sampling.graphs import Graphs, bucket, has_own_hooks
 from ppotune.sampling.kv_cache import KVCache
 from ppotune.sampling.params import Request, SamplingParams
-from ppotune.sampling.scheduler import Prefix, Row, Scheduler, cells_needed
+from ppotune.sampling.scheduler import Prefix, Row, Scheduler, kv_slots_needed
 from ppotune.sampling.tokens import TokenSampler
 from ppotune.types import Trajectory
 
@@ -51,11 +51,15 @@ class DecodeLoop:
         self._packed.drop_trained()
 
     def sample(
-        self, requests: Sequence[Request], params: SamplingParams, slots: int, token_budget: int
+        self,
+        requests: Sequence[Request],
+        params: SamplingParams,
+        batch_slots: int,
+        token_budget: int,
     ) -> list[Trajectory]:
-        """A trajectory for each request, with at most `slots` of them running at once."""
+        """A trajectory for each request, with at most `batch_slots` of them running at once."""
         done: dict[int, Trajectory] = {}
-        with self._ready_for(requests, params, slots) as (scheduler, graphs):
+        with self._ready_for(requests, params, batch_slots) as (scheduler, graphs):
             while scheduler.has_work:
                 if admitted := scheduler.admit():
                     self._decoder.start(admitted, token_budget)
@@ -70,12 +74,12 @@ class DecodeLoop:
 
     @contextmanager
     def _ready_for(
-        self, requests: Sequence[Request], params: SamplingParams, slots: int
+        self, requests: Sequence[Request], params: SamplingParams, batch_slots: int
     ) -> Iterator[tuple[Scheduler, Graphs | None]]:
         model, longest = self._runner.model, max(request.max_length for request in requests)
-        if bucket(slots) > self._decoder.slots or longest > self._decoder.width:
+        if bucket(batch_slots) > self._decoder.batch_slots or longest > self._decoder.width:
             self._decoder = self._new_decoder(
-                max(bucket(slots), self._decoder.slots),
+                max(bucket(batch_slots), self._decoder.batch_slots),
                 max(-(-longest // _WIDTH_STEP) * _WIDTH_STEP, self._decoder.width),
             )
         self._tokens.use(params, has_minimum=any(request.min_new_tokens for request in requests))
@@ -84,14 +88,16 @@ class DecodeLoop:
             graphs.follow(model, self._decoder, self._runner.compiler.is_on)
         passes = max(request.max_new_tokens for request in requests)
         uses_onednn = FastPath.CPU_MATMUL in self._paths
-        cells = self._affordable_cells(requests, len(requests) if params.will_continue else slots)
+        kv_slots = self._affordable_kv_slots(
+            requests, len(requests) if params.will_continue else batch_slots
+        )
         kept: list[Prefix] = []
         try:
-            self._cache.resize(cells, np.arange(1, self._cache.capacity))
-            scheduler = Scheduler(requests, slots, cells, self._prefixes)
+            self._cache.resize(kv_slots, np.arange(1, self._cache.capacity))
+            scheduler = Scheduler(requests, batch_slots, kv_slots, self._prefixes)
             with (
                 self._cache.attached(),
-                self._packed.in_use(model, passes, slots) if uses_onednn else nullcontext(),
+                self._packed.in_use(model, passes, batch_slots) if uses_onednn else nullcontext(),
             ):
                 yield scheduler, graphs
             if FastPath.KEPT_PREFIX in self._paths:
@@ -99,11 +105,13 @@ class DecodeLoop:
         finally:
             self._keep(kept)
 
-    def _new_decoder(self, slots: int, width: int) -> Decoder:
-        return Decoder(self._runner, self._cache, self._tokens, self._value_function, slots, width)
+    def _new_decoder(self, batch_slots: int, width: int) -> Decoder:
+        return Decoder(
+            self._runner, self._cache, self._tokens, self._value_function, batch_slots, width
+        )
 
-    def _affordable_cells(self, requests: Sequence[Request], slots: int) -> int:
-        free, size = free_bytes(self._runner.device), self._cache.bytes_a_cell
+    def _affordable_kv_slots(self, requests: Sequence[Request], batch_slots: int) -> int:
+        free, size = free_bytes(self._runner.device), self._cache.bytes_per_kv_slot
         affordable = int(CACHES_SHARE_OF_FREE_MEMORY * free) // size
         longest = max(requests, key=lambda request: request.max_length)
         if affordable <= longest.max_length:
@@ -113,22 +121,22 @@ class DecodeLoop:
                 f"{affordable * size / 2**30:.3g} GB are free for it. Lower max_new_tokens, "
                 "shorten the prompt, or train an adapter instead of all weights."
             )
-        needed = self._cache.capacity + cells_needed(requests, slots)
+        needed = self._cache.capacity + kv_slots_needed(requests, batch_slots)
         return max(min(needed, affordable), self._cache.capacity)
 
     def _keep(self, prefixes: list[Prefix]) -> None:
-        """Give back all of the cache's memory but that of these, and of the idle cell 0."""
-        cells = np.unique(np.concatenate([prefix.cells for prefix in (Prefix(), *prefixes)]))
+        """Give back all of the cache's memory but that of these, and of the idle KV slot 0."""
+        kv_slots = np.unique(np.concatenate([prefix.kv_slots for prefix in (Prefix(), *prefixes)]))
         self._prefixes = []
-        self._cache.resize(1 + len(cells), cells)
-        self._prefixes = [Prefix(p.tokens, 1 + cells.searchsorted(p.cells)) for p in prefixes]
+        self._cache.resize(1 + len(kv_slots), kv_slots)
+        self._prefixes = [Prefix(p.tokens, 1 + kv_slots.searchsorted(p.kv_slots)) for p in prefixes]
 
     def _decode(self, rows: list[Row], lengths: list[int], graphs: Graphs | None) -> None:
         decoder = self._decoder
-        room = max(row.request.max_length - lengths[row.slot] for row in rows)
-        longest = max(lengths[row.slot] for row in rows)
+        room = max(row.request.max_length - lengths[row.batch_slot] for row in rows)
+        longest = max(lengths[row.batch_slot] for row in rows)
         size = len(rows) if graphs is None else bucket(len(rows))
-        # The kernel stops at each row's own end, and needs the table's true width.
+        # The kernel stops at each row's own end, and needs the block table's true width.
         is_cut = FastPath.DECODE_KERNEL not in self._paths
         decoder.select(rows, size)
         for done in range(min(room, _steps_between_syncs(self._runner.device))):
@@ -136,34 +144,34 @@ class DecodeLoop:
             step() if graphs is None else graphs.run((size, self._tokens.rules), step)
 
     def _finished(self, rows: list[Row], params: SamplingParams) -> tuple[list[Row], list[int]]:
-        """The rows that have ended, and each slot's length. This is where the host waits."""
+        """The rows that have ended, and each batch slot's length. This is where the host waits."""
         state = self._decoder.state
         lengths, is_running = torch.stack([state.lengths, state.is_running]).tolist()
         if params.stop_strings is not None:
             tokens = state.tokens[:, : max(lengths)].cpu()
             for row in rows:
                 start = len(row.request.prompt)
-                response = tokens[row.slot, start : lengths[row.slot]].tolist()
+                response = tokens[row.batch_slot, start : lengths[row.batch_slot]].tolist()
                 if end := params.stop_strings.first_end(response, row.checked):
-                    lengths[row.slot], is_running[row.slot] = start + end, False
+                    lengths[row.batch_slot], is_running[row.batch_slot] = start + end, False
                     self._decoder.stop(row, start + end)
                 row.checked = len(response)
-        return [row for row in rows if not is_running[row.slot]], lengths
+        return [row for row in rows if not is_running[row.batch_slot]], lengths
 
     def _trajectories(
         self, rows: list[Row], lengths: list[int], params: SamplingParams
     ) -> Iterator[tuple[Row, Trajectory]]:
         if not rows:
             return
-        state, slots = self._decoder.state, [row.slot for row in rows]
-        tokens, logprobs = state.tokens[slots].cpu(), state.logprobs[slots].cpu()
+        state, batch_slots = self._decoder.state, [row.batch_slot for row in rows]
+        tokens, logprobs = state.tokens[batch_slots].cpu(), state.logprobs[batch_slots].cpu()
         for place, row in enumerate(rows):
-            own = slice(len(row.request.prompt), lengths[row.slot])
+            own = slice(len(row.request.prompt), lengths[row.batch_slot])
             response, known = tokens[place, own].tolist(), {}
             if self._value_function is not None:
                 trunk = self._cache.trunk
                 known = {
-                    "values": state.values[row.slot, own].clone(),
-                    "trunk": None if trunk is None else (trunk[row.cells[: own.stop - 1]],),
+                    "values": state.values[row.batch_slot, own].clone(),
+                    "trunk": None if trunk is None else (trunk[row.kv_slots[: own.stop - 1]],),
                 }
             yield row, params.trajectory(row.request, response, logprobs[place, own], **known)

@@ -24,10 +24,10 @@ ValueFunction = Callable[[Tensor], Tensor]
 
 
 class State(NamedTuple):
-    """An entry for each slot, and a last one that is always idle. Columns are positions."""
+    """An entry for each batch slot, and a last one that is always idle. Columns are positions."""
 
-    table: Tensor
-    """The cell of the KV cache that holds each position."""
+    block_table: Tensor
+    """The KV slot that holds each position."""
     tokens: Tensor
     logprobs: Tensor
     values: Tensor
@@ -38,12 +38,12 @@ class State(NamedTuple):
     is_running: Tensor
 
     @classmethod
-    def of(cls, slots: int, width: int, device: torch.device) -> "State":
+    def of(cls, batch_slots: int, width: int, device: torch.device) -> "State":
         def grid(dtype: torch.dtype, *shape: int) -> Tensor:
-            return torch.zeros(slots + 1, *shape, dtype=dtype, device=device)
+            return torch.zeros(batch_slots + 1, *shape, dtype=dtype, device=device)
 
         return cls(
-            table=grid(torch.int32, width),
+            block_table=grid(torch.int32, width),
             tokens=grid(torch.long, width),
             logprobs=grid(torch.float, width),
             values=grid(torch.float, width),
@@ -62,20 +62,20 @@ class Decoder:
         cache: KVCache,
         sampler: TokenSampler,
         value_function: ValueFunction | None,
-        slots: int,
+        batch_slots: int,
         width: int,
     ) -> None:
         """With a `value_function`, it records what training would otherwise compute again."""
         self._runner, self._cache, self._sampler = runner, cache, sampler
         self._value_function = value_function
-        self.slots, self.width = slots, width
-        self.state = State.of(slots, width, runner.device)
-        self._batch = torch.zeros(slots, dtype=torch.long, device=runner.device)
+        self.batch_slots, self.width = batch_slots, width
+        self.state = State.of(batch_slots, width, runner.device)
+        self._batch = torch.zeros(batch_slots, dtype=torch.long, device=runner.device)
         uses_kernel = FastPath.DECODE_KERNEL in runner.paths
         self._attention = KernelDecode.of if uses_kernel else GatheringDecode.of
 
     def start(self, rows: Sequence[Row], token_budget: int) -> None:
-        """Put the rows into their slots, read their prompts, and draw their first tokens."""
+        """Put the rows into their batch slots, read their prompts, and draw their first tokens."""
         self._load(rows)
         passes: list[list[Row]] = []
         tokens = 0
@@ -92,83 +92,89 @@ class Decoder:
 
     def select(self, rows: Sequence[Row], size: int) -> None:
         """Make the next steps, of this size, serve these rows."""
-        slots = [row.slot for row in rows] + [self.slots] * (size - len(rows))
-        self._batch[:size] = to_device(slots, self._batch.device)
+        batch_slots = [row.batch_slot for row in rows] + [self.batch_slots] * (size - len(rows))
+        self._batch[:size] = to_device(batch_slots, self._batch.device)
 
     def step(self, size: int, width: int) -> None:
         """`width` is at least the longest row's length."""
-        compiler, table = self._runner.compiler, self.state.table[:, :width]
-        slots, positions, tokens = compiler.run(_inputs, self.state, self._batch[:size])
-        attention = self._attention(table, slots, positions)
-        output = self._runner.run(Layout.in_one_lane(tokens, positions, attention, None))
-        self._record(slots, table[slots, positions] if output.trunk else None, output)
-        compiler.run(_append, self.state, slots, output.logits(), *self._choice())
+        compiler, block_table = self._runner.compiler, self.state.block_table[:, :width]
+        batch_slots, positions, tokens = compiler.run(_inputs, self.state, self._batch[:size])
+        attention = self._attention(block_table, batch_slots, positions)
+        output = self._runner.run(Layout.one_sequence(tokens, positions, attention, None))
+        kv_slots = block_table[batch_slots, positions] if output.trunk else None
+        self._record(batch_slots, kv_slots, output)
+        compiler.run(_append, self.state, batch_slots, output.logits(), *self._choice())
 
     def stop(self, row: Row, length: int) -> None:
-        self.state.is_running[row.slot], self.state.lengths[row.slot] = False, length
+        self.state.is_running[row.batch_slot], self.state.lengths[row.batch_slot] = False, length
 
     def _load(self, rows: Sequence[Row]) -> None:
-        width = max(len(row.cells) for row in rows)
-        table = np.zeros((len(rows), width), np.int32)
+        width = max(len(row.kv_slots) for row in rows)
+        block_table = np.zeros((len(rows), width), np.int32)
         noise = np.ones((len(rows), width, 2), np.float32)
         for place, row in enumerate(rows):
             # From the request's own seed, so that what it draws does not depend on its company.
             draws = np.random.default_rng(row.request.seed)
-            table[place, : len(row.cells)] = row.cells
-            own = noise[place, len(row.request.prompt) : len(row.cells)]
+            block_table[place, : len(row.kv_slots)] = row.kv_slots
+            own = noise[place, len(row.request.prompt) : len(row.kv_slots)]
             own -= draws.random(own.shape, np.float32)
         state, device = self.state, self._runner.device
         limits = [
-            (row.slot, len(r.prompt), len(r.prompt) + r.min_new_tokens, r.max_length)
+            (row.batch_slot, len(r.prompt), len(r.prompt) + r.min_new_tokens, r.max_length)
             for row in rows
             for r in [row.request]
         ]
-        slots, lengths, least, most = to_device(limits, device).unbind(1)
-        state.table[slots, :width] = to_device(table, device)
-        state.noise[slots, :width] = to_device(noise, device)
-        state.lengths[slots], state.min_lengths[slots] = lengths, least
-        state.max_lengths[slots] = most
-        state.is_running.index_fill_(0, slots, True)
+        batch_slots, lengths, least, most = to_device(limits, device).unbind(1)
+        state.block_table[batch_slots, :width] = to_device(block_table, device)
+        state.noise[batch_slots, :width] = to_device(noise, device)
+        state.lengths[batch_slots], state.min_lengths[batch_slots] = lengths, least
+        state.max_lengths[batch_slots] = most
+        state.is_running.index_fill_(0, batch_slots, True)
 
     def _prefill(self, rows: Sequence[Row]) -> None:
         runner, device = self._runner, self._runner.device
         prompts, shared = [row.request.prompt for row in rows], [row.shared for row in rows]
-        paths = [row.cells[: len(row.request.prompt)] for row in rows]
+        paths = [row.kv_slots[: len(row.request.prompt)] for row in rows]
         tokens, positions, segments = new_tokens(prompts, shared, paths, device, runner.segments)
         own = [path[known:] for path, known in zip(paths, shared, strict=True)]
-        cells = to_device(np.concatenate(own), device)
+        kv_slots = to_device(np.concatenate(own), device)
         last = to_device(np.cumsum([len(each) for each in own]) - 1, device)
-        output = runner.run(Layout.in_one_lane(tokens, positions, Prefill(cells, segments), last))
-        slots = to_device([row.slot for row in rows], device)
-        self._record(slots, cells, output)
-        _append(self.state, slots, output.logits(), *self._choice())
+        attention = Prefill(kv_slots, segments)
+        output = runner.run(Layout.one_sequence(tokens, positions, attention, last))
+        batch_slots = to_device([row.batch_slot for row in rows], device)
+        self._record(batch_slots, kv_slots, output)
+        _append(self.state, batch_slots, output.logits(), *self._choice())
 
-    def _record(self, slots: Tensor, cells: Tensor | None, output: ForwardOutput) -> None:
+    def _record(self, batch_slots: Tensor, kv_slots: Tensor | None, output: ForwardOutput) -> None:
         if self._value_function is not None:
-            self.state.values[slots, self.state.lengths[slots]] = self._value_function(
-                output.states
-            )
-            if output.trunk and cells is not None:
-                self._cache.store_trunk(cells, output.trunk[0][0])
+            positions = self.state.lengths[batch_slots]
+            self.state.values[batch_slots, positions] = self._value_function(output.states)
+            if output.trunk and kv_slots is not None:
+                self._cache.store_trunk(kv_slots, output.trunk[0][0])
 
     def _choice(self) -> tuple[Tensor, Tensor, Rules]:
         return self._sampler.is_stop, self._sampler.numbers, self._sampler.rules
 
 
 def _inputs(state: State, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Slots, positions and tokens. A row that has ended works in the idle slot until it leaves."""
-    slots = torch.where(state.is_running[batch], batch, len(state.is_running) - 1)
-    positions = state.lengths[slots] - 1
-    return slots, positions, state.tokens[slots, positions]
+    """Batch slots, positions and tokens. Rows that have ended are sent to the idle batch slot."""
+    batch_slots = torch.where(state.is_running[batch], batch, len(state.is_running) - 1)
+    positions = state.lengths[batch_slots] - 1
+    return batch_slots, positions, state.tokens[batch_slots, positions]
 
 
 def _append(
-    state: State, slots: Tensor, logits: Tensor, is_stop: Tensor, numbers: Tensor, rules: Rules
+    state: State,
+    batch_slots: Tensor,
+    logits: Tensor,
+    is_stop: Tensor,
+    numbers: Tensor,
+    rules: Rules,
 ) -> None:
-    lengths, was_running = state.lengths[slots], state.is_running[slots]
-    noise, is_early = state.noise[slots, lengths], lengths < state.min_lengths[slots]
+    lengths, was_running = state.lengths[batch_slots], state.is_running[batch_slots]
+    noise, is_early = state.noise[batch_slots, lengths], lengths < state.min_lengths[batch_slots]
     tokens, logprobs = choose_tokens(logits, noise, is_early, is_stop, numbers, rules)
-    has_room = lengths + 1 < state.max_lengths[slots]
-    state.tokens[slots, lengths], state.logprobs[slots, lengths] = tokens, logprobs
-    state.lengths[slots] = lengths + was_running
-    state.is_running[slots] = was_running & has_room & ~is_stop[tokens]
+    has_room = lengths + 1 < state.max_lengths[batch_slots]
+    state.tokens[batch_slots, lengths], state.logprobs[batch_slots, lengths] = tokens, logprobs
+    state.lengths[batch_slots] = lengths + was_running
+    state.is_running[batch_slots] = was_running & has_room & ~is_stop[tokens]

@@ -1,4 +1,4 @@
-"""Decode attention over the KV cache's cells, in Triton."""
+"""Decode attention over the paged KV cache, in Triton."""
 
 # mypy: disable-error-code="no-untyped-def, untyped-decorator"
 import torch
@@ -10,7 +10,7 @@ from ppotune.devices import Hardware
 
 # A few long rows would leave most of the GPU idle, so their keys are split among programs.
 _PROGRAMS_THAT_FILL_A_GPU = 512
-_FEWEST_KEYS_IN_A_SPLIT = 1024
+_MIN_KEYS_PER_SPLIT = 1024
 
 
 def decode_attention(
@@ -18,16 +18,16 @@ def decode_attention(
     key: Tensor,
     value: Tensor,
     address: Tensor,
-    table: Tensor,
-    slots: Tensor,
+    block_table: Tensor,
+    batch_slots: Tensor,
     positions: Tensor,
     scale: float,
     window: int,
     softcap: float,
 ) -> Tensor:
     """Store each row's key and value, and attend to all of its own. Each is (rows, heads, size)."""
-    (rows, heads, size), key_heads, width = query.shape, key.shape[1], table.shape[1]
-    splits = max(1, min(width // _FEWEST_KEYS_IN_A_SPLIT, _PROGRAMS_THAT_FILL_A_GPU // len(key)))
+    (rows, heads, size), key_heads, width = query.shape, key.shape[1], block_table.shape[1]
+    splits = max(1, min(width // _MIN_KEYS_PER_SPLIT, _PROGRAMS_THAT_FILL_A_GPU // len(key)))
     output = query.new_empty(splits, rows, heads, size, dtype=torch.float32 if splits > 1 else None)
     log_totals = query.new_empty(splits, rows, heads, 1, dtype=torch.float32)
     padded_size = max(16, triton.next_power_of_2(size))
@@ -35,7 +35,7 @@ def decode_attention(
     strides = [stride for part in (query, key, value) for stride in part.stride()]
     with torch.cuda.device(query.device):
         _kernel[rows, key_heads, splits](
-            *(query, key, value, address, table, slots, positions, output, log_totals),
+            *(query, key, value, address, block_table, batch_slots, positions, output, log_totals),
             *(*strides, width, scale),
             WINDOW=window,
             SOFTCAP=softcap,
@@ -65,7 +65,7 @@ def _capped(scores, SOFTCAP: tl.constexpr):
 
 @triton.jit
 def _kernel(
-    query, key, value, address, table, slots, positions, output, log_totals,
+    query, key, value, address, block_table, batch_slots, positions, output, log_totals,
     query_row, query_head, query_step, key_row, key_head, key_step,
     value_row, value_head, value_step, width, scale,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, SHARING: tl.constexpr, KEY_HEADS: tl.constexpr,
@@ -75,10 +75,10 @@ def _kernel(
     """One program serves one key head of one row, with all the query heads that share it."""
     row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     position = tl.load(positions + row).to(tl.int32)
-    path = table + tl.load(slots + row) * width
+    path = block_table + tl.load(batch_slots + row) * width
     pool = tl.multiple_of(tl.load(address).to(tl.pointer_type(query.dtype.element_ty)), 16)
     pool += head * 2 * SIZE
-    cell_size: tl.constexpr = KEY_HEADS * 2 * SIZE
+    kv_slot_size: tl.constexpr = KEY_HEADS * 2 * SIZE
 
     members, dims = tl.arange(0, PADDED_SHARING), tl.arange(0, PADDED_SIZE)
     heads, is_dim = head * SHARING + members, dims < SIZE
@@ -89,9 +89,9 @@ def _kernel(
     new_value = tl.load(
         value + row * value_row + head * value_head + dims * value_step, is_dim, 0.0
     )
-    new_cell = pool + tl.load(path + position).to(tl.int64) * cell_size + dims
-    tl.store(new_cell, new_key, is_dim & (split == 0))
-    tl.store(new_cell + SIZE, new_value, is_dim & (split == 0))
+    new_kv_slot = pool + tl.load(path + position).to(tl.int64) * kv_slot_size + dims
+    tl.store(new_kv_slot, new_key, is_dim & (split == 0))
+    tl.store(new_kv_slot + SIZE, new_value, is_dim & (split == 0))
 
     # The running softmax starts from the new token, which only the first split counts.
     top = _capped(tl.sum(q.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale, SOFTCAP)
@@ -106,10 +106,10 @@ def _kernel(
     for start in range(first + split * share, end, BLOCK):
         places = start + tl.arange(0, BLOCK)
         is_seen = places < end
-        cells = pool + tl.load(path + places, is_seen, 0).to(tl.int64)[:, None] * cell_size
+        kv_slots = pool + tl.load(path + places, is_seen, 0).to(tl.int64)[:, None] * kv_slot_size
         is_loaded = is_seen[:, None] & is_dim[None, :]
-        keys = tl.load(cells + dims[None, :], is_loaded, 0.0)
-        values = tl.load(cells + SIZE + dims[None, :], is_loaded, 0.0)
+        keys = tl.load(kv_slots + dims[None, :], is_loaded, 0.0)
+        values = tl.load(kv_slots + SIZE + dims[None, :], is_loaded, 0.0)
         scores = _capped(tl.dot(q, tl.trans(keys), input_precision="ieee") * scale, SOFTCAP)
         scores = tl.where(is_seen[None, :], scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1))

@@ -1,7 +1,7 @@
-"""The KV cache: a pool of cells, each with one token's keys and values, and attention over it.
+"""The KV cache: a pool of KV slots, each with one token's keys and values, and attention over it.
 
-A table says which cell holds each position of each row. So rows share a prompt's cells, and leave
-and join without a copy.
+A block table says which KV slot holds each position of each row. So rows share a prompt's KV
+slots, and leave and join without a copy.
 """
 
 from collections.abc import Iterator, Sequence
@@ -29,10 +29,10 @@ _ATTRIBUTE = "ppotune_cache"
 
 @dataclass
 class LayerCache:
-    cells: Tensor
-    """(cells, heads, key size + value size). Cell 0 belongs to no row, and takes idle writes."""
+    kv_slots: Tensor
+    """(KV slots, heads, key size + value size). KV slot 0 takes the writes of idle batch slots."""
     address: Tensor
-    """Where `cells` begins. A captured graph reads this, so the cells are free to move."""
+    """Where `kv_slots` begins. A captured graph reads this, so the KV slots are free to move."""
 
 
 class KVCache:
@@ -50,18 +50,18 @@ class KVCache:
             for n in layers
         ]
         self.trunk: Tensor | None = None
-        """(cells, hidden): the frozen blocks' output, where training is to reuse it."""
+        """(KV slots, hidden): the frozen blocks' output, where training is to reuse it."""
 
     @property
     def capacity(self) -> int:
-        return len(self._layers[0].cells)
+        return len(self._layers[0].kv_slots)
 
     @property
-    def bytes_a_cell(self) -> int:
-        return sum(layer.cells[0].nbytes for layer in self._layers)
+    def bytes_per_kv_slot(self) -> int:
+        return sum(layer.kv_slots[0].nbytes for layer in self._layers)
 
     def resize(self, capacity: int, kept: Indices) -> None:
-        """The `kept` cells become cells 1, 2 and so on. The others' contents are lost."""
+        """The `kept` KV slots become KV slots 1, 2 and so on. The others' contents are lost."""
         sources = to_device([0, *kept.tolist()], self._device)
 
         def resized(old: Tensor) -> Tensor:
@@ -70,15 +70,15 @@ class KVCache:
             return new
 
         for layer in self._layers:
-            layer.cells = resized(layer.cells)
-            layer.address.fill_(layer.cells.data_ptr())
+            layer.kv_slots = resized(layer.kv_slots)
+            layer.address.fill_(layer.kv_slots.data_ptr())
         if self.trunk is not None:
             self.trunk = resized(self.trunk)
 
-    def store_trunk(self, cells: Tensor, states: Tensor) -> None:
+    def store_trunk(self, kv_slots: Tensor, states: Tensor) -> None:
         if self.trunk is None:
             self.trunk = states.new_zeros(self.capacity, states.shape[-1])
-        self.trunk[cells] = states
+        self.trunk[kv_slots] = states
 
     @contextmanager
     def attached(self) -> Iterator[None]:
@@ -91,9 +91,9 @@ class KVCache:
                 del vars(module)[_ATTRIBUTE]
 
 
-def _stored(module: nn.Module, cells: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    pool: Tensor = getattr(module, _ATTRIBUTE).cells
-    return pool.index_copy_(0, cells, torch.cat([key, value], -1))
+def _stored(module: nn.Module, kv_slots: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    pool: Tensor = getattr(module, _ATTRIBUTE).kv_slots
+    return pool.index_copy_(0, kv_slots, torch.cat([key, value], -1))
 
 
 @dataclass(frozen=True)
@@ -101,58 +101,60 @@ class Prefill:
     """Stores new tokens, and attends as a pack does, along paths that lead through the cache."""
 
     compiles: ClassVar[bool] = False
-    cells: Tensor
+    kv_slots: Tensor
     segments: Attention
 
     def __call__(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> Tensor:
-        pool, size = _stored(module, self.cells, key, value), key.shape[-1]
+        pool, size = _stored(module, self.kv_slots, key, value), key.shape[-1]
         return self.segments(module, query, pool[..., :size], pool[..., size:], options)
 
 
 @dataclass(frozen=True)
 class GatheringDecode:
-    """One new token a row, on any device: each row's cells are gathered into a padded batch."""
+    """One new token a row, on any device: each row's KV slots are gathered into a padded batch."""
 
     compiles: ClassVar[bool] = True
     paths: Tensor
-    new_cells: Tensor
+    new_kv_slots: Tensor
     positions: Tensor
 
     @classmethod
-    def of(cls, table: Tensor, slots: Tensor, positions: Tensor) -> "GatheringDecode":
-        # A cell that is not written yet may hold NaN, which no mask would hide.
-        columns = torch.arange(table.shape[1], device=table.device).minimum(positions[:, None])
-        paths = table[slots[:, None], columns].long()
+    def of(cls, block_table: Tensor, batch_slots: Tensor, positions: Tensor) -> "GatheringDecode":
+        # A KV slot that is not written yet may hold NaN, which no mask would hide.
+        columns = torch.arange(block_table.shape[1], device=block_table.device)
+        paths = block_table[batch_slots[:, None], columns.minimum(positions[:, None])].long()
         return cls(paths, paths[:, -1], positions[:, None])
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def __call__(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> Tensor:
-        rows, size = rows_at(_stored(module, self.new_cells, key, value), self.paths), key.shape[-1]
+        pool, size = _stored(module, self.new_kv_slots, key, value), key.shape[-1]
+        rows = rows_at(pool, self.paths)
         keys, values = rows[..., :size], rows[..., size:]
         return padded_attention(query[:, None], keys, values, self.positions, options)[:, 0]
 
 
 @dataclass(frozen=True)
 class KernelDecode:
-    """The same in one Triton kernel, which reads the cells where they lie."""
+    """The same in one Triton kernel, which reads the KV slots where they lie."""
 
     compiles: ClassVar[bool] = True
-    table: Tensor
-    slots: Tensor
+    block_table: Tensor
+    batch_slots: Tensor
     positions: Tensor
 
     @classmethod
-    def of(cls, table: Tensor, slots: Tensor, positions: Tensor) -> "KernelDecode":
-        return cls(table, slots, positions)
+    def of(cls, block_table: Tensor, batch_slots: Tensor, positions: Tensor) -> "KernelDecode":
+        return cls(block_table, batch_slots, positions)
 
     def __call__(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> Tensor:
-        cache = getattr(module, _ATTRIBUTE).address, self.table, self.slots, self.positions
+        address = getattr(module, _ATTRIBUTE).address
+        cache = address, self.block_table, self.batch_slots, self.positions
         rules = options.scale, options.window or 0, options.softcap or 0.0
         output: Tensor = _decode_attention(query, key, value, *cache, *rules)
         return output
@@ -166,8 +168,8 @@ def _decode_attention(
     key: Tensor,
     value: Tensor,
     address: Tensor,
-    table: Tensor,
-    slots: Tensor,
+    block_table: Tensor,
+    batch_slots: Tensor,
     positions: Tensor,
     scale: float,
     window: int,
@@ -175,8 +177,8 @@ def _decode_attention(
 ) -> Tensor:
     # Only CUDA builds of torch bring Triton along.
     kernel = import_module("ppotune.sampling.kernel")
-    arguments = query, key, value, address, table, slots, positions, scale, window, softcap
-    output: Tensor = kernel.decode_attention(*arguments)
+    cache = address, block_table, batch_slots, positions
+    output: Tensor = kernel.decode_attention(query, key, value, *cache, scale, window, softcap)
     return output
 
 

@@ -1,4 +1,4 @@
-"""Decides which requests run, and in which slot and cells. It touches no tensor."""
+"""Decides which requests run, and in which batch slot and KV slots. It touches no tensor."""
 
 from bisect import bisect
 from collections import deque
@@ -18,7 +18,7 @@ class Prefix(NamedTuple):
     """Tokens whose keys and values are in the cache."""
 
     tokens: Tokens = ()
-    cells: Indices = np.zeros(0, np.int64)
+    kv_slots: Indices = np.zeros(0, np.int64)
 
 
 @dataclass
@@ -27,38 +27,38 @@ class Row:
 
     index: int
     request: Request
-    slot: int
-    cells: Indices
+    batch_slot: int
+    kv_slots: Indices
     """One for each position that it can reach."""
     shared: int
-    """How many of its first cells an earlier row fills."""
+    """How many of its first KV slots an earlier row fills."""
     checked: int = 0
     """How many of its response tokens have been searched for stop strings."""
 
 
-def cells_needed(requests: Sequence[Request], slots: int) -> int:
-    """Enough cells that only the slots limit how many requests run at once."""
+def kv_slots_needed(requests: Sequence[Request], batch_slots: int) -> int:
+    """Enough KV slots that only the batch slots limit how many requests run at once."""
     prompts = sorted(request.prompt for request in requests)
     shared = sum(map(common_prefix_length, prompts, prompts[1:]))
     sizes = sorted((request.max_length for request in requests), reverse=True)
-    return min(sum(sizes) - shared + len(sizes), sum(sizes[:slots]))
+    return min(sum(sizes) - shared + len(sizes), sum(sizes[:batch_slots]))
 
 
 class Scheduler:
-    """Admits requests as slots and cells come free.
+    """Admits requests as batch slots and KV slots come free.
 
-    A row reserves all the cells that it can grow to, so none is ever evicted. What a prompt has in
-    common with the one before it, or with a `cached` prefix, is stored and read once.
+    A row reserves all the KV slots that it can grow to, so none is ever evicted. A prefix that a
+    prompt shares with the one before it, or with a `cached` prefix, is stored and prefilled once.
     """
 
     def __init__(
-        self, requests: Sequence[Request], slots: int, cells: int, cached: Sequence[Prefix]
+        self, requests: Sequence[Request], batch_slots: int, kv_slots: int, cached: Sequence[Prefix]
     ) -> None:
         # In this order, each prompt follows the one with which it has the most in common.
         self._waiting = deque(sorted(enumerate(requests), key=lambda item: item[1].prompt))
-        self._free_slots = list(reversed(range(slots)))
-        self._refcounts = np.zeros(cells, np.int32)
-        self._refcounts[0] = 1  # Cell 0 takes the writes of idle slots.
+        self._free_batch_slots = list(reversed(range(batch_slots)))
+        self._refcounts = np.zeros(kv_slots, np.int32)
+        self._refcounts[0] = 1  # KV slot 0 takes the writes of idle batch slots.
         self._cached = sorted(map(self._held, cached), key=lambda prefix: prefix.tokens)
         self._latest, self._retired = Prefix(), list[Prefix]()
         self.running: list[Row] = []
@@ -74,32 +74,32 @@ class Scheduler:
     def admit(self) -> list[Row]:
         """The rows that join now. Their prompts must be read in this order."""
         admitted: list[Row] = []
-        free = Prefix().cells
-        while self._waiting and self._free_slots:
+        free = Prefix().kv_slots
+        while self._waiting and self._free_batch_slots:
             index, request = self._waiting[0]
             is_twin = bool(admitted) and admitted[-1].request.prompt == request.prompt
             # The cache holds no logits, so only a twin can share a prompt's last token.
             self._set_latest(self._longest_known(request.prompt[: None if is_twin else -1]))
             needed = request.max_length - len(self._latest.tokens)
             if needed > len(free):
-                free = self._free_cells(needed)
+                free = self._free_kv_slots(needed)
             if needed > len(free):
                 break
-            cells, free = np.concatenate([self._latest.cells, free[:needed]]), free[needed:]
-            self._refcounts[cells] += 1
+            kv_slots, free = np.concatenate([self._latest.kv_slots, free[:needed]]), free[needed:]
+            self._refcounts[kv_slots] += 1
             self._waiting.popleft()
-            slot, shared = self._free_slots.pop(), len(self._latest.tokens)
-            admitted.append(Row(index, request, slot, cells, shared))
-            self._set_latest(Prefix(request.prompt, cells[: len(request.prompt)]))
+            batch_slot, shared = self._free_batch_slots.pop(), len(self._latest.tokens)
+            admitted.append(Row(index, request, batch_slot, kv_slots, shared))
+            self._set_latest(Prefix(request.prompt, kv_slots[: len(request.prompt)]))
         self.running += admitted
         return admitted
 
     def retire(self, row: Row, kept: Tokens = ()) -> None:
-        """The cells of its first tokens, `kept`, stay for a later call while there is room."""
+        """The KV slots of its first tokens, `kept`, stay for a later call while there is room."""
         if kept:
-            self._retired.append(self._held(Prefix(kept, row.cells[: len(kept)])))
-        self._refcounts[row.cells] -= 1
-        self._free_slots.append(row.slot)
+            self._retired.append(self._held(Prefix(kept, row.kv_slots[: len(kept)])))
+        self._refcounts[row.kv_slots] -= 1
+        self._free_batch_slots.append(row.batch_slot)
         self.running = [other for other in self.running if other is not row]
 
     def _longest_known(self, tokens: Tokens) -> Prefix:
@@ -107,20 +107,20 @@ class Scheduler:
         candidates = [self._latest, *self._cached[max(place - 1, 0) : place + 1]]
         lengths = [common_prefix_length(each.tokens, tokens) for each in candidates]
         length = max(lengths)
-        return Prefix(tokens[:length], candidates[lengths.index(length)].cells[:length])
+        return Prefix(tokens[:length], candidates[lengths.index(length)].kv_slots[:length])
 
-    def _free_cells(self, needed: int) -> Indices:
-        """Prefixes that might be useful give way to a row that needs their cells."""
+    def _free_kv_slots(self, needed: int) -> Indices:
+        """Prefixes that might be useful give way to a row that needs their KV slots."""
         if np.count_nonzero(self._refcounts == 0) < needed:
             for prefix in (*self._cached, *self._retired):
-                self._refcounts[prefix.cells] -= 1
+                self._refcounts[prefix.kv_slots] -= 1
             self._cached, self._retired = [], []
         return np.flatnonzero(self._refcounts == 0)
 
     def _held(self, prefix: Prefix) -> Prefix:
-        self._refcounts[prefix.cells] += 1
+        self._refcounts[prefix.kv_slots] += 1
         return prefix
 
     def _set_latest(self, prefix: Prefix) -> None:
-        self._refcounts[self._latest.cells] -= 1
+        self._refcounts[self._latest.kv_slots] -= 1
         self._latest = self._held(prefix)

@@ -12,7 +12,7 @@ from ppotune.config import PerformanceConfig
 from ppotune.devices import Hardware, free_bytes, is_out_of_memory
 from ppotune.distributed.backend import Backend
 from ppotune.errors import InputError, warn
-from ppotune.forward.head import logits_in_a_chunk
+from ppotune.forward.head import logits_per_chunk
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.model_utils import (
     LanguageModel,
@@ -191,7 +191,7 @@ def _capacity(trained: Sequence[ModelRunner], room: float, *, is_checkpointed: b
         a_token += shape.bytes_a_token(blocks, size, is_checkpointed=is_checkpointed)
     # The logits grow with the tokens until they fill a chunk, and their temporaries take as much.
     logits = 2 * size * vocabulary_size(policy.model)
-    chunk = 2 * size * logits_in_a_chunk(policy.device)
+    chunk = 2 * size * logits_per_chunk(policy.device)
     return int(max(room / (a_token + logits), (room - chunk) / max(a_token, 1), 0))
 
 

@@ -56,7 +56,7 @@ def forward_with_imbalance(runner: ModelRunner, batch: MicroBatch) -> tuple[Forw
     routing = torch.stack([_routing(each.flatten(0, 1), top_k) for each in by_block]).mean(0)
 
     lengths = np.array([each.length - 1 for each in batch.trajectories])
-    slots = np.concatenate([own[:length] for own, length in zip(grid.slots, lengths, strict=True)])
+    slots = np.concatenate([own[:n] for own, n in zip(grid.indices, lengths, strict=True)])
     by_row = routing[to_device(slots, device)].split(lengths.tolist())
     probabilities, shares = torch.stack([tokens.mean(0) for tokens in by_row]).unbind(1)
     return output, shares.shape[1] * (probabilities * shares).sum(1)

@@ -15,7 +15,7 @@ from ppotune.config import FastPath
 from ppotune.devices import Hardware, free_bytes
 from ppotune.errors import InputError
 from ppotune.forward.cpu import MOST_PACKED_WEIGHTS
-from ppotune.forward.head import logits_in_a_chunk
+from ppotune.forward.head import logits_per_chunk
 from ppotune.run.check.shapes import Shape, Trainable, meta_model, meta_policy
 from ppotune.run.policy import loading_options
 from ppotune.run.settings import RunSettings
@@ -130,7 +130,7 @@ class Estimator:
             # Autocast's copies of the weights are kept for the backward pass too.
             activations += 2 * (own + (0 if is_checkpointed else trained))
         logits = tokens * lengths.response / row * policy.vocabulary
-        activations += 4 * min(logits, logits_in_a_chunk(self._device))
+        activations += 4 * min(logits, logits_per_chunk(self._device))
         update = {"gradients": 4 * (trained + own), "activations": activations}
 
         # The sampler runs fewer rows at once where their cache would not fit.
