@@ -36,7 +36,7 @@ __all__ = [
     "train",
 ]
 
-# Names are imported on first use, since torch takes seconds and `ppotune --help` must not.
+# Imported on first use, since torch takes seconds to load and `ppotune --help` must be quick.
 _HOMES = {
     "SUPPORTED_ARCHITECTURES": "models.wrappers",
     "AutoModelForCausalLMWithValueHead": "models.wrappers",

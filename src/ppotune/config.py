@@ -1,7 +1,7 @@
 """The engine's configuration, with one small part for each concern.
 
 Users do not build it. `PPOConfig`, the settings of `train` and trlX's config are translated into
-it, so it has no defaults, no former names and nothing left to choose. It does not import torch.
+it, so it has no defaults, no old aliases and no unset options. It does not import torch.
 """
 
 from collections.abc import Callable
@@ -57,7 +57,7 @@ class ScoreConfig:
 @dataclass(frozen=True, kw_only=True)
 class AdvantageConfig:
     estimator: str | Callable[..., Any]
-    """A name in `algorithm.advantages.ESTIMATORS`, or a function with their signature."""
+    """A name in `algorithm.estimators.ESTIMATORS`, or a function with their signature."""
     gamma: float
     lam: float
     whiten_rewards: bool
@@ -82,7 +82,7 @@ class LossConfig:
     """The weight of a mixture of experts' load-balancing loss. None means the model's own."""
     averaging: LossAveraging
     length: int
-    """What the averaging "constant" divides each response's sum by."""
+    """The divisor of each response's summed loss when `averaging` is "constant"."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +105,7 @@ class KLConfig:
     """Whether the penalty is a term of the loss. If not, it is taken off the reward."""
     initial_coef: float
     target: float | None
-    """What the adaptive controller aims at. None keeps the coefficient fixed."""
+    """The KL that the adaptive controller aims at. None keeps the coefficient fixed."""
     horizon: float
 
     def check_coef(self, value: float, name: str) -> None:
@@ -132,7 +132,7 @@ class UpdateConfig:
     minibatch_size: int
     epochs: int
     target_kl: float | None
-    """End the epochs early once a token's KL from the old policy is 1.5 times this."""
+    """End the epochs early once the KL per token from the old policy exceeds 1.5 times this."""
     max_grad_norm: float | None
     max_ratio: float
     """Skip an update whose mean probability ratio is above this."""
@@ -157,7 +157,7 @@ class PerformanceConfig:
     gradient_checkpointing: bool
     empty_cache: bool
     fast_paths: frozenset[FastPath]
-    """Those that are allowed. Each still has to suit the model and pass its probe."""
+    """The allowed optimisations. Each still has to suit the model and pass its probe."""
     compile: bool | None
     planned_steps: int
     """Decides whether compiling pays, if `compile` is None."""

@@ -132,7 +132,7 @@ def respond_to_batch(
 
 
 class PPODecorators:
-    """For methods of a trainer's subclass."""
+    """TRL's decorators, for the methods of a `PPOTrainer` subclass."""
 
     optimize_device_cache = False
 

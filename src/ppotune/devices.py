@@ -37,12 +37,12 @@ class Hardware(NamedTuple):
 
     @property
     def has_bf16(self) -> bool:
-        """Whether it has bf16 tensor cores, and with them flash attention: Ampere or later."""
+        """Whether the GPU has bf16 tensor cores, and so flash attention: Ampere or later."""
         return self.capability >= (8, 0)
 
 
 def free_bytes(device: torch.device) -> int:
-    """Memory that a new tensor can have. Apple's GPUs share the host's."""
+    """The bytes available for new tensors. Apple's GPUs share the host's memory."""
     hardware = Hardware.of(device)
     module = torch.cuda if hardware.is_cuda else torch.get_device_module(device)
     if not hasattr(module, "mem_get_info"):
@@ -68,13 +68,13 @@ def _held_for_graphs(device: torch.device) -> int:
 
 
 def is_out_of_memory(failure: BaseException) -> bool:
-    # The CPU's allocator and Apple's raise plain errors.
+    # The CPU and MPS allocators raise a plain RuntimeError.
     signs = ("can't allocate memory", "out of memory")
     return isinstance(failure, torch.OutOfMemoryError) or any(s in str(failure) for s in signs)
 
 
 def to_device(data: Any, device: torch.device, dtype: torch.dtype | None = None) -> Tensor:
-    """A blocking copy would wait for all the work that is queued on the device."""
+    """Copy to a GPU without blocking, which would wait for all the work queued there."""
     tensor = torch.as_tensor(data, dtype=dtype)
     if device.type == "cuda" and tensor.is_cpu:
         return tensor.pin_memory().to(device, non_blocking=True)

@@ -29,7 +29,7 @@ def optional_import(module: str, extra: str, purpose: str) -> Any:
 
 
 class Notices:
-    """Gives one warning a topic, so that a habit in a training loop is reported once."""
+    """Warns once for each topic, so that a training loop does not repeat the same warning."""
 
     def __init__(self) -> None:
         self._given: set[str] = set()

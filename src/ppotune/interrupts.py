@@ -1,4 +1,4 @@
-"""Signals stop a run only where that loses nothing.
+"""Defers signals, so that a run stops only at points where no finished work is lost.
 
 Inside `caught`, a signal waits until the run enters an `allowed` block or calls `raise_pending`.
 """
@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType
 
-# A closed terminal, and the warnings of job schedulers. Windows has none of them.
+# Sent when a terminal closes, or by a job scheduler before it kills. Windows has none of them.
 _OTHER_SIGNALS = ("SIGHUP", "SIGUSR1", "SIGUSR2", "SIGXCPU")
 
 
@@ -19,7 +19,7 @@ class Terminated(SystemExit):
 
 
 class Aborted(KeyboardInterrupt):
-    """A second Ctrl-C, which waits for nothing."""
+    """A second Ctrl-C, which stops the run at once and without saving."""
 
 
 class _State(threading.local):
@@ -36,7 +36,7 @@ _state = _State()
 @contextmanager
 def caught() -> Iterator[None]:
     others = [getattr(signal, name) for name in _OTHER_SIGNALS if hasattr(signal, name)]
-    # What nohup ignores, or the program handles itself, is left alone.
+    # Leave alone the signals that nohup ignores or that the program handles itself.
     numbers = [number for number in others if signal.getsignal(number) == signal.SIG_DFL]
     numbers += [signal.SIGINT, signal.SIGTERM]
     if threading.current_thread() is not threading.main_thread():
@@ -53,11 +53,11 @@ def caught() -> Iterator[None]:
 
 @contextmanager
 def allowed(*, at_once: bool = True) -> Iterator[None]:
-    """For work that can be done again, such as sampling or a reward.
+    """Let signals interrupt this block. For work that can be repeated, such as sampling.
 
     Args:
-        at_once: False for work in which ranks talk to each other, since a signal reaches each at
-            another moment. That work stops only where it calls `raise_if_allowed`.
+        at_once: False for work with collectives, since a signal reaches each rank at a different
+            moment. Such work stops only where it calls `raise_if_allowed`.
     """
     before = _state.is_allowed, _state.is_at_once
     try:
@@ -66,7 +66,7 @@ def allowed(*, at_once: bool = True) -> Iterator[None]:
         yield
     finally:
         _state.is_allowed, _state.is_at_once = before
-    # Users' code may have swallowed it.
+    # The user's code may have swallowed the signal's exception.
     raise_pending()
 
 
@@ -82,12 +82,12 @@ def raise_if_allowed() -> None:
 
 
 def postpone(failure: BaseException) -> None:
-    """Raise this where a signal would be raised, and in place of any that waits."""
+    """Defer `failure` like a signal. It replaces any signal that is already pending."""
     _state.pending = failure
 
 
 def seconds_since_terminated() -> float:
-    """Whoever sent that signal may follow it with a SIGKILL."""
+    """Time since a signal other than Ctrl-C came, or 0. A SIGKILL may soon follow such a signal."""
     return 0.0 if _state.terminated_at is None else time.monotonic() - _state.terminated_at
 
 

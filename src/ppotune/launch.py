@@ -11,7 +11,7 @@ _SAME_ON_ALL_RANKS = ("batch_size", "backward_batch_size", "ppo_epochs")
 
 
 def start_runtime(config: PPOConfig, trackers: list[Any] | None = None) -> Runtime:
-    """Joins the other ranks, and writes what the launch has decided into `config`."""
+    """Connect to the other ranks, and write the shared seed and the world size into `config`."""
     options = {"log_with": trackers or None} | config.accelerator_kwargs
     runtime = Runtime(options, config.project_kwargs)
     own = {name: getattr(config, name) for name in _SAME_ON_ALL_RANKS}
@@ -27,7 +27,7 @@ def start_runtime(config: PPOConfig, trackers: list[Any] | None = None) -> Runti
 
 
 def build_engine(config: PPOConfig, runtime: Runtime, model: Any, **others: Any) -> Engine:
-    """`others` are the engine's further arguments."""
+    """Check `config` and build the engine. `others` are passed on to `Engine`."""
     config.check()
     for sentence in config.idle_settings():
         warn(sentence)

@@ -107,11 +107,11 @@ class PPOConfig:
     ratio and uses it as a weight, so every token keeps a gradient. Or your own function, or
     FILE.py:FUNCTION."""
     cliprange: Limit = 0.2
-    """How far a token's probability ratio may move from 1 and still earn."""
+    """How far a token's probability ratio may move from 1 before it is clipped."""
     cliprange_high: Limit | None = None
     """The same for ratios above 1. Unset: cliprange."""
     cliprange_value: Limit = 0.2
-    """How far a value may move from its old estimate and still earn."""
+    """How far a value may move from its old estimate before it is clipped."""
     vf_coef: Weight = 0.1
     """The weight of the value loss."""
     entropy_coef: Weight = 0.0
@@ -251,7 +251,7 @@ class PPOConfig:
         self.check()
 
     def check(self) -> None:
-        """Raise if a setting is out of range. Scripts set fields late, so the trainer calls it."""
+        """Raise if a setting is invalid. The trainer calls this again, as scripts edit fields."""
         self.check_each_field()
         if self.use_score_norm and not self.use_score_scaling:
             raise InputError(
@@ -270,7 +270,7 @@ class PPOConfig:
                 )
 
     def idle_settings(self) -> list[str]:
-        """A warning for each setting that was given, but that the others leave without effect."""
+        """A warning for each setting that was given, but has no effect given the other settings."""
         names = (*_READ_BY, "target_kl", "cliprange")
         changed = {name for name in names if getattr(self, name) != getattr(type(self), name)}
         estimator, sentences = self.advantage_estimator, []
@@ -297,7 +297,7 @@ class PPOConfig:
         return sentences
 
     def check_each_field(self) -> None:
-        """The checks that hold for a field whatever the others are."""
+        """Check each field on its own, regardless of the others."""
         check_fields(self, unchecked=_LOOSELY_TYPED)
         check_value("steps", self.steps, Positive)
         for name, choices in BUILT_IN_FUNCTIONS.items():
@@ -370,7 +370,7 @@ class PPOConfig:
     def _kl_config(self) -> KLConfig:
         in_loss = self.kl_in_loss
         if in_loss is None:
-            # In the reward, dividing by the group's deviation would blow KL up at equal scores.
+            # In the reward, GRPO's division by the group's std would blow KL up at equal scores.
             in_loss = self.advantage_estimator == "grpo" and self.kl_penalty != "full"
         return KLConfig(
             has_reference=self.has_reference,
@@ -382,7 +382,7 @@ class PPOConfig:
         )
 
     def _function(self, name: str) -> Any:
-        """A file is loaded only once, so that editing it does not change a run midway."""
+        """The estimator or loss. Its file is loaded once, so an edit cannot change a live run."""
         value, loaded = getattr(self, name), vars(self).setdefault("_loaded_functions", {})
         if callable(value) or value in BUILT_IN_FUNCTIONS[name]:
             return value
@@ -415,7 +415,7 @@ class PPOConfig:
 
     @property
     def compares_in_groups(self) -> bool:
-        """A user's own estimator is taken to, unless it has a critic."""
+        """Whether the estimator uses groups. A custom one is assumed to, unless it has a critic."""
         return not self.has_critic and self.advantage_estimator != "reinforce++"
 
     @property
@@ -443,7 +443,7 @@ class PPOConfig:
 
 
 def function_name(function: Any) -> str:
-    """How a setting that may be a function is written down. A name or a path stays as it is."""
+    """The text that stands for a function in saved settings. A string stays as it is."""
     if isinstance(function, str):
         return function
     return f"<function {getattr(function, '__name__', type(function).__name__)}>"

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 _HUB_TOKENS = ("token", "use_auth_token")
-# A tracker takes any options, so only these, which say where a run is filed, are known to be safe.
+# Any tracker option could hold a secret, so only these, which name and file a run, are kept.
 _PUBLIC_TRACKER_OPTIONS = (
     *("name", "entity", "group", "tags", "notes", "job_type", "id", "resume", "mode", "dir"),
     *("run_name", "run_id", "experiment_name", "description", "nested_run", "flush_secs"),
@@ -13,7 +13,7 @@ _PUBLIC_TRACKER_OPTIONS = (
 
 
 def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """All other settings stay whole, so that a run resumes with them."""
+    """Remove credentials. All other settings stay unchanged, so that a run can resume with them."""
     cleaners: dict[str, Any] = {
         "sampler_url": without_login,
         "project_kwargs": lambda options: {k: _public_place(x) for k, x in options.items()},
@@ -26,7 +26,7 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def without_login(url: str) -> str:
-    """The URL, less any user and password."""
+    """The URL without its user name and password."""
     return re.sub(r"(?<=://).*@", "", url)
 
 
@@ -36,6 +36,6 @@ def _public_options(options: Any) -> dict[str, Any]:
 
 
 def _public_place(place: Any) -> Any:
-    """A URL's query may be a signature that grants access."""
+    """Strip a URL's login and its query, which may be a signature that grants access."""
     is_url = isinstance(place, str) and "://" in place
     return without_login(place).partition("?")[0] if is_url else place

@@ -16,10 +16,10 @@ TokenScores = np.ndarray[Any, Any]
 
 
 class Score(NamedTuple):
-    """What the rewards made of one response."""
+    """All rewards' results for one response."""
 
     by_token: TokenScores | None
-    """Their weighted sum. None if none of them applies."""
+    """The rewards' weighted sum. None if every reward gave None."""
     by_reward: Mapping[str, float]
     """Each reward's own total, before weighting. NaN where it does not apply."""
     extras: Mapping[str, Any]
@@ -42,7 +42,7 @@ class Rollout:
     response: str
     """Without special tokens, and cut before any stop sequence."""
     finished: bool
-    """Whether it ended by itself, and not at the length limit."""
+    """Whether the response ended by itself, and not at the length limit."""
     met_stop_sequence: bool
     score: Score = _UNSCORED
 
@@ -91,12 +91,12 @@ class Rollout:
         return sum(self.trajectory.trained)
 
     def untrained(self) -> "Rollout":
-        """With no token in the loss. The engine then leaves it out of its group too."""
+        """A copy with every token masked out. The engine then leaves it out of its group too."""
         nothing = (False,) * len(self.trajectory.response)
         return replace(self, trajectory=replace(self.trajectory, loss_mask=nothing))
 
     def for_other_ranks(self) -> "Rollout":
-        """They have the row already, and an environment may not be picklable."""
+        """A copy to send. Other ranks have the row, and an environment may not be picklable."""
         trajectory = self.trajectory.without_states()
         return replace(self, row=Prompt("", {}), trajectory=trajectory, environment=None)
 
@@ -118,7 +118,7 @@ def decoded(tokenizer: Any, ids: list[int], skip_special: bool = True) -> str:
 def continuation(
     tokenizer: Any, context: list[int], ids: list[int], skip_special: bool = True
 ) -> str:
-    """Decoded alone, a response would lose the space that it begins with under some tokenizers."""
+    """Decode `ids` after `context`. Decoded alone, they may lose a leading space."""
     start, whole = (decoded(tokenizer, each, skip_special) for each in (context, context + ids))
     return whole[len(start) :] if whole.startswith(start) else decoded(tokenizer, ids, skip_special)
 

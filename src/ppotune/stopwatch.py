@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 class Stopwatch:
-    """Adds up the time of each stage. Those that are named here count even if they never run."""
+    """Adds up the time of each stage. Stages named here are reported even if they never run."""
 
     def __init__(self, *stages: str) -> None:
         self._started = time.perf_counter()
@@ -20,7 +20,7 @@ class Stopwatch:
 
     @property
     def total(self) -> float:
-        """Since it was made."""
+        """Seconds since the stopwatch was created."""
         return time.perf_counter() - self._started
 
     def metrics(self, prefix: str) -> dict[str, float]:

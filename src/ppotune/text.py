@@ -7,17 +7,17 @@ _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 
 def printable(text: str) -> str:
-    """Spell out the characters that would steer a terminal or reorder a line."""
+    """Escape the characters that would control a terminal or reorder a line."""
     return _CONTROLS.sub(lambda match: match[0].encode("unicode_escape").decode(), text)
 
 
 def encodable(text: str, encoding: str | None) -> str:
-    """Printable, and with what the encoding lacks spelt out too, as a terminal or a pipe needs."""
+    """Like `printable`, and also escapes what the terminal's or pipe's encoding lacks."""
     encoding = encoding or "utf-8"
     return printable(text).encode(encoding, "backslashreplace").decode(encoding)
 
 
 def say(*lines: str) -> None:
-    """Print to stdout, whatever the lines hold."""
+    """Print to stdout, escaping any character that is unsafe or cannot be encoded."""
     for line in lines:
         print(encodable(line, sys.stdout.encoding), flush=True)

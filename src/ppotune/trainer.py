@@ -28,10 +28,10 @@ _FEWEST_ROWS_WITH_STATES = 64
 
 
 class PPOTrainer(TRLMethods):
-    """PPO for a loop that the caller owns: `generate`, judge the responses, `step`.
+    """PPO for a loop that the caller owns: `generate`, score the responses, `step`.
 
     Args:
-        model: The policy, with a value head. Where that would lie idle, a plain model does too.
+        model: The policy, with a value head. If that would be unused, a plain model works too.
         ref_model: What KL is measured against. By default, the policy as it is now, and
             nothing under `use_reference=False`.
         tokenizer: Gives the default stop token, and is saved with the model.
@@ -40,7 +40,7 @@ class PPOTrainer(TRLMethods):
         data_collator: Makes a batch from a list of rows. By default each column becomes a list.
         num_shared_layers: Freeze the embeddings and this many blocks. They then run once a step.
         lr_scheduler: Advances once a step.
-        training_data_collator: Pads the rows of a step, which then takes the plain path.
+        training_data_collator: Pads the rows of a step, which then runs without the fast paths.
         value_model: A separate critic, which trains in place: a model with a value head, or a
             causal classifier with one output. It must use the policy's tokenizer.
     """
@@ -244,7 +244,7 @@ class PPOTrainer(TRLMethods):
         return extra
 
     def _follow_attributes(self) -> None:
-        """Scripts edit the config of a trainer that is built, and replace these two."""
+        """Pass on to the engine any change to `config`, `kl_ctl` or `lr_scheduler`."""
         self.config.check()
         self._engine.reconfigure(self.config.engine_config())
         self._engine.kl_controller = self.kl_ctl
@@ -252,7 +252,7 @@ class PPOTrainer(TRLMethods):
         self._engine.scheduler = self.lr_scheduler.scheduler if is_wrapped else self.lr_scheduler
 
     def _notice_edited_weights(self) -> None:
-        """Between two calls, the caller may have done anything to the model."""
+        """Invalidate cached results if the caller has changed the model since the last call."""
         if not self._engine.backend.shards_weights:
             before, self._fingerprint = self._fingerprint, fingerprint(self.model)
             if before != self._fingerprint:

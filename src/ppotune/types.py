@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 Tokens = tuple[int, ...]
 TrunkStates = tuple[Tensor, ...]
-"""What the frozen blocks made of one row: a (tokens, hidden) tensor for each stack of blocks."""
+"""The frozen blocks' output for one row: a (tokens, hidden) tensor for each stack of blocks."""
 Metrics = dict[str, Any]
 """Floats and NumPy arrays, by name."""
 
@@ -30,11 +30,11 @@ class Trajectory:
     temperature: float = 1.0
     finish_reason: Literal["stop", "length"] | None = None
     policy_version: int | None = None
-    """Which weights drew it. None means another policy's, which importance weights correct for."""
+    """The version of the weights that sampled it. None means off-policy, so importance-weighted."""
     biases: tuple[str, ...] = ()
     """The options that made sampling depart from the policy's own distribution."""
     values: Tensor | None = None
-    """Given only by a sampler so exact that training can take these and `logprobs` as its own."""
+    """Set only if the sampler is exact enough for training to reuse these and `logprobs`."""
     trunk: TrunkStates | None = None
 
     @property
@@ -49,7 +49,7 @@ class Trajectory:
         return replace(self, values=None, trunk=None)
 
     def as_of(self, version: int) -> "Trajectory":
-        """To the weights of this version, what earlier ones drew is another policy's."""
+        """Marked as off-policy, unless this version of the weights sampled it."""
         is_own = self.policy_version == version
         return self if is_own else replace(self.without_states(), policy_version=None)
 
@@ -64,7 +64,7 @@ class TrainBatch:
 
     trajectories: tuple[Trajectory, ...]
     groups: tuple[Hashable, ...]
-    """Rows that have this in common are compared with each other."""
+    """Each row's group. Rows in one group are compared with each other."""
     ranks: tuple[int, ...]
     """The rank that each row came from."""
     mask: Tensor
@@ -73,7 +73,7 @@ class TrainBatch:
     """NaN where the sampler gave none."""
 
     logprobs: Tensor
-    """Under the old policy: the one from before this step's updates."""
+    """Log-probs under the old policy: the one from before this step's updates."""
     ref_logprobs: Tensor
     values: Tensor
     penalties: Tensor
@@ -98,7 +98,7 @@ class TrainBatch:
             if each.logprobs is not None:
                 sampled[row, : len(each.logprobs)] = each.logprobs
         known = mask, pad_sequence(list(scores), batch_first=True), sampled
-        # Not views of one tensor, each of which would be pickled with the storage of all.
+        # Placeholders. Views of one larger tensor would each be pickled with its whole storage.
         unknown = [torch.zeros(mask.shape)] * 7
         rows = tuple(trajectories), tuple(groups), (rank,) * len(trajectories)
         return cls(*rows, *known, *unknown)

@@ -13,12 +13,12 @@ from typing import Any
 from ppotune.errors import warn
 
 PROMPTS_VERSION = 2
-"""How sources become prompts. A run's checkpoint stores it beside the prompts' checksum."""
+"""The version of the rules for reading prompts. Checkpoints store it with their checksum."""
 FP4: dict[str, Any] = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
 """What `load_in_4bit` meant up to 0.2, when nothing that was stored named the quantisation."""
 
 _REMOVED_FAST_PATHS = ("tiled_attention", "packed_prefill")
-# What a run of 0.1 had, for settings that it did not know.
+# The values that reproduce 0.1's behaviour, for settings that it did not have yet.
 _IMPLIED_SETTINGS: dict[str, Any] = {
     "use_reference": True,
     "router_aux_loss_coef": 0.0,
@@ -35,7 +35,7 @@ _IMPLIED_SETTINGS: dict[str, Any] = {
 
 
 def saved_settings(values: dict[str, Any]) -> dict[str, Any]:
-    """For the content of a run's settings.yaml."""
+    """Upgrade the content of a run's settings.yaml."""
     if isinstance(paths := values.get("disabled_fast_paths"), list):
         values = values | {
             "disabled_fast_paths": [p for p in paths if p not in _REMOVED_FAST_PATHS]
@@ -59,12 +59,12 @@ def changed_settings(
     now: Mapping[str, Any],
     manifest: Mapping[str, Any],
 ) -> list[str]:
-    """Corrects the names of the settings that differ from a stopped run's, by its manifest."""
+    """Correct the list of settings that differ from a stopped run's, if an older version ran it."""
     if "has_whole_settings" not in manifest:
         # Up to 0.2, whatever looked like a secret was cut out of the saved options.
         changed = [n for n in changed if not (n.endswith("_kwargs") and _is_part(saved[n], now[n]))]
     if not manifest:
-        # The checkpoints of 0.1 do not describe the models and rewards, so their names must do.
+        # The checkpoints of 0.1 have no checksums of the models and rewards, so compare names.
         names = [n for n in ("model", "value_model", "reward_model", "reward") if saved.get(n)]
         changed = changed + [n for n in names if now[n] and not _leads_alike(saved[n], now[n])]
     return changed
@@ -90,7 +90,7 @@ def _leads_alike(before: Any, now: Any) -> bool:
 def run_state(
     stored: dict[str, Any], fresh: Mapping[str, Any], settings: Any, prompts: Any, log: Path
 ) -> dict[str, Any]:
-    """For a run's part of a checkpoint. The other arguments are of the run that resumes from it."""
+    """Upgrade a run's state in a checkpoint. The other arguments describe the resuming run."""
     stored = {"autosave_at": stored.get("spare_at")} | stored
     is_older = stored.get("prompts_version", 1) < PROMPTS_VERSION
     is_changed = stored["prompts_checksum"] != fresh["prompts_checksum"]
@@ -128,13 +128,13 @@ def checkpoint_signature(
     policy: Any,
     raw_checksum: Callable[[bool], int] | None,
 ) -> dict[str, Any]:
-    """For what a checkpoint says of its trainer.
+    """Upgrade a checkpoint's description of the trainer that saved it.
 
     Up to 0.2, it named no quantisation, and its checksum was of the frozen weights as loaded.
 
     Args:
-        raw_checksum: Gives that, or with True that of the fp32 copies which 0.1 made under QLoRA.
-            None if the weights have been converted for a GPU since, so that it cannot be known.
+        raw_checksum: Computes that checksum, or given True, that of 0.1's fp32 copies under QLoRA.
+            None if the weights have since been converted for a GPU, so it cannot be computed.
     """
     if "quantisation" in saved:
         return saved

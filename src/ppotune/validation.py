@@ -1,4 +1,4 @@
-"""The types of settings. pydantic checks values against them, and `InputError` reports a misfit."""
+"""The types of settings. pydantic checks values against them, and a mismatch is an `InputError`."""
 
 from dataclasses import fields
 from functools import cache
@@ -23,11 +23,11 @@ class _MayBeInfinite:
 
 
 Limit = Annotated[float, _MayBeInfinite(), Gt(0)]
-"""Infinity turns it off."""
+"""A positive bound, which infinity turns off."""
 
 
 def check_value(name: str, value: Any, kind: Any) -> None:
-    # Imported here, since it would make `ppotune --help` take half as long again.
+    # Imported here, since at the top it would make `ppotune --help` 50% slower.
     from pydantic import ValidationError
 
     value = _plain(value)
@@ -51,7 +51,7 @@ def check_fields(settings: Any, unchecked: tuple[str, ...] = ()) -> None:
 
 
 def _plain(value: Any) -> Any:
-    """Scripts compute settings with NumPy, and give tuples for lists."""
+    """Convert NumPy scalars and tuples, which scripts give for numbers and lists."""
     if isinstance(value, list | tuple):
         return list(map(_plain, value))
     return value.item() if getattr(value, "ndim", None) == 0 else value
@@ -66,8 +66,8 @@ def _adapter(kind: Any) -> Any:
 
 @cache
 def _annotations(kind: type) -> dict[str, Any]:
-    """A script's subclass may add fields, which are its own business."""
+    """The types of ppotune's own fields. Fields that a user's subclass adds are not checked."""
     ours = next(each for each in kind.__mro__ if each.__module__.startswith("ppotune."))
-    # Not the types of the dataclass's fields, which HfArgumentParser overwrites.
+    # `Field.type` is not used, since HfArgumentParser overwrites it.
     hints = get_type_hints(ours, include_extras=True)
     return {each.name: hints[each.name] for each in fields(ours) if each.init}

@@ -1,1 +1,1 @@
-"""What meets a response: reward functions, reward models, tools and environments."""
+"""Episodes: single completions, and dialogues with tools and environments."""

@@ -1,4 +1,4 @@
-"""A model's way to write turns: how to read its tool calls, and the ids that follow its turn."""
+"""A model's chat format: how to parse its tool calls, and which token ids follow its turn."""
 
 import json
 import re
@@ -37,7 +37,7 @@ class ChatFormat:
     render: ChatRenderer
     stop_ids: Collection[int] = ()
     template_options: Mapping[str, Any] | None = None
-    """Those of one prompt."""
+    """One prompt's options for the chat template."""
 
     def with_tools(self, schemas: list[dict[str, Any]]) -> "ChatFormat":
         options = {**self.render.options, "tools": schemas}
@@ -56,12 +56,12 @@ class ChatFormat:
             arguments = call["function"].setdefault("arguments", {})
             if not isinstance(call["function"].get("name"), str) or not isinstance(arguments, dict):
                 raise ValueError("a call needs a name, and an object as its arguments")
-        # The log must be able to hold it.
+        # Raises if the message could not be written to the JSON log.
         json.dumps(parsed, ensure_ascii=False, allow_nan=False).encode()
         return {"role": "assistant", "content": ""} | dict(parsed)
 
     def ids_after(self, turn: Trajectory, observations: Messages) -> list[int]:
-        """What closes the turn, shows the observations and opens the next turn.
+        """The ids that close the turn, show the observations and open the next turn.
 
         They come from a stand-in chat. A template may rewrite earlier turns, as by dropping their
         thinking, so rendering the real one would not give the ids that were sampled.

@@ -18,7 +18,7 @@ class Completion(Episode):
 
 @dataclass(frozen=True)
 class Completions:
-    """Opens and closes those of a batch, as `Dialogues` does for episodes with an environment."""
+    """Opens and closes a batch's completions, as `Dialogues` does for multi-turn episodes."""
 
     encoder: PromptEncoder
     stop_sequences: Sequence[str]

@@ -57,7 +57,7 @@ class Dialogues:
         return [self.checked(method, result) for result in results]
 
     def checked(self, method: str, result: Any) -> Any:
-        """Unlike a tool's error, the environment's own is a fault of the program."""
+        """Raise an environment's error. Unlike a tool's, it is a bug and not shown to the model."""
         if isinstance(result, BaseException):
             name = f"{self.environment.name}.{method}"
             raise InputError(f"{name} raised {described(result)}.") from result
@@ -65,7 +65,7 @@ class Dialogues:
 
 
 class Dialogue(Episode):
-    """A turn's tool calls get their results. Any other turn goes to `step`, or is the last."""
+    """One episode. Tool calls get their results; any other turn goes to `env.step` or ends it."""
 
     def __init__(self, common: Dialogues, row: Prompt, instance: Any, opening: Any) -> None:
         if not isinstance(opening, str | None):
@@ -79,7 +79,7 @@ class Dialogue(Episode):
         super().__init__(ids, common.max_turns, common.max_tokens)
         self._messages: Messages = []
         self._observations: Messages = []
-        """They join the messages once the model has responded to them."""
+        """The latest observations. They join `_messages` once the model has responded to them."""
         self._called: list[str] = []
         self._rewards: list[float] = []
         self._tool_errors = 0
@@ -154,7 +154,7 @@ class Dialogue(Episode):
         return shortened(text, self._common.max_observation_chars).encode(errors="replace").decode()
 
     def add_reward(self, method: str, reward: Any) -> None:
-        """For the latest turn."""
+        """Add to the reward of the latest turn."""
         name = f"The reward from {self._common.environment.name}.{method}"
         self._rewards[-1] += 0.0 if reward is None else sum(checked_score(reward, name))
 

@@ -13,16 +13,16 @@ from ppotune.user_code.loading import described, load_function
 
 @dataclass(frozen=True)
 class Environment:
-    """Building one raises if an episode could not be played with it."""
+    """A run's tools and environment class. `build` raises if they could not play an episode."""
 
     functions: dict[str, Callable[..., Any]]
     schemas: list[dict[str, Any]]
-    """Of all tools: the functions, then the methods."""
+    """The JSON schemas of all tools: first the functions, then the methods."""
     methods: list[str]
     factory: Callable[[], Any] | None
     """Makes each episode's own instance."""
     name: str
-    """Of the instances' class."""
+    """The name of the environment's class."""
     has_step: bool
     has_get_reward: bool
 
@@ -43,7 +43,7 @@ class Environment:
             factory = _loaded(factory, f"{setting} is a class, of which each episode gets its own")
             instance = _checked_instance(factory, columns, has_step=env is not None)
         if environment_factory is not None:
-            # On the class, since looking at an instance would run its properties.
+            # Inspect the class, since inspecting an instance would run its properties.
             members = inspect.getmembers(type(instance), inspect.isfunction)
             methods = [n for n, _ in members if n[0] != "_" and n not in ("reset", "get_reward")]
         schemas = list(map(_schema, functions + [getattr(instance, name) for name in methods]))
@@ -60,7 +60,7 @@ class Environment:
 
     @property
     def names(self) -> list[str]:
-        """What a resumed run must have again."""
+        """The names of the environment and the tools, which must be the same on resuming."""
         return [self.name] * bool(self.factory) + [s["function"]["name"] for s in self.schemas]
 
 

@@ -12,19 +12,19 @@ from ppotune.user_code.concurrency import Call, call_all
 
 
 class Episode:
-    """As it stands it has one turn. A subclass goes on by giving observations."""
+    """An episode of one turn. A subclass adds turns by overriding `calls` and `observe`."""
 
     def __init__(
         self, prompt: Sequence[int], max_turns: int = 1, max_tokens: int | None = None
     ) -> None:
         self.ids: Tokens = tuple(prompt)
-        """All so far, and so the prompt of the next turn."""
+        """All token ids so far, which are the prompt of the next turn."""
         self.turns: list[Trajectory] = []
         self.max_turns, self._max_tokens = max_turns, max_tokens
         self.met_limit = False
 
     def calls(self) -> list[Call]:
-        """What the latest turn sets off."""
+        """The calls of tools or of the environment that the latest turn triggers."""
         return []
 
     def observe(self, results: list[Any]) -> Sequence[int] | None:
@@ -32,7 +32,7 @@ class Episode:
         return None
 
     def room(self, wanted: int) -> int:
-        """How many of that many tokens still fit."""
+        """How many of the `wanted` tokens still fit into the episode."""
         return wanted if self._max_tokens is None else min(wanted, self._max_tokens - len(self.ids))
 
     def trajectory(self) -> Trajectory:
@@ -66,7 +66,7 @@ class Episode:
 def advance(
     episodes: Sequence[Episode], turns: Sequence[Trajectory], timeout: float
 ) -> list[Episode]:
-    """Add a turn to each episode, and make all their calls together. Gives those that go on."""
+    """Add a turn to each episode and make all their calls together. Gives the unfinished ones."""
     for episode, turn in zip(episodes, turns, strict=True):
         episode.turns.append(turn)
         episode.ids += turn.response

@@ -246,7 +246,7 @@ def _classifier(name: str | Path, settings: RewardConfig) -> RewardModel:
 def _resolve(
     source: Any, settings: RewardConfig, columns: Collection[str], caller: type[UserFunction]
 ) -> tuple[str, Callable[..., Any]] | None:
-    """A reward's name and judge, or None for a classifier that is yet to be loaded."""
+    """A reward's name and scoring function, or None for a classifier that is yet to be loaded."""
     if isinstance(source, str) and (names_function(source) or source in settings.reward):
         source = load_function(source)
     if isinstance(source, str | Path):

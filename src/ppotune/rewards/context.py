@@ -11,7 +11,7 @@ from ppotune.rollouts import Rollout, before_stop, continuation
 class RewardContext:
     tokenizer: Any
     columns: Collection[str]
-    """Those that any row of the prompts has."""
+    """The names of all columns that any row of the prompts has."""
     stop_sequences: Sequence[str]
     is_causal: bool
     is_training: bool
@@ -22,7 +22,7 @@ class RewardContext:
         return prompt + response if self.is_causal else f"{prompt} {response}"
 
     def with_special_tokens(self, rollout: Rollout) -> str:
-        """Its response, with every token that was sampled before a stop sequence."""
+        """The rollout's response with its special tokens, cut before any stop sequence."""
         ids, start = rollout.response_ids, rollout.last_turn_start
         context = rollout.prompt_ids + ids[:start] if self.is_causal else []
         text = continuation(self.tokenizer, context, ids[start:], skip_special=False)

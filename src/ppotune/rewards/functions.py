@@ -34,7 +34,7 @@ class CallLog:
 
 
 class UserFunction:
-    """Building one raises, before any model is loaded, if the function could not be called."""
+    """A user's function. Its signature is checked at once, before any model is loaded."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class UserFunction:
         self._function, self._keeps_special_tokens = function, keep_special_tokens
         parameters = inspect.signature(function).parameters
         self._is_trls = bool({"completions", "completion_ids"} & {*parameters} - {*columns})
-        # Any other argument gives way to a column of its name.
+        # Only these names are reserved. A column overrides any other argument of its name.
         reserved = {"prompts"} if self._is_trls else set(_OURS) - {"finished"}
         if clash := reserved.intersection(columns):
             raise InputError(
@@ -68,7 +68,7 @@ class UserFunction:
     def __call__(
         self, rollouts: Sequence[Rollout], context: RewardContext, log: CallLog | None = None
     ) -> Any:
-        """An async function's result is still to be awaited."""
+        """Call the function. If it is async, the caller must await the result."""
         wanted = set(self._named)
         if self._takes_all:
             wanted.update(_TRLS if self._is_trls else _OURS, context.columns)
@@ -103,7 +103,7 @@ class UserFunction:
             "log_extra": log.log_extra,
         }
         if self._is_trls:
-            # Copies, since a judge may well append to the messages that it is given.
+            # Copies, since a reward such as an LLM judge may append to the messages it gets.
             arguments |= {
                 "prompts": [deepcopy(rollout.row.content) for rollout in rollouts],
                 "completions": [

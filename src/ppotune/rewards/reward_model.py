@@ -30,14 +30,14 @@ from ppotune.validation import Count, check_value
 
 
 class RewardModel:
-    """TokenScores each prompt with its response, using the classifier's own tokenizer.
+    """Scores each prompt with its response, using the classifier's own tokenizer.
 
-    A model with one output gives that number. One with several judges by `label`.
+    With one output, that number is the score. With several, `label` selects one.
 
     Args:
         model: A Hub name, a folder, or a loaded `AutoModelForSequenceClassification` model.
         label: A label's name, in any case, or its index.
-        form: The label's "probability", or its "log_odds", which still tell good from better.
+        form: The label's "probability", or its "log_odds", which do not saturate.
         tokenizer: Needed with a loaded model.
         batch_size: Texts to read at once.
         truncation_side: Where an over-long text is cut. The left keeps the response.
@@ -72,7 +72,7 @@ class RewardModel:
         self._ending = "" if marks_the_end else tokenizer.eos_token or ""
         self._label, self._form = _label_index(model.config, label), form
         self.definition = (model, self._label, form)
-        """What decides the scores, by which a resumed run knows its reward again."""
+        """All that determines the scores. A resumed run checks that it has not changed."""
         limits = (max_length, _positions(model), tokenizer.model_max_length)
         most, render = min(filter(None, limits)), ChatRenderer(tokenizer, options={})
         self._encoder = PromptEncoder(tokenizer, most, truncation_side, render=render)
@@ -102,7 +102,7 @@ class RewardModel:
         return self([whole(rollout) for rollout in rollouts])
 
     def _encode(self, sample: str | Messages) -> Tokens:
-        """As reward trainers show it: a chat by the template, plain text with an end marker."""
+        """Tokenise as reward trainers do: a chat by its template, plain text with an end token."""
         if isinstance(sample, str):
             sample = sample.removesuffix(self._ending) + self._ending
         return tuple(self._encoder(Prompt(sample, {})).ids)
@@ -173,7 +173,7 @@ def _load_adapter(source: Source, options: dict[str, Any]) -> Any:
         model, _ = load_pretrained(
             AutoModelForSequenceClassification, source, options, is_trainable=False
         )
-        # They would say that the base model lacks the layer that the adapter brings.
+        # The reports would wrongly warn of a missing score layer, which the adapter supplies.
         reports.clear()
     return model
 

@@ -95,7 +95,7 @@ def train(
         names["peft_config"] = peft_config
     values = read_settings(config) if config is not None else {}
     saved = resumed_values(values | names)
-    # A loaded model has had done to it what a run did to the one that it loaded.
+    # The saved loading options, such as dtype, do not apply to a model that is passed loaded.
     saved = {k: v for k, v in saved.items() if k not in LOADING or "model" not in objects}
     values = on_top_of(saved, values | names)
     if isinstance(model, PreTrainedModelWrapper | PeftModel) and "peft_config" not in names:
@@ -105,7 +105,7 @@ def train(
 
 
 def execute(settings: RunSettings, **objects: Any) -> TrainResult:
-    """Run the settings, with `objects` standing in for what they do not name."""
+    """Train with these settings. `objects` are the arguments given loaded, not by name."""
     given = vars(settings) | objects
     require_essentials(given)
     folder = OutputDir(Path(given["output_dir"]), best="best")

@@ -35,12 +35,12 @@ class Progress:
     iterations: int = 0
     updates: int = 0
     replaced_groups: int = 0
-    """Prompts drawn beyond each iteration's own. A change in the number of ranks is offset here."""
+    """Extra prompts that dynamic sampling drew, plus an offset if the number of ranks changed."""
     evaluated_at: int | None = None
     best_reward: float | None = None
     log_sizes: dict[str, int] = field(default_factory=dict)
     autosave_at: int | None = None
-    """The global step of the checkpoint that only guards against a crash. The next replaces it."""
+    """The global step of the autosave: a checkpoint against crashes, which the next replaces."""
 
     @property
     def global_step(self) -> int:
@@ -53,7 +53,7 @@ class Progress:
 
 
 class Checkpoints:
-    """Every rank must make each call."""
+    """Saves and restores a run. Every rank must make each call."""
 
     def __init__(
         self,
@@ -75,7 +75,7 @@ class Checkpoints:
         self._last_step, self._is_consistent = 0, True
 
     def write_if_due(self, progress: Progress) -> None:
-        """For after an iteration. A checkpoint is named after the step at which it fell due."""
+        """Call after an iteration. A checkpoint is named after the step at which it fell due."""
         every, step = self._settings.checkpoint_every, progress.global_step
         before, self._last_step = self._last_step, step
         if every and step // every > before // every:
@@ -99,14 +99,14 @@ class Checkpoints:
 
     @contextmanager
     def changing_state(self) -> Iterator[None]:
-        """In here the weights, the progress and the logs disagree, so a failure is not saved."""
+        """In this block weights, progress and logs disagree, so a failure saves no checkpoint."""
         was_consistent, self._is_consistent = self._is_consistent, False
         yield
         self._is_consistent = was_consistent
 
     @contextmanager
     def postponing_failures(self) -> Iterator[None]:
-        """For work within `changing_state`: what stops the run waits until it can be saved."""
+        """Inside `changing_state`, defer an error or a signal until the run can be saved."""
         try:
             with self._comm.sharing_failures(may_block_others=False):
                 yield
@@ -184,7 +184,7 @@ class Checkpoints:
             )
 
     def _autosave(self, progress: Progress) -> None:
-        """Nobody asked for this one, so a run that has no room for it goes on without."""
+        """The user did not ask for autosaves, so a failure, such as a full disk, only warns."""
         if self._settings.checkpoint_minutes == 0:
             return
         try:
@@ -198,7 +198,7 @@ class Checkpoints:
         progress.autosave_at = None
 
     def _is_autosave_due(self) -> bool:
-        """By the main rank's clock."""
+        """The main rank's clock decides, so that all ranks agree."""
         seconds = max(_DEFAULT_AUTOSAVE_SECONDS, self._seconds_to_write / _LARGEST_SHARE_OF_TIME)
         if self._settings.checkpoint_minutes is not None:
             seconds = 60 * self._settings.checkpoint_minutes
@@ -237,7 +237,7 @@ class Checkpoints:
             )
         kept = stored.keys() & {each.name for each in fields(Progress)} - {"counts_updates"}
         progress = replace(fresh, **{name: stored[name] for name in kept})
-        # With another number of ranks, the prompts must still go on where they stood.
+        # If the number of ranks has changed, keep the place in the order of the prompts.
         now = self._prompts_an_iteration
         progress.replaced_groups += progress.iterations * (
             stored.get("prompts_an_iteration", now) - now
@@ -251,7 +251,7 @@ class Checkpoints:
         if has_new_reward:
             # Scores of the old reward say nothing about which model is best under the new one.
             progress.best_reward = None
-        # A model that has been trained in place must not pass for the one that the run began with.
+        # Keep the starting model's checksum, since the given model may have been trained in place.
         began_with = {} if may_change else progress.inputs
         progress.inputs = fresh.inputs | began_with | {"reward": fresh.inputs["reward"]}
         if checkpoint.resolve().parent != self._output.path.resolve():

@@ -1,4 +1,4 @@
-"""What a run is made of. `train` and each old library's interface build one of these."""
+"""The components of a run, as `train`, `evaluate` and `trlx.train` build them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class RunComponents:
     environment: Environment | None = None
     listeners: tuple[Listener, ...] = ()
     sources: tuple[Any, ...] = ()
-    """What these were loaded from. The run refuses to overwrite any path among them."""
+    """What the components were loaded from. The run refuses to overwrite any path among them."""
 
     # `train` leaves the rest at these defaults.
     counts_updates: bool = False
@@ -45,7 +45,7 @@ class RunComponents:
     transform_scores: Callable[[list[TokenScores]], list[TokenScores]] = list
     """Applied to a batch's scores for training, and not for the log."""
     eval_generation_kwargs: dict[str, Any] | None = None
-    """In place of the settings' options for sampling in an evaluation."""
+    """If set, evaluation samples with these options instead of those in the settings."""
     add_special_tokens: bool = True
     """Whether the tokenizer may add its own, such as BOS, to a prompt of plain text."""
     writes_checkpoints: bool = True

@@ -13,9 +13,9 @@ from ppotune.types import Metrics
 class Iteration(NamedTuple):
     global_step: int
     record: Record
-    """Its line in metrics.jsonl."""
+    """The iteration's line in metrics.jsonl."""
     metrics: Metrics
-    """What was measured, arrays too."""
+    """All metrics, including the arrays that `record` leaves out."""
     rollouts: Sequence[Rollout]
 
 
@@ -27,16 +27,16 @@ class Listener:
         return nullcontext()
 
     def on_batch(self, step: Step) -> None:
-        """A batch has its advantages. The weights are still those that sampled it."""
+        """Called once a batch has its advantages, before the first update on it."""
 
     def on_step(self, global_step: int) -> None:
-        """If global steps count updates, this comes in the middle of an iteration."""
+        """Called after each global step: in the middle of an iteration, if those count updates."""
 
     def on_iteration(self, iteration: Iteration) -> bool | None:
-        """It has been logged. True, which all ranks must agree on, ends the run."""
+        """Called after an iteration is logged. Returning True, on all ranks, ends the run."""
 
     def on_evaluation(self, global_step: int, metrics: Record) -> None:
-        """It has been logged."""
+        """Called after an evaluation is logged."""
 
     def state_dict(self) -> dict[str, Any]:
         """Goes into each checkpoint, beside the fields of `Progress`."""

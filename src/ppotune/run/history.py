@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def spread(items: Sequence[T], most: int) -> list[T]:
-    """At most so many, at even steps."""
+    """At most `most` items, evenly spaced."""
     count = min(most, len(items))
     return [items[i * len(items) // count] for i in range(count)]
 
@@ -44,7 +44,7 @@ class History:
         return history
 
     def add_texts(self, texts: Iterable[Record]) -> None:
-        """It keeps the first evaluation's, the latest's, and training's at even steps."""
+        """Keep the samples of the first and the latest evaluation, and a subset of training's."""
         for text in texts:
             self.sample_count += 1
             if text["stage"] != "eval":
@@ -65,7 +65,7 @@ class History:
             self._stride *= 2
 
     def samples(self) -> list[Record]:
-        """A few hundred at most, the newest first."""
+        """A few hundred samples at most, the newest first."""
         first, last = (
             spread(texts, _SAMPLES_OF_AN_EVALUATION)
             for texts in (self._first_texts, self._last_texts)
@@ -92,7 +92,7 @@ def _moment(text: Record) -> tuple[int, int]:
 
 def diagnose(history: History, settings: RunSettings) -> list[str]:
     """What looks wrong in the means of the last few iterations, and which setting to try."""
-    # An iteration in which no reward applied has no update to judge.
+    # Skip the iterations in which every reward gave None, since they have no update.
     history = History([r for r in history.metrics if "objective/kl" in r or not r.get("unscored")])
     if not history.metrics:
         return []
@@ -100,7 +100,7 @@ def diagnose(history: History, settings: RunSettings) -> list[str]:
     kl, findings = recent("objective/kl"), []
     entropy, first_entropy = recent("ppo/policy/entropy"), history.series("ppo/policy/entropy")[0]
     watched = ["ppo/policy/entropy", *(["objective/kl"] if settings.has_reference else [])]
-    # An iteration without an update has neither.
+    # An iteration without an update logs neither KL nor entropy.
     updated = History([r for r in history.metrics[-_WINDOW:] if "ppo/policy/entropy" in r])
     if not all(math.isfinite(x) for name in watched for x in updated.series(name)):
         findings.append(

@@ -52,7 +52,7 @@ class Callbacks(Listener):
         return self.comm.on_main("the callbacks", partial(self._call_all, iteration.record))
 
     def _call_all(self, record: Record) -> bool:
-        """Only True ends the run, since a callback may pass on what `file.write` returned."""
+        """Only True ends the run: a callback may return a truthy value, as `file.write` does."""
         ends = False
         for function in self.functions:
             name = f"The callback {getattr(function, '__name__', type(function).__name__)}"

@@ -22,8 +22,8 @@ class RunLogger:
     def begin(self, log_sizes: Mapping[str, int] | None = None) -> None:
         """Take over the output folder, unless that is done. A resumed run gives `log_sizes`.
 
-        A new run calls it only once its reward has scored a batch, so that a mistake in the reward
-        does not overwrite an earlier run.
+        A new run calls this only once its reward has scored a batch, so that a mistake in the
+        reward does not overwrite an earlier run.
         """
 
         def begin() -> History:

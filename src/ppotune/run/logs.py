@@ -14,7 +14,7 @@ Record = dict[str, Any]
 
 
 def read_log(path: Path) -> Iterator[Record]:
-    """With null as NaN, and without a last line that a run has yet to finish."""
+    """Read the records, with null as NaN. A last line that is still being written is skipped."""
     with path.open("rb") as file:
         for number, line in enumerate(file, 1):
             try:

@@ -51,7 +51,7 @@ class TrainLoop:
         progress, settings = self.progress, self.settings
         self._evaluate_if_due()
         while not self._is_done:
-            # Seeded by its number, so that an iteration that was broken off repeats exactly.
+            # Seed each iteration by its number, so that an interrupted one repeats exactly.
             seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
             set_seed(self.comm.own_seed(int(seed)))
             timed = Stopwatch("sample", "reward", *["sync"] * bool(settings.sampler_url))
@@ -96,7 +96,7 @@ class TrainLoop:
             self.worker.sync()
 
     def _submit(self, skipped: int, count: int, timed: Stopwatch) -> Job:
-        """Start sampling a group for each of `count` prompts, after the next `skipped` ones."""
+        """Start sampling a group for each of `count` prompts, skipping the next `skipped` ones."""
         progress, settings = self.progress, self.settings
         start = progress.iterations * self._groups + progress.replaced_groups + skipped
         with timed("sample"):
@@ -151,7 +151,7 @@ class TrainLoop:
 
     def _end_global_step(self) -> None:
         with warnings.catch_warnings():
-            # torch warns if no update came before, but the schedule counts such a step too.
+            # torch warns if no optimizer step came first, but such an iteration counts too.
             warnings.filterwarnings("ignore", "Detected call of")
             self.parts.scheduler.step()
         for listener in self.listeners:

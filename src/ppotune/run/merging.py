@@ -24,7 +24,7 @@ from ppotune.run.resume import holds_run, settings_that_trained
 from ppotune.run.settings import RunSettings
 
 _LANGUAGE_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
-# Of the largest logit. Rounding in fp32 stays far below it.
+# Relative to the largest logit. Rounding in fp32 stays far below it.
 _TOLERANCE = 1e-3
 
 
@@ -111,7 +111,7 @@ def _dequantized(model: LanguageModel) -> LanguageModel:
         raise InputError(
             "transformers cannot undo this base's quantisation. Give the original as --base."
         ) from refusal
-    # transformers before 5.24 keeps the quantiser's, and fails to reverse them when it saves.
+    # transformers before 5.24 keeps the quantiser's conversions, and fails to undo them on saving.
     model.__dict__.pop("_weight_conversions", None)
     return model
 

@@ -26,7 +26,7 @@ _DECAYS: dict[str, Callable[[float], float]] = {
 
 
 def settle_value_model(settings: RunSettings, value_model: nn.Module) -> None:
-    """A separate critic has no head to standardise, and a rate that is not steered."""
+    """Adjust the settings for a separate critic: no standardised head, and a fixed rate."""
     if settings.standardise_value_head:
         raise InputError("standardise_value_head is not for a value_model. Leave it out.")
     settings.standardise_value_head = False
@@ -36,7 +36,7 @@ def settle_value_model(settings: RunSettings, value_model: nn.Module) -> None:
 
 
 def _rate_for(model: LanguageModel) -> float:
-    """Adam moves each weight by about the rate, so its effect grows with their number."""
+    """A typical learning rate. Adam moves every weight by about it, so more weights need less."""
     if without_peft(model) is not model:
         rate = 5e-4
     else:
@@ -47,7 +47,7 @@ def _rate_for(model: LanguageModel) -> float:
 def run_optimizer(
     settings: RunSettings, model: PreTrainedModelWrapper, value_model: nn.Module | None = None
 ) -> torch.optim.Optimizer:
-    """With the rates that the settings leave to the run."""
+    """Build the optimizer, choosing the learning rates that the settings leave unset."""
     config, policy = settings.engine_config(), language_model(model)
     rates: dict[str, Any] = {}
     if settings.steers_rate:
@@ -60,7 +60,7 @@ def run_optimizer(
 
 
 def run_schedule(settings: RunSettings, optimizer: torch.optim.Optimizer) -> Any:
-    """The first and the last iteration both have a rate above zero."""
+    """Warm-up, then decay. The first and the last iteration both have a rate above zero."""
     warmup, decay = settings.warmup, _DECAYS[settings.schedule]
     if warmup >= settings.length:
         raise InputError(f"warmup ({warmup}) covers the whole run of {settings.length}. Lower it.")

@@ -1,4 +1,4 @@
-"""A run's output folder. It has one writer, which deletes only what a run wrote, and no input.
+"""A run's output folder. One process writes to it, and deletes only ppotune's files, no inputs.
 
 It does not import torch, so that the command line can check the folder at once.
 """
@@ -38,14 +38,14 @@ class OutputDir:
         *,
         is_read_only: bool = False,
     ) -> None:
-        """`resume` and `overwrite` say in errors how the caller's user asks for those."""
+        """`resume` and `overwrite` are how error messages spell those two options."""
         self._is_read_only = is_read_only
         self.path, self.best = path, path / best
         self._best_root = path / Path(best).parts[0]
         self._resume, self._overwrite = resume, overwrite
 
     def check_early(self, settings: RunSettings, inputs: Sequence[Path]) -> None:
-        """Raise what can be known before anything slow is loaded."""
+        """The checks that can run before anything slow is loaded."""
         existing = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise InputError(f"Cannot write into {existing}. Give another output_dir.")
@@ -55,7 +55,7 @@ class OutputDir:
 
     @contextmanager
     def locked(self) -> Iterator[None]:
-        """Be the folder's one writer. A run that wrote nothing leaves no trace of this."""
+        """Lock the folder against other runs. A run that writes nothing leaves no trace."""
         created = [path for path in (self.path, *self.path.parents) if not path.exists()]
         self.path.mkdir(parents=True, exist_ok=True)
         file = self.path / _LOCK_FILE
@@ -116,7 +116,7 @@ class OutputDir:
         )
 
     def _in_the_way(self, settings: RunSettings, saves_configs: bool) -> Iterator[Path]:
-        """What is there already, under a name that the run would write."""
+        """Existing files with names that the run would write."""
         yield from filter(os.path.lexists, (self.path / name for name in _RUN_FILES))
         for folder in (self.path, self.best) if settings.keep_best else (self.path,):
             head = folder / VALUE_HEAD_FILE
@@ -126,7 +126,7 @@ class OutputDir:
                     yield path
 
     def _written_files(self) -> list[Path]:
-        """What runs and saves have left here. A checkpoint's state counts as one."""
+        """The files that ppotune wrote here. A checkpoint's state folder counts as one file."""
         names = (*_RUN_FILES, RUN_MANIFEST) if holds_run(self.path) else ()
         files = [self.path / name for name in names if (self.path / name).is_file()]
         for folder in self.model_folders():
@@ -145,10 +145,10 @@ class OutputDir:
         if settings.resume:
             for checkpoint in self._checkpoint_folders():
                 if not holds_checkpoint(state_of(checkpoint)):
-                    # It was killed while it was written.
+                    # The run was killed while it wrote this checkpoint.
                     remove_state(checkpoint)
         if settings.overwrite:
-            # Checkpoints go first: if this is killed, what remains must not pass for the new run's.
+            # Checkpoints go first, so that after a kill here no old one passes for the new run's.
             for checkpoint in self._checkpoint_folders():
                 _remove(checkpoint)
             for folder in self.model_folders():
@@ -181,7 +181,7 @@ class OutputDir:
             file.write(lines)
 
     def synced_log_sizes(self) -> dict[str, int]:
-        """A checkpoint counts on these bytes, so they reach the disk before it does."""
+        """Flush the logs to disk and give their sizes, which the next checkpoint relies on."""
         for name in LOGS:
             with (self.path / name).open("ab") as log:
                 os.fsync(log.fileno())
@@ -195,7 +195,7 @@ class OutputDir:
         return sorted(path for path in paths if _CHECKPOINT.fullmatch(path.name) and path.is_dir())
 
     def checkpoints(self) -> list[int]:
-        """The global steps of those that hold a state, the newest first."""
+        """The global steps of the checkpoints that can be resumed from, the newest first."""
         folders = [path for path in self._checkpoint_folders() if holds_checkpoint(state_of(path))]
         return sorted((int(path.name.partition("_")[2]) for path in folders), reverse=True)
 
@@ -210,10 +210,10 @@ def check_losses(
     """Raise if writing to `folder` would destroy an input, or files that are not ppotune's.
 
     Args:
-        replaced: The files and subfolders of ours that may go.
-        others: What is there under a name that would be written.
+        replaced: ppotune's own files and subfolders, which writing may delete.
+        others: Files that ppotune did not write, under names that it would write.
     """
-    # Links are followed, since a model's folder may consist of them.
+    # Resolve symlinks, since a model's folder may consist of them, as in the Hub's cache.
     doomed = [path.resolve() for path in replaced]
     for source in inputs:
         places = map(Path.resolve, [source, *(source.iterdir() if source.is_dir() else ())])
@@ -235,7 +235,7 @@ def remove_state(checkpoint: Path) -> None:
 
 
 def _remove(checkpoint: Path) -> None:
-    """Its state, and any model that was saved beside that."""
+    """Delete a checkpoint's state, and any model that was saved beside it."""
     for folder in filter(folders.saved_files, list(filter(Path.is_dir, checkpoint.iterdir()))):
         folders.remove_model(folder)
         folders.remove_if_empty([folder])

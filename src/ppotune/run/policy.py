@@ -1,4 +1,4 @@
-"""Loads the models of a run, and chooses what trains in the one that it tunes."""
+"""Loads the models of a run, and chooses which of the policy's weights train."""
 
 import json
 import os
@@ -68,7 +68,7 @@ def check_loading(model: Any, settings: RunSettings) -> None:
 
 
 def loading_options(settings: RunSettings) -> dict[str, Any]:
-    """For transformers' `from_pretrained`."""
+    """The options for transformers' `from_pretrained`."""
     options = settings.loading | {"trust_remote_code": settings.trust_remote_code}
     if settings.load_in_4bit and settings.dtype not in (None, "auto"):
         options["bnb_4bit_compute_dtype"] = settings.dtype
@@ -91,7 +91,7 @@ def _wrapped(
         policy = kind.from_pretrained(model, peft_config=adapter, **options)
     for target in set(settings.lora_targets) - {"all-linear"}:
         adapted = policy.pretrained_model.targeted_module_names
-        # PEFT is content if any one of them matches.
+        # PEFT raises only if none of the targets matches.
         if not any(f".{name}".endswith(f".{target}") for name in adapted):
             raise InputError(f"lora_targets names {target}, which the model lacks. Correct it.")
     return policy
@@ -133,7 +133,7 @@ def explained_targets() -> Iterator[None]:
 
 
 def peft_settings(config: PeftConfig) -> dict[str, Any]:
-    """As plain values, and without defaults, so that it stays equal when PEFT gains a field."""
+    """The config as plain values. Defaults are left out, so a new PEFT field changes nothing."""
     defaults = {
         f.name: f.default_factory() if callable(f.default_factory) else f.default
         for f in fields(config)
@@ -155,7 +155,7 @@ def _freeze_below(policy: PreTrainedModelWrapper, unfrozen: int | None) -> None:
 
 
 def load_reference(model: Any, settings: RunSettings, tokenizer: Any) -> LanguageModel:
-    """By name, it is loaded in the policy's precision."""
+    """A reference that is given by name is loaded in the policy's precision."""
     if model is None:
         return None
     _require_same_tokens(tokenizer, model, settings)
@@ -170,7 +170,7 @@ def load_reference(model: Any, settings: RunSettings, tokenizer: Any) -> Languag
 
 
 def _require_same_tokens(tokenizer: Any, reference: Any, settings: RunSettings) -> None:
-    """The engine compares only sizes. Added tokens may differ, as a chat model renames them."""
+    """Compare vocabularies, not just sizes. Added tokens may differ, as chat models rename them."""
     try:
         other = load_tokenizer(None, reference, settings.trust_remote_code)
     except InputError:
@@ -188,7 +188,7 @@ def _require_same_tokens(tokenizer: Any, reference: Any, settings: RunSettings) 
 
 
 def load_value_model(model: Any, settings: RunSettings) -> Any:
-    """By name, a classifier keeps its score layer, and a language model gets a value head."""
+    """Load a critic by name. A classifier keeps its score layer, and an LM gets a value head."""
     if not isinstance(model, str | os.PathLike):
         return model
     options: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
@@ -205,7 +205,7 @@ def load_value_model(model: Any, settings: RunSettings) -> Any:
 
 
 def tokenizer_for(model: Any, tokenizer: Any, settings: RunSettings) -> Any:
-    """The revision is the model's, so it holds only for the model's own tokenizer."""
+    """`revision` refers to the model, so it applies only to the model's own tokenizer."""
     revision = settings.revision if tokenizer is None or tokenizer == model else None
     return load_tokenizer(tokenizer, model, settings.trust_remote_code, revision=revision)
 

@@ -42,7 +42,7 @@ def episode_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
 
 
 def sample_record(rollout: Rollout, stage: str) -> Record:
-    """Its line in samples.jsonl."""
+    """The rollout's line in samples.jsonl."""
     record = {
         "stage": stage,
         "prompt": rollout.prompt,
@@ -64,7 +64,7 @@ def _known_mean(values: Iterable[float]) -> float:
 
 
 def as_json(value: Any) -> Any:
-    """A cell may hold anything. What JSON has no form for becomes text, and NaN null."""
+    """Make any value fit for JSON. Unknown types become text, and NaN becomes null."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {as_json(str(key)): as_json(each) for key, each in value.items()}

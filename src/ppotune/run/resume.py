@@ -1,4 +1,4 @@
-"""The settings with which a run goes on. Imports no torch, so the command line can read it."""
+"""The settings of a resumed run. Imports no torch, so the command line can read it."""
 
 import json
 from collections.abc import Mapping
@@ -25,9 +25,9 @@ CHANGE_REMEDY = (
     "Resume with the same, start anew in another folder, or if the change is meant, add "
     "--allow-changed-inputs (allow_changed_inputs=True)."
 )
-# Where these are unset, a run chooses them, and another version may choose otherwise.
+# If unset, a resumed run keeps the saved values, since another version's defaults may differ.
 _CHOSEN_BY_THE_RUN = ("learning_rate", "value_learning_rate", "standardise_value_head")
-# What a resumed run may set anew. The paths are judged by what they hold, once that is loaded.
+# What may change on resuming. Paths are not compared: their content is, once it is loaded.
 _MAY_CHANGE = {
     *("output_dir", *PATH_SETTINGS, "reward_on_main", "trust_remote_code"),
     *("eval_every", "keep_best", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
@@ -51,7 +51,7 @@ def holds_run(folder: Path) -> bool:
 
 
 def settings_that_trained(model: Path) -> dict[str, Any]:
-    """Those of the run whose folder, or whose best/, this is. Empty for any other model."""
+    """The settings of the run that saved `model` as its result or best/. Empty if there is none."""
     for folder in (model, model.resolve().parent):
         if holds_run(folder) and (folder / SETTINGS_FILE).is_file():
             return read_settings(folder / SETTINGS_FILE)
@@ -59,7 +59,7 @@ def settings_that_trained(model: Path) -> dict[str, Any]:
 
 
 def resumed_values(given: Mapping[str, Any]) -> dict[str, Any]:
-    """What `given` goes on top of: if it resumes a run, that run's own settings."""
+    """The saved settings of the run that `given` resumes. Empty if it resumes none."""
     place = given.get("output_dir")
     if not given.get("resume") or not isinstance(place, str):
         return {}
@@ -73,7 +73,7 @@ def on_top_of(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, A
 
 
 def _saved_values(folder: Path) -> dict[str, Any]:
-    """With the relative paths leading where they led from the run's working directory."""
+    """The saved settings, with relative paths resolved from where the run was started."""
     values = upgrade.resumed_settings(read_settings(folder / SETTINGS_FILE))
     homes = _working_directories(folder, values.get("output_dir"))
 
@@ -93,7 +93,7 @@ def _saved_values(folder: Path) -> dict[str, Any]:
 
 
 def _working_directories(folder: Path, output_dir: str | None) -> list[Path]:
-    """Where a run may have been started. The first holds even if the whole project has moved."""
+    """Where the run may have been started. The first is inferred, in case the project has moved."""
     homes, parts = [], Path(output_dir or "/").parts
     here = folder.resolve().parts
     if len(parts) < len(here) and here[len(here) - len(parts) :] == parts:
@@ -122,7 +122,7 @@ def require_same_settings(folder: Path, settings: RunSettings) -> None:
     # A rate that falls over the run depends on its length.
     free = _MAY_CHANGE | ({"iterations", "steps"} if settings.schedule == "constant" else set())
     if settings.model is None:
-        # A loaded model brings its precision along, and may bring its adapter.
+        # A model that is passed loaded has its own precision, and may have its own adapter.
         free |= {*LOADING} - settings.loading.keys()
         free |= set() if now["peft_config"] else {"peft_config"}
     changed = [name for name in saved if name not in free and now.get(name) != saved[name]]

@@ -25,7 +25,7 @@ def compute_rewards(
     *,
     is_training: bool,
 ) -> list[Rollout]:
-    """Each rank scores its share, or the main one all. Every rank gets every score."""
+    """Each rank scores its share, or the main rank scores everything. All ranks get all scores."""
     own = rollouts if parts.settings.reward_on_main else rollouts[comm.share(len(rollouts))]
     context = parts.reward_context(global_step, is_training=is_training)
 
@@ -40,7 +40,7 @@ def compute_rewards(
 
 
 def trainable_groups(rollouts: Sequence[Rollout], settings: RunSettings) -> list[list[Rollout]]:
-    """By prompt. A response is masked if it has no score, or is cut off under `mask_unfinished`."""
+    """Group by prompt. Responses are masked if unscored, or cut off under `mask_unfinished`."""
 
     def masked(each: Rollout) -> Rollout:
         is_cut_off = settings.mask_unfinished and not each.finished
@@ -55,7 +55,7 @@ def has_no_signal(group: Sequence[Rollout]) -> bool:
 
 
 def warn_if_untrainable(rollouts: Sequence[Rollout], history: History, notices: Notices) -> None:
-    """Raises once no reward has applied for many iterations in a row."""
+    """Warn if nothing can train. Raise once all rewards have given None for many iterations."""
     if all(math.isnan(each.reward) for each in rollouts):
         recent = history.series("reward")[-_MOST_UNSCORED_ITERATIONS:]
         if sum(map(math.isnan, recent)) == _MOST_UNSCORED_ITERATIONS:
@@ -85,6 +85,6 @@ def own_rows(
         [rollouts[row].trajectory for row in own],
         # A row without a score is masked, so its zero is never read.
         [scores[row].tolist() if row in scores else [0.0] for row in own],
-        # By place, since rows with equal prompts may differ in the columns that a reward reads.
+        # Group by index, since rows with equal prompts may differ in columns that a reward reads.
         [row // parts.settings.group_size for row in own],
     )

@@ -28,7 +28,7 @@ from ppotune.types import Trajectory
 _CHECKED_TOKENS = 32
 _FP32_TOLERANCE = 0.01
 _HALF_TOLERANCE = 0.15
-# In nats a token. Below this, a server's rounding may swallow a real change of the weights.
+# In nats per token. Below this, a server's rounding may hide a real change of the weights.
 _SMALLEST_MOVE = 1e-4
 _logger = logging.getLogger(__name__)
 
@@ -47,13 +47,13 @@ class ServedPolicy:
         room = min(filter(None, [context_length(model), sampler.info.context])) - len(prompt)
         self._request = Request(prompt, 0, min(_CHECKED_TOKENS, room))
         self._last: tuple[Trajectory, Tensor] | None = None
-        """The row of the last check, and the trainer's log-probs of it then."""
+        """The server's response in the last check, and the trainer's log-probs for it then."""
 
     def submit(self, requests: Sequence[Request], params: SamplingParams) -> Job:
         return self._sampler.submit(requests, params)
 
     def result(self, job: Job) -> list[Trajectory]:
-        """The server rounds in its own way and may lag a step, so it counts as another policy."""
+        """Responses count as off-policy, since the server rounds differently and may lag a step."""
         return [replace(each, policy_version=None) for each in self._sampler.result(job)]
 
     def require_logprobs(self, params: SamplingParams) -> None:
@@ -74,7 +74,7 @@ class ServedPolicy:
         self._last = row, ours
 
     def _checked_row(self) -> Trajectory:
-        """Always from the same prompt and seed, so that the same weights give the same row."""
+        """Sample from a fixed prompt and seed, so that the same weights give the same response."""
         (row,) = self._sampler.sample([self._request], SamplingParams(do_sample=True))
         if max(row.response) >= vocabulary_size(self._engine.models.policy.model):
             raise ServerError("The server has another vocabulary. Start it with this run's model.")
@@ -92,8 +92,8 @@ class ServedPolicy:
             return runner.forward(batch).log_probs(batch)[0].cpu()
 
     def _compare(self, row: Trajectory, ours: Tensor, noise: float) -> None:
-        """A step moves log-probs no more than half precision does, so the gap alone would miss a
-        stale server. That one shows by repeating its last row to the bit, while ours has moved.
+        """A step moves log-probs no more than half-precision rounding does, so the gap cannot
+        reveal stale weights. A stale server repeats its last log-probs exactly, while ours moved.
         """
         gap = _gap(row.logprobs, ours)
         _logger.info("After a sync, the server's log-probs are %.2g from the trainer's.", gap)
@@ -122,7 +122,7 @@ def served_policy(
         yield None
         return
     comm, output_dir = engine.comm, output_dir.resolve()
-    # Named after the run, so that it finds what it left when it was killed, and nobody else's.
+    # Named after output_dir, so that a run cleans up its own leftovers from a kill, and no others.
     place = Path(settings.sampler_dir or output_dir).resolve()
     root = place / f".ppotune-weights-{zlib.crc32(bytes(output_dir)):08x}"
     name = comm.on_main("naming the weights", lambda: f"ppotune-{uuid.uuid4().hex[:12]}")

@@ -58,7 +58,7 @@ _EXCLUSIVE = (
 
 @dataclass(kw_only=True)
 class _Run:
-    """Apart from PPOConfig only so that these fields come first in --help."""
+    """A separate base class only so that these fields come before PPOConfig's in --help."""
 
     model: str | None = None
     """Required: the model to tune, as a Hub name or a folder."""
@@ -73,7 +73,7 @@ class _Run:
     reward_label: str | None = None
     """The classifier's label to reward."""
     reward_form: RewardForm = "probability"
-    """What that label earns. Its log-odds still tell good from better."""
+    """Whether the score is that label's probability or its log-odds, which do not saturate."""
     reward_batch_size: Count = 16
     """Texts that the classifier reads at once."""
     reward_truncation_side: Side = "left"
@@ -89,7 +89,7 @@ class _Run:
     keep_special_tokens: bool = False
     """Leave special tokens, such as EOS or <think>, in the responses that functions are given."""
     reward_on_main: bool = False
-    """With several ranks, the main one alone loads the reward and judges the responses of all."""
+    """With several ranks, the main one alone loads the reward and scores the responses of all."""
 
     iterations: Count | None = None
     """Batches to train on. Unset: as many as it takes to see `steps` rows."""
@@ -317,7 +317,7 @@ class RunSettings(PPOConfig, _Run):
 
     def engine_config(self) -> EngineConfig:
         config = super().engine_config()
-        # Steering answers a step that was too long, so only ratios with a gradient need a guard.
+        # Steering lowers the rate after too large a step, so clipped ratios need no guard.
         ignores_clipped = self.steers_rate and not config.kl.in_loss
         return replace(
             config,
@@ -349,7 +349,7 @@ class RunSettings(PPOConfig, _Run):
 
     @property
     def has_fixed_length(self) -> bool:
-        """Whether responses may not end early, and nothing in the run counts on their ending."""
+        """Whether all responses are meant to run to max_new_tokens, and nothing expects an end."""
         options = self.generation_kwargs
         never_ends = options.get("eos_token_id") == -1 and not options.get("stop_strings")
         awaits_end = self.stop_sequences or self.mask_unfinished or self.unfinished_penalty
@@ -376,7 +376,7 @@ class RunSettings(PPOConfig, _Run):
 
 
 def _check_url(url: str) -> None:
-    """The error does not quote it, since it may hold a password."""
+    """The error does not quote the URL, since it may hold a password."""
     if not (parts := _URL.fullmatch(url)) or int(parts["port"] or 0) >= 2**16:
         raise InputError(
             "sampler_url must have the form http://HOST:PORT, without a query. In a password, "

@@ -1,4 +1,4 @@
-"""Loads what a run is made of. It needs no folder, and writes nothing."""
+"""Loads the components of a run. It needs no output folder, and writes nothing."""
 
 import logging
 from collections.abc import Callable
@@ -38,7 +38,7 @@ _logger = logging.getLogger(__name__)
 def load_components(
     settings: RunSettings, comm: Comm, *, has_begun: bool = False, **objects: Any
 ) -> RunComponents:
-    """`objects` stand in for what the settings do not name. `has_begun`: a run is being resumed.
+    """`objects` are the arguments given loaded, not by name. `has_begun` means a resumed run.
 
     Everything that is quick to check comes before anything that is slow to load.
     """
@@ -92,7 +92,7 @@ def load_sampling_components(
     has_begun: bool = False,
     is_trainable: bool = True,
 ) -> RunComponents:
-    """The parts that sampling and judging need."""
+    """The components that sampling and scoring need."""
     given: dict[str, Any] = vars(settings) | {"reward": None} | objects
     check_loading(given["model"], settings)
     if settings.eval_samples_per_prompt > 1 and not settings.eval_options.get("do_sample", True):

@@ -23,7 +23,7 @@ from ppotune.tracking.reporter import Reporter
 
 def run_training(parts: RunComponents, runtime: Runtime, output: OutputDir) -> History:
     settings, comm = parts.settings, runtime.comm
-    # These read the weights, which the engine may shard.
+    # These read the weights, so they come before the engine, which may shard them.
     fresh = Progress(parts.prompts.checksum(), inputs.identity(parts), parts.counts_updates)
     protected = inputs.protected_paths(parts, output.model_folders())
     encoder = prompt_encoder(parts)

@@ -1,4 +1,4 @@
-"""The learning rate of a run that was given none. docs/learning.md has the measurements."""
+"""Steers the learning rate by KL, if the user gave none. docs/learning.md has the measurements."""
 
 import math
 from collections.abc import Callable
@@ -16,10 +16,10 @@ _LOWEST_SHARE_OF_START = 0.1
 
 
 def step_kl_target(tokens: float, count: int) -> float:
-    """How far a response of that many trained tokens should move, after `count` measurements.
+    """The KL per response that an iteration should cause, after `count` measurements.
 
-    It starts high, since Adam's first steps are its longest, and a rate that suits those is too low
-    for the next. In a long response, rounding to bf16 alone adds up, so it must stay above that.
+    It starts high, since Adam's first steps are its largest, and a rate that suits those is too low
+    later. In a long response, bf16 rounding alone adds up to some KL, which the target must exceed.
     """
     response = max(_LAST_KL, 2 * _FIRST_KL / (count + 1)) * min(1, tokens / _SHORT_RESPONSE)
     return max(response, _LEAST_TOKEN_KL * tokens)
@@ -28,7 +28,7 @@ def step_kl_target(tokens: float, count: int) -> float:
 def rate_change(step_kl: float, target: float, count: int) -> float:
     """The factor for the rate after the `count`th measurement.
 
-    KL grows with the square of the rate. The first measurement is taken at its word, and later
+    KL grows with the square of the rate. The first measurement is applied in full, and later
     ones, which are as noisy, are averaged with those before.
     """
     gain = max(1 / count, _LEAST_GAIN)
@@ -37,10 +37,10 @@ def rate_change(step_kl: float, target: float, count: int) -> float:
 
 
 class SteeredLR(torch.optim.lr_scheduler.LambdaLR):
-    """A schedule whose base rate follows the step's KL, in the optimizer's first group.
+    """A schedule that steers the first parameter group's base rate by each iteration's KL.
 
-    It searches freely at first, and later stays below the highest rate that it found then. A policy
-    that has settled moves little, and a rate that rose to make it move would only shake it.
+    The rate moves freely at first, and later stays below the highest one found then. A converged
+    policy moves little, and raising the rate to make it move would only add noise.
     """
 
     def __init__(self, optimizer: torch.optim.Optimizer, factor: Callable[[int], float]) -> None:
@@ -50,7 +50,7 @@ class SteeredLR(torch.optim.lr_scheduler.LambdaLR):
         self.lowest = _LOWEST_SHARE_OF_START * self.highest
 
     def after_update(self, step: Step, tokens: float) -> None:
-        """`tokens` is a response's mean length. It acts once, after the run's first update."""
+        """Steer once, after the run's first update. `tokens` is the mean response length."""
         is_first = not self.measurements and len(step.taken) == 1 and step.planned_updates > 1
         if is_first and (kl := step.measure_kl()) is not None:
             # If all updates go the way of the first, KL grows with the square of their number.
@@ -67,7 +67,7 @@ class SteeredLR(torch.optim.lr_scheduler.LambdaLR):
     def leave_start(self, forecast_kl: float, tokens: float) -> None:
         """Steer in the middle of the first iteration, so that its other updates are not wasted.
 
-        A forecast errs on the high side, and most under bf16. So it can only raise the rate.
+        The forecast overestimates KL, most of all in bf16, so it may only raise the rate.
         """
         group, base = self.optimizer.param_groups[0], float(self.base_lrs[0])
         share = float(group["lr"]) / base
@@ -76,12 +76,12 @@ class SteeredLR(torch.optim.lr_scheduler.LambdaLR):
             group["lr"] = share * self.base_lrs[0]
 
     def steer(self, step_kl: float, tokens: float) -> None:
-        """Call it between an iteration and `step`, with the same numbers on every rank."""
+        """Call after an iteration and before `self.step()`, with the same numbers on every rank."""
         base, used = float(self.base_lrs[0]), float(self.optimizer.param_groups[0]["lr"])
         if not (0 < step_kl < math.inf and used):
             return
         self.measurements += 1
-        # A warm-up or a decay is not to be steered against.
+        # Scale the KL to the base rate, so that steering does not undo a warm-up or a decay.
         at_base = step_kl * (base / used) ** 2
         target = step_kl_target(tokens, self.measurements)
         rate = base * rate_change(at_base, target, self.measurements)

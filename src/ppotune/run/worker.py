@@ -1,4 +1,4 @@
-"""Turns prompts into rollouts. Each rank plays its share of them, and all get every rollout."""
+"""Turns prompts into rollouts. Each rank samples its share, and all ranks get every rollout."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -26,15 +26,15 @@ from ppotune.training.sampler import PolicySampler
 
 @dataclass
 class Job:
-    """Rollouts that have been asked for."""
+    """A batch of rollouts that has been submitted for sampling."""
 
     rows: Sequence[Prompt]
     params: SamplingParams
     kind: Completions | Dialogues
     episodes: Sequence[Any]
-    """This rank's."""
+    """This rank's share of the episodes."""
     first_turns: Any
-    """The sampler's job."""
+    """The sampler's job for the first turn of each episode."""
     rollouts: list[Rollout] | None = None
 
 
@@ -55,22 +55,22 @@ class RolloutWorker:
         self._checker = InputChecker(local.models, parts.tokenizer)
 
     def sync(self) -> None:
-        """Have the sampler take up the present weights. Every job must have given its result."""
+        """Give the sampler the current weights. First collect the result of every job."""
         self._sampler.sync()
 
     def submit(self, rows: Sequence[Prompt], *, is_training: bool) -> Job:
-        """A server works on the first turns until `result` is called. Users' code does not."""
+        """Start a job. Until `result`, a server samples the first turns and no user code runs."""
         with self._sampling():
             params = self._params(is_training)
             kind = self._kind(params)
             episodes = kind.open(rows[self.comm.share(len(rows))])
             job = Job(rows, params, kind, episodes, self._submit_first_turns(episodes, params))
-        # A rank that has failed says so here, and not in the middle of the others' update.
+        # Learn of another rank's failure here, and not in the middle of an update.
         self.comm.all_gather("the start of sampling", None)
         return job
 
     def result(self, job: Job) -> list[Rollout]:
-        """It may be asked for more than once."""
+        """Finish the job and give all ranks' rollouts. A repeated call gives the same ones."""
         if job.rollouts is None:
             with self._sampling():
                 self._play(job.episodes, job.params, job.first_turns)
@@ -91,7 +91,7 @@ class RolloutWorker:
             both = [self._params(is_training, max_new_tokens=1) for is_training in (True, False)]
             ids = self._kind(both[0]).open([first])[0].ids
             for params in both:
-                # A bare episode runs no tool or step, which may be slow or have effects.
+                # A plain Episode calls no tool or env.step, which may be slow or have side effects.
                 episodes = [Episode(ids)]
                 self._play(episodes, params, self._submit_first_turns(episodes, params))
 

@@ -55,7 +55,7 @@ class BestPublisher:
         return True
 
     def _keep_the_better(self, score: float, folder: Path) -> Path:
-        """A token that never works must not fill the disk with a model for each step."""
+        """Keep only the best unpushed model, so that a bad Hub token cannot fill the disk."""
         copies = [self._unpushed, (score, folder)] if self._unpushed else [(score, folder)]
         *worse, self._unpushed = sorted(copies, key=lambda copy: copy[0])
         for _, path in worse:

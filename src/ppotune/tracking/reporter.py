@@ -23,7 +23,7 @@ from ppotune.types import Metrics
 
 _EXTRAS = ("wandb", "tensorboard", "trackio", "mlflow")
 _global_runs: list[Tracker] = []
-"""Those of the latest trainer, which the next one ends to start its own."""
+"""The latest trainer's process-wide tracker runs. The next trainer ends them to start its own."""
 
 
 def tracker_names(config: PPOConfig) -> list[Any]:
@@ -104,11 +104,11 @@ class Reporter:
         self._entries += 1
 
     def log_beside(self, scalars: dict[str, float]) -> None:
-        """Add metrics to the timeline without moving it on."""
+        """Log metrics at the trackers' current step, without advancing it."""
         self._write(scalars, {}, {})
 
     def _write(self, scalars: Metrics, arrays: Metrics, table: Table) -> None:
-        # A script may start more through the accelerator.
+        # A script may have started more trackers through the accelerator.
         for inner in self._accelerator.trackers[len(self._trackers) :]:
             self._trackers.append(tracker_for(inner.name, inner))
         for tracker in self._trackers:

@@ -17,14 +17,14 @@ _LONGEST_MLFLOW_NAME = 240
 
 
 class Tracker:
-    """One that takes numbers alone."""
+    """The base class, for a tracker that takes only scalars."""
 
     is_global = False
-    """Whether its library has one current run in a process, which a later trainer needs."""
+    """Whether its library has one current run per process, which a later trainer must end."""
 
     def __init__(self, inner: Any) -> None:
         self.inner = inner
-        """accelerate's, once that has started."""
+        """accelerate's tracker object, once it has started."""
 
     def prepare(self) -> dict[str, Any]:
         """Called before accelerate starts it. Gives defaults for its options."""
@@ -64,7 +64,7 @@ class Wandb(Tracker):
         import wandb
 
         if self._has_ended:
-            # A later trainer has ended this one's run, and yet this one trains on.
+            # A later trainer ended this run, but this trainer is still logging, so reopen it.
             again = {"id": self.inner.run.id, "resume": "allow", "reinit": "create_new"}
             self.inner.run = wandb.init(
                 project=self.inner.run_name, **self.inner.init_kwargs | again
@@ -79,7 +79,7 @@ class Wandb(Tracker):
         self.inner.log(scalars | rich)
 
     def end(self, has_failed: bool) -> None:
-        # A run that the script had started is joined, and is the script's to end.
+        # If the script had started the run itself, leave it to the script to end it.
         if self.inner.run is not self._scripts_run:
             self.inner.run.finish(exit_code=int(has_failed))
             self._has_ended = True
@@ -95,7 +95,7 @@ class MLflow(Tracker):
     def prepare(self) -> dict[str, Any]:
         import mlflow
 
-        # MLflow opens a folder as its store only with this consent, which choosing one has given.
+        # MLflow uses a folder as its store only with this opt-in, which choosing one implies.
         os.environ.setdefault("MLFLOW_ALLOW_FILE_STORE", "true")
         try:
             mlflow.MlflowClient()
@@ -111,7 +111,7 @@ class MLflow(Tracker):
         self.inner.log(metrics, step=step, run_id=self.inner.active_run.info.run_id)
 
     def _name(self, metric: str) -> str:
-        """One that MLflow takes, and that no other metric has."""
+        """A name for the metric that MLflow accepts and that no other metric has."""
         if metric not in self._names:
             name = re.sub(r"[^\w/.: -]", "_", metric.replace("@", "_at_"))[:_LONGEST_MLFLOW_NAME]
             name = "/".join(part if part.strip(".") else "_" for part in name.split("/"))

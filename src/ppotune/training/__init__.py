@@ -1,1 +1,1 @@
-"""The engine: its stages and updates, with their metrics, trackers and checkpoints."""
+"""The engine: its stages and updates, with their metrics and checkpoints."""

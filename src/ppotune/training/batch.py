@@ -1,4 +1,4 @@
-"""Checks and joins the batches of all ranks, and deals their rows out again."""
+"""Checks and joins the batches of all ranks, and assigns their rows to the ranks again."""
 
 from collections import Counter
 from collections.abc import Hashable, Sequence
@@ -49,7 +49,7 @@ def joined_batch(
 
 
 def _token_scores(row: int, numbers: Sequence[float], mask: Sequence[bool]) -> Tensor:
-    """A score for each token. A masked token's goes to the trained one before, or to the first."""
+    """Per-token scores. A masked token's moves to the previous trained token, or else the first."""
     if len(numbers) not in (1, len(mask)):
         raise InputError(
             f"scores[{row}] holds {len(numbers)} numbers. Give one for the response, or one for "
@@ -75,13 +75,13 @@ def _require_groups_of_two(estimator: str, by_rank: list[list[Hashable]]) -> Non
 
 
 def own_rows(batch: TrainBatch, stages: Stages, comm: Comm, *parts: list[int]) -> list[list[int]]:
-    """This rank's share of each part, by tokens. Every rank must call it."""
+    """This rank's rows of each part, balanced by token count. Every rank must call it."""
     if comm.world_size == 1:
         return list(parts)
     packs = FastPath.PACKING in stages.models.policy.paths
     messages = comm.all_gather("dealing rows", (stages.pinned_rows(batch), parts, packs))
     pinned = {row: rank for rank, (rows, _, _) in enumerate(messages) for row in rows}
-    # The main rank's view holds, since ranks that dealt differently would lose or repeat rows.
+    # Use the main rank's inputs, since ranks that assigned differently would lose or repeat rows.
     _, parts, packs = messages[0]
     start, shares = dict(enumerate(batch.ranks)) | pinned, []
     for part in parts:

@@ -27,7 +27,7 @@ Result = TypeVar("Result")
 
 CPU_TOKEN_BUDGET = 768
 ACTIVATIONS_SHARE_OF_FREE_MEMORY = 0.6
-# Tokens times width. More than this makes a pass larger, but no faster for each token.
+# Tokens times hidden size. Beyond this, a larger pass is no faster per token.
 _STATES_THAT_FILL_A_GPU = 2**23
 _BUDGET_STEP = 256
 
@@ -61,45 +61,45 @@ class BlockShape:
         )
 
     def bytes_a_token(self, blocks: int, size: int, *, is_checkpointed: bool) -> float:
-        """With activations of `size` bytes. Norms and residuals stay in fp32."""
+        """Activation memory per token, at `size` bytes a value. Norms and residuals are fp32."""
         a_block = size * self.width + 4 * 6 * self.hidden
-        # The block that is run again needs as much once more for its gradients.
+        # The block being recomputed needs its activations, and as much again for gradients.
         return 4 * self.hidden * blocks + 2 * a_block if is_checkpointed else a_block * blocks
 
 
 def _whole_shape(weight: Any) -> Sequence[int]:
-    """Of a weight that may be packed into 4 bits, or be ZeRO's empty stub."""
+    """The true shape of a weight, even if it is packed into 4 bits or is ZeRO's empty stub."""
     shape: Sequence[int] = (getattr(weight, "quant_state", None) or weight).shape
     return getattr(weight, "ds_shape", shape)
 
 
 @dataclass
 class Budget:
-    """It starts from an estimate, and shrinks if memory runs out all the same."""
+    """The token budget. It starts from an estimate, and shrinks if memory still runs out."""
 
     config: PerformanceConfig
     tokens: int
-    """In a micro-batch, unless that is a single longer row."""
+    """The most tokens in a micro-batch, unless it is a single longer row."""
     checkpointed_tokens: int = 0
     """What `tokens` becomes if the estimate calls for checkpointing."""
     plain_capacity: int = 0
-    """The tokens that should fit into memory at once."""
+    """The tokens that should fit into memory at once, without gradient checkpointing."""
     checkpointed_capacity: int = 0
     smaller_model: str = ""
-    """The setting that would shrink the model, if one is left."""
+    """Advice for the out-of-memory error on how to shrink the model."""
     _needs_checkpointing: bool = False
 
     @classmethod
     def of(
         cls, config: PerformanceConfig, backend: Backend, trained: Sequence[ModelRunner]
     ) -> "Budget":
-        """For the models that train, the policy first. Every rank must call it."""
+        """`trained` holds the models that train, the policy first. Every rank must call it."""
         policy = trained[0]
         # Gradients, Adam's two moments, and half-precision copies for the passes and the sampler.
         # ZeRO 3, which may offload them, leaves empty stubs as parameters, and those do not count.
         counted = [p for p in backend.learner.parameters() if p.requires_grad and p.numel()]
         state = 16 * sum(backend.local_part(p).numel() for p in counted)
-        # Ranks that hold shards must checkpoint alike, since a block that runs again gathers again.
+        # Sharded ranks must agree on checkpointing, since a recomputed block gathers its weights.
         free = min(backend.comm.all_gather("planning memory", free_bytes(policy.device) - state))
         room = ACTIVATIONS_SHARE_OF_FREE_MEMORY * free
         plain, checkpointed = (_capacity(trained, room, is_checkpointed=c) for c in (False, True))
@@ -122,7 +122,7 @@ class Budget:
         return self._needs_checkpointing or self.config.gradient_checkpointing
 
     def make_room_for(self, longest_row: int) -> None:
-        """Before a step. With several ranks, a pass that runs out of memory cannot be repeated."""
+        """Turn checkpointing on before a step, since several ranks cannot retry a failed pass."""
         if longest_row > self.plain_capacity and not self.is_checkpointed:
             self._needs_checkpointing, self.tokens = True, self.checkpointed_tokens
             logger.warning(
@@ -145,7 +145,7 @@ class Budget:
                 can_checkpoint = trains and not self.is_checkpointed
                 if not (may_repeat and (can_split or can_checkpoint)):
                     raise self._too_long(longest_row, can_split, can_checkpoint) from failure
-            # Out here the traceback has let go of the failed pass's tensors.
+            # Outside the except block, the traceback no longer holds the failed pass's tensors.
             gc.collect()
             if can_split:
                 self.tokens //= 2
@@ -162,7 +162,7 @@ class Budget:
             return RowTooLongError(
                 f"Memory ran out, and with several ranks a pass cannot be repeated. Set {setting}."
             )
-        # Where the estimate has just proved too high, it is no guide.
+        # If the estimate said that this row fits, it is wrong, so suggest half the row.
         fitting = self.checkpointed_capacity if self.checkpointed_capacity < row else row // 2
         shorter = (
             f"Rows of about {fitting} tokens should fit: lower max_new_tokens or max_prompt_tokens."
@@ -175,7 +175,7 @@ class Budget:
 
 
 def _default_tokens(device: torch.device, most: int) -> int:
-    # A CPU's does not depend on the free memory, so that a seeded run rounds alike each time.
+    # On a CPU the budget ignores free memory, so that a seeded run rounds alike each time.
     if Hardware.of(device).is_cpu:
         return CPU_TOKEN_BUDGET
     return max(most // _BUDGET_STEP, 1) * _BUDGET_STEP

@@ -30,7 +30,7 @@ from ppotune.training.checkpoint_files import (
 )
 
 FORMAT_VERSION = 2
-"""Has FSDP2's shards in place of the weights' file. Other back ends still write version 1."""
+"""Version 2 has FSDP2's shards instead of the weights file. Other back ends still write 1."""
 _BLOCK = 2**24
 
 
@@ -45,7 +45,7 @@ class Checkpoint:
     weights: dict[str, Tensor]
     state: dict[str, Any]
     own: dict[str, Any]
-    """What differs from rank to rank."""
+    """The state that differs from rank to rank."""
     processes: int
     shards: Path | None = None
     """The folder to read tensors from, if they were sharded. `weights` is then empty."""
@@ -79,8 +79,8 @@ class Checkpoint:
                 shutil.rmtree(partial, ignore_errors=True)
 
     def _write_files(self, folder: Path, comm: Comm) -> dict[str, int]:
-        """Gives the checksum of each."""
-        # First, since a rank that had failed would leave the others waiting in it.
+        """Write this rank's files, and give the checksum of each."""
+        # Shards first: writing them is a collective, which would hang if a rank had failed before.
         names = dtensors.write(folder, self.weights, comm.rank) if self._has_shards else []
         names.append(_own_file(comm.rank))
         _save_state(self.own, folder / names[-1])
@@ -106,7 +106,7 @@ class Checkpoint:
         if not directory.is_dir():
             raise InputError(f"There is no checkpoint at {directory}. Check the path.")
         version, processes = _verify(directory, comm)
-        # Mapped, so that under FSDP2 a rank reads only its part of a whole optimizer's state.
+        # Memory-mapped, so that under FSDP2 a rank reads only its part of the optimizer's state.
         state = _load_state(directory / STATE_FILE, mmap=True)
         own = _load_state(directory / _own_file(comm.rank % processes), mmap=False)
         if version == 1:

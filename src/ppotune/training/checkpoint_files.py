@@ -7,7 +7,7 @@ MANIFEST_FILE = "checkpoint.json"
 WEIGHTS_FILE = "weights.safetensors"
 STATE_FILE = "state.pt"
 SHARD_FILES = "shard-*-model-*-of-*.safetensors"
-"""As torch.distributed.checkpoint names them."""
+"""The pattern by which torch.distributed.checkpoint names its shards."""
 
 
 def holds_checkpoint(directory: Path) -> bool:
@@ -21,7 +21,7 @@ def remove_checkpoint(directory: Path) -> None:
     for remains in (partial, sibling(directory, "previous")):
         shutil.rmtree(remains, ignore_errors=True)
     if may_replace(directory):
-        # Renamed first, so that a kill leaves no half of a checkpoint.
+        # Rename first, so that a kill cannot leave half a checkpoint under the real name.
         directory.rename(partial)
         shutil.rmtree(partial)
     for file in _written_files(directory):
@@ -34,7 +34,7 @@ def sibling(directory: Path, suffix: str) -> Path:
 
 
 def _written_files(directory: Path) -> list[Path]:
-    """Their names are common ones, so a file by itself is taken for the user's."""
+    """The checkpoint's files. Their names are common, so a lone one is taken to be the user's."""
     own = [path for path in directory.glob("process_*.pt") if path.stem[8:].isdigit()]
     shared = [directory / name for name in (WEIGHTS_FILE, STATE_FILE, MANIFEST_FILE)]
     files = [path for path in (*own, *shared, *directory.glob(SHARD_FILES)) if path.is_file()]

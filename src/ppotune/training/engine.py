@@ -75,7 +75,7 @@ class Engine:
         self._reference_match = prepare_models.ReferenceMatch(self.backend)
 
     def reconfigure(self, config: EngineConfig) -> None:
-        """For the steps to come. One of them raises if the change needs other models."""
+        """Use `config` from now on. The next step raises if the change needs different models."""
         self.config = self.backend.config = config
         self.sampler.config = self.models.budget.config = config.performance
 
@@ -89,12 +89,12 @@ class Engine:
     ) -> Iterator[Step]:
         """Train on a batch, on every rank at once. A call that is refused changes nothing.
 
-        Entering computes the advantages, the caller then takes the step's updates, and leaving
-        fills in its metrics.
+        Entering the block computes the advantages. Inside it, the caller iterates over
+        `step.updates`. Leaving it fills in `step.metrics`.
 
         Args:
             scores: For each trajectory, one number, or one for each token of its response.
-            groups: Trajectories that have this in common are compared, across ranks too.
+            groups: Each trajectory's group. Those in one group are compared, across ranks too.
         """
         config, comm, stages = self.config, self.comm, stages or self._stages
         rate, timed = self.learning_rate, Stopwatch()
@@ -132,7 +132,7 @@ class Engine:
 
     @property
     def fast_paths(self) -> list[FastPath]:
-        """Those that are on for the policy."""
+        """The fast paths that are on for the policy."""
         paths = set(self.models.policy.paths | self.sampler.runner.paths)
         if self.backend.bare_optimizer.defaults.get("fused"):
             paths.add(FastPath.FUSED_OPTIMIZER)
@@ -148,7 +148,7 @@ class Engine:
 
     @property
     def reasons_for_paths_off(self) -> dict[FastPath, str]:
-        """For those that the policy itself or its device rules out."""
+        """Why each fast path is off, for those that the policy or its device rules out."""
         return {**self.models.policy.reasons, **self.sampler.runner.reasons}
 
     @property
@@ -172,7 +172,7 @@ class Engine:
         heads = [part for part in backend.learner.modules() if isinstance(part, ValueHead)]
         whole = nn.ModuleList([*heads, *filter(None, [models.value_head])])
         with backend.reading([runner.model for runner in models.runners.values()], [whole]):
-            # On the whole batch, since a rank may be dealt any row.
+            # The guard sees the whole batch, since a rank may be assigned any row.
             if not self._guard.passes(batch, self.sampler.runner):
                 batch = batch.without_states()
                 self.sampler.fall_back()
@@ -191,7 +191,7 @@ class Engine:
 
     def _with_checked_kl(self, batch: TrainBatch, plan: StepPlan) -> TrainBatch:
         if plan.starts_at_reference:
-            # Any difference is rounding, which Adam would blow up into a step of full size.
+            # The policy equals the reference, so any KL is rounding, which Adam would amplify.
             zeros = torch.zeros_like(batch.penalties)
             batch = replace(batch, ref_logprobs=batch.logprobs, penalties=zeros)
         metrics.warn_of_biased_sampling(batch, self.notices)

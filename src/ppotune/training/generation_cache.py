@@ -1,4 +1,4 @@
-"""Finds by their tokens the trajectories that `PPOTrainer.generate` gave away as tensors."""
+"""Remembers what `PPOTrainer.generate` sampled, so that `step` can look it up by its tokens."""
 
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ _MOST_ROWS = 2**14
 
 
 def fingerprint(model: nn.Module) -> list[Any]:
-    """Changes when what the model computes does."""
+    """A value that changes when the model's weights or active adapters do."""
     return [
         checksum([p for p in model.parameters() if not p.is_meta and p.numel()]),
         adapter_state(model),
@@ -38,17 +38,17 @@ class GenerationCache:
         self._strip(range(max(end - len(trajectories), 0), end))
 
     def note_training(self) -> None:
-        """Temperatures hold until new responses are sampled."""
+        """Drop the cached states. The entries stay until `remember`, for their temperatures."""
         self._strip(range(max(len(self._entries) - self._with_states, 0), len(self._entries)))
         self._is_spent = True
 
     def recall(
         self, pairs: Sequence[tuple[Tokens, Tokens]], temperature: float | None, version: int
     ) -> list[Trajectory]:
-        """A trajectory for each prompt and response, with all that still holds at this `version`.
+        """A trajectory for each prompt and response, with whatever is still valid at `version`.
 
-        A response that was cut short is found too, and one that was added to keeps its temperature.
-        Any other gets `temperature`, else the latest for its prompt, else the latest, else 1.
+        A truncated response is found too, and an extended one keeps its temperature. Any other gets
+        `temperature`, else the last one used for its prompt, else the last one used, else 1.
         """
         by_prompt: dict[Tokens, list[tuple[int, Trajectory]]] = {}
         for call, each in reversed(self._entries):
@@ -57,7 +57,7 @@ class GenerationCache:
             [(call, t) for call, t in by_prompt.get(prompt, []) if t.response[: len(own)] == own]
             for prompt, own in pairs
         ]
-        # Two calls may have drawn the same response. The batch came from the one that drew most.
+        # If several calls sampled the same response, prefer the call that matches the most rows.
         votes = Counter(call for matches in found for call in {call for call, _ in matches})
         latest = self._entries[-1][1].temperature if self._entries else 1.0
         return [

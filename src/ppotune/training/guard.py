@@ -1,4 +1,4 @@
-"""Checks real rows against the plain forward now and then, for faults that no probe foresaw."""
+"""Now and then, compares the fast paths with the plain forward on real rows, as probes can miss."""
 
 from dataclasses import dataclass, replace
 
@@ -11,7 +11,7 @@ from ppotune.training.models import Models
 from ppotune.types import TrainBatch, Trajectory
 
 _STEPS_BETWEEN_CHECKS = 32
-# These leave the inputs and the blocks as the model would have them.
+# These fast paths change neither the model's inputs nor its blocks.
 _SAFEST_PATHS = frozenset({FastPath.BATCHING, FastPath.RESPONSE_HEAD, FastPath.CHUNKED_HEAD})
 
 
@@ -19,13 +19,13 @@ _SAFEST_PATHS = frozenset({FastPath.BATCHING, FastPath.RESPONSE_HEAD, FastPath.C
 class Guard:
     models: Models
     may_skip: bool
-    """Whether a check that runs out of memory can be given up, unknown to other ranks."""
+    """Whether this rank may skip a check that runs out of memory, without telling the others."""
     _steps_since_check: int = 0
     _longest_checked: int = 0
     _was_compiled: bool = False
 
     def passes(self, batch: TrainBatch, sampling: ModelRunner) -> bool:
-        """Turn off what is found wrong. False if what sampling computed cannot be trusted.
+        """Turn off faulty fast paths. False if the states from sampling cannot be trusted.
 
         It checks in the first step, in every 32nd, when rows have doubled in length, and when
         compiling has come on.
@@ -54,8 +54,8 @@ class Guard:
         return is_sampler_right and all(before[n] is r for n, r in self.models.runners.items())
 
     def _check_runner(self, role: str, rows: dict[int, Trajectory], longest: int) -> Probe:
-        """The longest row's real micro-batch, at that row and at its shortest, which the long one
-        might disturb.
+        """Check the micro-batch that holds the longest row. Compare that row, and the shortest,
+        which the long one might disturb.
         """
         runner, budget = self.models.runners[role], self.models.budget.tokens
         micro_batch = next(each for each in runner.split(rows, budget) if longest in each.rows)
@@ -85,7 +85,7 @@ def _check_sampler(probe: Probe, longest: Trajectory, sampling: ModelRunner) -> 
 
 
 def _as_sampled(trajectory: Trajectory) -> Trajectory:
-    """Another policy's log-probs say nothing about our sampler."""
+    """Drop an off-policy row's log-probs, which say nothing about the local sampler."""
     return replace(trajectory, logprobs=None) if trajectory.policy_version is None else trajectory
 
 

@@ -23,15 +23,15 @@ _GPU_TOKEN_BUDGET = 8192
 def inference_sampler(
     config: PerformanceConfig, runtime: Runtime, model: PreTrainedModelWrapper
 ) -> PolicySampler:
-    """Each rank holds the whole model, however it was launched, with no fp32 copy of it."""
+    """Each rank holds the whole model, even under FSDP2 or DeepSpeed, and no fp32 master copy."""
     if is_sharded(model):
         raise InputError("This model is sharded over the ranks. Give its folder instead.")
-    # Loading has left this to FSDP2, which shards nothing here.
+    # Under FSDP2, loading defers this upcast until sharding, which does not happen here.
     for tensor in tensors_to_upcast(model):
         tensor.data = tensor.data.float()
     if not is_placed(model):
         model.to(runtime.device)
-    # As in training, so that the two give the same numbers.
+    # Choose the precision as training does, so that both give the same numbers.
     choose_precision(runtime, model)
     wanted = config.fast_paths - {FastPath.SAMPLE_REUSE, FastPath.IN_PLACE_GRADIENTS}
     config = replace(config, fast_paths=wanted, planned_steps=1)

@@ -36,7 +36,7 @@ class StepInputs:
 
 @dataclass(frozen=True)
 class Limits:
-    """What the models can read."""
+    """The token ids and the lengths that all the models accept."""
 
     vocabulary: int
     context: int | None
@@ -124,7 +124,7 @@ class InputChecker:
         known = recall(list(zip(prompts, responses, strict=True)))
         for each, mask, logprobs in zip(known, masks, foreign, strict=True):
             if logprobs is not None:
-                # Whoever gives log-probs did not sample here, whatever the tokens look like.
+                # A row with given log-probs was sampled elsewhere, even if its tokens are cached.
                 own = temperature or each.temperature
                 each = Trajectory(each.prompt, each.response, None, logprobs, own)
             trajectories.append(replace(each, loss_mask=tuple(mask)))
@@ -150,7 +150,7 @@ class InputChecker:
         pad, *specials = (
             getattr(self._tokenizer, f"{kind}_token_id", None) for kind in ("pad", "eos", "bos")
         )
-        # One token that also begins or ends a text is no sign of padding.
+        # If the pad token is also BOS or EOS, a single one is no sign of padding.
         run = (pad,) * (2 if pad in specials else 1)
         return len(query) > len(run) and run in (query[: len(run)], query[-len(run) :])
 
@@ -257,7 +257,7 @@ def _masks(masks: Any, rows: list[Tokens], name: str) -> list[list[bool]]:
 
 
 def _groups(ids: Any, prompts: list[Tokens], rank: int) -> list[Hashable]:
-    """An id means something to its own process alone, and a prompt to all."""
+    """Group ids are local to each rank. Without ids, equal prompts form a group across ranks."""
     if ids is None:
         return list(prompts)
     listed = [x.tolist() if hasattr(x, "tolist") else x for x in _as_list(ids, "group_ids")]
@@ -271,7 +271,7 @@ def _groups(ids: Any, prompts: list[Tokens], rank: int) -> list[Hashable]:
 
 
 def _sampling_logprobs(given: Any, masks: list[list[bool]]) -> list[Tensor | None]:
-    """NaN stands at masked tokens, which no sampler drew."""
+    """Each row's checked log-probs, with NaN at masked tokens, which were not sampled."""
     listed = [None] * len(masks) if given is None else _as_list(given, "sampling_logprobs")
     _require_count("sampling_logprobs", listed, len(masks))
 

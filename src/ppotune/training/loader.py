@@ -30,9 +30,9 @@ def shuffled(rows: int, seed: int, epoch: int) -> np.ndarray[Any, Any]:
 
 
 class Loader:
-    """Whole batches on the device, shuffled unless the data is a stream. It knows its place.
+    """A resumable loader of full batches on the device, shuffled unless the data is a stream.
 
-    Each process gets its own part of a batch that all draw alike.
+    All processes draw the same global batch, and each takes its own part of it.
     """
 
     def __init__(
@@ -84,7 +84,7 @@ class Loader:
         return {"epoch": self._epoch, "batches": self._batches_given, "rows": rows}
 
     def load_state_dict(self, state: dict[str, int]) -> None:
-        """The next iteration goes on where the saved one stood, unless that had ended."""
+        """The next `__iter__` continues the saved epoch, unless that had ended."""
         self._epoch, self._batches_given = state["epoch"], state["batches"]
         if "rows" in state:
             # The number of processes may have changed, and no row is to be left out.

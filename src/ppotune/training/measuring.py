@@ -1,4 +1,4 @@
-"""Extra passes over a few rows of a step, from which a run tunes itself. All ranks call these."""
+"""Extra passes on a few rows, to steer the rate and standardise the value head. All ranks call."""
 
 from collections.abc import Iterator
 
@@ -27,8 +27,8 @@ def measured_rows(rows: int) -> int:
 def step_kl(models: Models, backend: Backend, batch: TrainBatch) -> float:
     """A response's KL from the old policy to the policy as it is now.
 
-    Half the squared log-ratio estimates it. Beyond 1 that grows only linearly here, since one rare
-    token that the step has learnt by heart would swamp so few rows.
+    The estimate is half the squared log-ratio, made linear beyond 1 (Huber), since one rare token
+    that the step has memorised would otherwise dominate so few rows.
     """
     rows = _spread(batch, measured_rows(len(batch.mask)))
     total = batch.logprobs.new_zeros(())
@@ -43,7 +43,7 @@ def step_kl(models: Models, backend: Backend, batch: TrainBatch) -> float:
 
 @torch.no_grad()
 def standardise_value_head(models: Models, backend: Backend, batch: TrainBatch) -> None:
-    """Give the head the mean and the spread of its inputs, once. No value changes by this."""
+    """Give the head the mean and std of its inputs, once. The predicted values do not change."""
     head = models.value_head
     if head is None or head.standardisation is not None:
         return

@@ -38,7 +38,7 @@ class TokenRecord(NamedTuple):
 def loss_sums(
     inputs: LossInputs, losses: Losses, config: EngineConfig, tokens: int
 ) -> dict[str, Tensor]:
-    """These tokens' part of each mean over an update of that many `tokens`."""
+    """This micro-batch's share of each metric's mean, in an update of `tokens` tokens."""
     log_ratio = inputs.log_ratio
     ratio = log_ratio.exp()
     if config.update.max_ratio_ignores_clipped:
@@ -79,7 +79,7 @@ def sampler_gap_sums(logprobs: Tensor, sampler_logprobs: Tensor) -> dict[str, Te
 def variances(
     config: EngineConfig, returns: Tensor, values: Tensor, mask: Tensor
 ) -> dict[str, Tensor]:
-    """Those of an update that do not depend on its passes."""
+    """An update's variance metrics, which do not depend on its forward passes."""
     critics = {"ppo/val/var": masked_var(values, mask)} if config.critic else {}
     return {"ppo/returns/var": masked_var(returns, mask)} | critics
 
@@ -91,7 +91,7 @@ def row_kl(batch: TrainBatch) -> Tensor:
 def batch_metrics(
     config: EngineConfig, batch: TrainBatch, record: TokenRecord, kl_coef: float
 ) -> Metrics:
-    # One copy, so that each metric does not wait for the device.
+    # Copy to the CPU once, instead of waiting for the device for each metric.
     batch, (rows, columns, logprobs) = batch.to("cpu"), (part.cpu() for part in record)
     mask, scores, trained = batch.mask, batch.scores.sum(1), batch.mask[rows, columns]
     tensors = {
@@ -146,10 +146,10 @@ def warn_of_biased_sampling(batch: TrainBatch, notices: Notices) -> None:
             "nothing to explore. Pass do_sample=True.",
         )
     if not biases and batch.off_policy().any():
-        # Another policy's responses, such as an earlier step's, have importance weights.
+        # Off-policy responses, such as an earlier step's, are corrected by importance weights.
         return
     kl = row_kl(batch).cpu()
-    # Even a fair estimate is below zero now and then, so it must be so beyond its noise.
+    # An unbiased KL estimate can be negative by chance, so warn only beyond its noise.
     margin = 3 * (variance(kl) / len(kl)).sqrt() if len(kl) >= 8 else torch.inf
     if (biases and kl.mean() < -1) or kl.mean() + margin < -0.1:
         cause = (

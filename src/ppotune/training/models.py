@@ -21,7 +21,7 @@ from ppotune.types import TrainBatch
 
 
 class Predictions(NamedTuple):
-    """With gradients. The first three have an entry for each response token."""
+    """A forward pass's outputs, with gradients. The first three are per response token."""
 
     logprobs: Tensor
     entropy: Tensor
@@ -42,11 +42,11 @@ class Models:
     router_coef: float = 0.0
     """The weight of the policy's balancing loss."""
     version: int = 0
-    """Of the policy's weights. Whoever changes them raises it."""
+    """The version of the policy's weights. Code that changes them must increment it."""
 
     @property
     def runners(self) -> dict[str, ModelRunner]:
-        """By the name of their field."""
+        """The runners that exist, keyed by field name."""
         roles = {"policy": self.policy, "reference": self.reference, "critic": self.critic}
         return {role: runner for role, runner in roles.items() if runner is not None}
 
@@ -68,7 +68,7 @@ class Models:
         return Predictions(logprobs, entropy, values, imbalance)
 
     def policy_values(self, states: Tensor) -> Tensor:
-        """The values that the policy's own states give: zeros, unless the head reads those."""
+        """Values from the policy's hidden states. Zeros unless the value head reads those."""
         if self.critic is not None:
             return states.new_zeros(len(states), dtype=torch.float32)
         with evaluating(*filter(None, [self.value_head])):

@@ -68,7 +68,7 @@ def convert_weights(
     reference: nn.Module | None,
     critic: nn.Module | None,
 ) -> None:
-    """Whole models are converted, so that the caller can still run them outside autocast."""
+    """Convert whole models, not single weights, so that they still run outside autocast."""
     if trains_in_half_precision(model) or _needs_fp32_base(runtime, model):
         runtime.upcast(model)
         # Under a GPU's autocast, half-precision weights round just as their fp32 copies do.
@@ -85,7 +85,7 @@ def convert_weights(
 
 
 def _needs_fp32_base(runtime: Runtime, model: PreTrainedModelWrapper) -> bool:
-    """Without room for that, an adapter's base that overflows in fp16 keeps computing in bf16."""
+    """Whether to upcast a base that overflows in fp16. If memory is short, it stays in bf16."""
     if model.compute_dtype != torch.float32:
         return False
     growth = sum(p.nbytes for p in model.parameters() if p.itemsize == 2)

@@ -55,7 +55,7 @@ def checked_policy(
 
 
 def _as_policy(model: Any, config: EngineConfig, value_model: Any) -> PreTrainedModelWrapper:
-    """A plain model is wrapped, where its own value head would lie idle anyway."""
+    """Wrap a plain model, provided that the policy's own value head would be unused."""
     if isinstance(model, PreTrainedModelWrapper):
         return model
     needs_head = config.critic and value_model is None and not config.critic.own_layers
@@ -160,7 +160,7 @@ def build_learner(
     value_model: nn.Module | None,
     num_shared_layers: int | None,
 ) -> Learner:
-    """Freeze, upcast and place the models as needed, and make those that were not given."""
+    """Freeze, upcast and place the models. Build the reference and the critic if needed."""
     runtime.place(model)
     if num_shared_layers is not None:
         freeze_lower_layers(model.pretrained_model, num_shared_layers)

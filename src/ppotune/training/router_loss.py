@@ -1,7 +1,7 @@
 """The load-balancing loss of a mixture of experts (Fedus et al., 2022).
 
 It is a product of two means over tokens, so the losses of a batch's parts do not add up to the
-whole's. Taken over each row by itself, it does not depend on how rows are packed or split.
+batch's loss. It is computed per row, so that it does not depend on how rows are packed or split.
 """
 
 from dataclasses import replace
@@ -43,7 +43,7 @@ def _has_routers(model: LanguageModel) -> bool:
 
 
 def forward_with_imbalance(runner: ModelRunner, batch: MicroBatch) -> tuple[ForwardOutput, Tensor]:
-    """Also gives each row's loss, over all blocks and all its tokens but the last."""
+    """A forward pass, and each row's balancing loss over all blocks, without its last token."""
     layout, logits = runner.layout(batch), list[Tensor]()
     decoder = without_peft(runner.model).get_decoder()
     with decoder.register_forward_hook(lambda *call: logits.extend(call[-1].router_logits)):

@@ -45,7 +45,7 @@ class PolicySampler:
 
     @property
     def runner(self) -> ModelRunner:
-        """The policy's, with the sampling paths that are on."""
+        """The policy's runner, with the fast paths for sampling that are on."""
         return self._policy.runner
 
     def sync(self) -> None:
@@ -60,7 +60,7 @@ class PolicySampler:
         requests, params = job
         return self.sample(requests or [_IDLE_REQUEST], params)[: len(requests) * params.n]
 
-    # The sampler's buffers outlive the call, and outside that mode they could not be written.
+    # The sampler's buffers outlive the call. Made in inference mode, they would be read-only later.
     @torch.inference_mode(False)
     def sample(
         self, requests: Sequence[Request], params: SamplingParams, *, from_reference: bool = False
@@ -92,7 +92,7 @@ class PolicySampler:
 
     @cached_property
     def _reference(self) -> LocalSampler | ShardedSampler:
-        """Few runs sample from it, so it is probed on first use."""
+        """The reference's sampler. Few runs need it, so it is built and probed on first use."""
         if (runner := self.models.reference) is None:
             raise InputError("generate_ref_response needs a reference. Set use_reference=True.")
         wanted = self._wanted - {FastPath.KEPT_PREFIX, FastPath.SAMPLE_REUSE}

@@ -34,9 +34,9 @@ class StepPlan:
 
     kl_coef: float
     has_old_logprobs: bool
-    """If not, the step has one update, during which the policy is still the old policy."""
+    """False if the step has a single update, whose forward pass gives the old log-probs."""
     is_warming_up: bool
-    """If so, only the critic trains."""
+    """During warm-up, only the critic trains."""
     starts_at_reference: bool
 
 
@@ -47,7 +47,7 @@ class MiniBatch:
     batch: TrainBatch
     rows: list[int]
     weights: Tensor
-    """Each token's share of the loss. It is set beforehand, so the split does not matter."""
+    """Each token's weight in the loss, fixed beforehand so that micro-batching changes nothing."""
     tokens: int
     step: StepPlan
     is_at_reference: bool
@@ -84,12 +84,12 @@ class LossOutput(NamedTuple):
     """Added up over all micro-batches of all ranks, these are the update's metrics."""
     token_index: TokenIndex
     logprobs: Tensor
-    """At `token_index`, without gradient."""
+    """The log-probs at `token_index`, without gradient."""
 
 
 @dataclass
 class Stages:
-    """`compute_log_probs` and `loss` see this rank's share of the rows, and the others all."""
+    """`compute_log_probs` and `loss` see only this rank's rows. The other stages see all rows."""
 
     config: EngineConfig
     models: Models
@@ -111,7 +111,7 @@ class Stages:
         return not has_other and FastPath.ZERO_ADVANTAGE in config.performance.fast_paths
 
     def pinned_rows(self, batch: TrainBatch) -> list[int]:
-        """Those that no other rank should run: it would have to compute their trunk states."""
+        """Rows that should stay on this rank, since another would recompute their trunk states."""
         return [row for row, each in enumerate(batch.trajectories) if each.trunk is not None]
 
     def compute_log_probs(self, batch: TrainBatch, *, with_old_policy: bool) -> TrainBatch:

@@ -77,7 +77,7 @@ def restore(backend: Backend, checkpoint: Checkpoint) -> None:
         for name, weight in weights.items():
             dtensors.fill(weight, state.get("shards", checkpoint.weights)[name])
         backend.load_optimizer_state(optimizer)
-    # A rank that is new keeps its own seed, or it would sample what another does.
+    # A rank that the checkpoint lacks keeps its own seed, or it would repeat another's samples.
     if comm.rank < checkpoint.processes:
         set_random_states(state["random"])
     if checkpoint.processes != comm.world_size and comm.is_main:
@@ -88,9 +88,9 @@ def restore(backend: Backend, checkpoint: Checkpoint) -> None:
 
 
 def _take_shards_out(optimizer: dict[str, Any], backend: Backend) -> dict[str, Tensor]:
-    """The sharded tensors of an optimizer's state dict, which keeps their names in their place."""
+    """Move the sharded tensors out of an optimizer's state dict, leaving their names in it."""
     parameters, tensors = backend.optimized_parameters, {}
-    # The inner dicts are the optimizer's own.
+    # Copy the inner dicts, which are the optimizer's live state.
     optimizer["state"] = {number: dict(entries) for number, entries in optimizer["state"].items()}
     for number, entries in optimizer["state"].items():
         for key in [key for key in entries if dtensors.is_sharded(entries[key])]:
@@ -105,7 +105,7 @@ def _take_shards_out(optimizer: dict[str, Any], backend: Backend) -> dict[str, T
 
 
 def _put_tensors_in(optimizer: dict[str, Any], backend: Backend) -> dict[str, Tensor]:
-    """The reverse. The tensors are empty, and sharded as the parameters are now."""
+    """Undo `_take_shards_out` with empty tensors, sharded as the parameters are now."""
     parameters, tensors = backend.optimized_parameters, {}
     for number, entries in optimizer["state"].items():
         for key, value in entries.items():
@@ -133,7 +133,7 @@ def _signature(backend: Backend, scheduler: Any) -> dict[str, Any]:
 
 
 def _weights_to_store(backend: Backend) -> dict[str, Tensor]:
-    """What trains, and what the reference has of its own."""
+    """The trainable weights, and the reference's weights that it does not share with the policy."""
     return {
         name: _as_stored(backend, p)
         for name, p in backend.learner.named_parameters()
@@ -151,9 +151,9 @@ def _is_plain(parameter: Tensor) -> bool:
 
 
 def _frozen_checksum(backend: Backend) -> int:
-    """Stands for the frozen weights, which are too large to store again and again.
+    """A checksum of the frozen weights, which are too large to store in every checkpoint.
 
-    It is of their values in fp16, which no conversion for a particular GPU changes. A quantised
+    It covers their values in fp16, which no conversion for a particular GPU changes. A quantised
     layer converts its bias to whatever it computes in, so that is left out.
     """
     skipped = _of_layers(backend, "Linear4bit", "Linear8bitLt")
@@ -180,7 +180,7 @@ def _of_layers(backend: Backend, *kinds: str) -> set[Tensor]:
 
 
 def _frozen_weights(backend: Backend) -> Iterator[tuple[Tensor, Tensor]]:
-    """Each parameter, with its values."""
+    """Each frozen parameter, with its unsharded values on the CPU."""
     for parameter in backend.learner.policy.parameters():
         if not parameter.requires_grad and _is_plain(parameter):
             yield parameter, dtensors.whole(_as_stored(backend, parameter)).cpu()

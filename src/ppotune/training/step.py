@@ -41,7 +41,7 @@ class Step:
     ) -> None:
         self.batch, self.plan, self.stages = batch, plan, stages
         self.mean_score, self.scores_by_rank = mean_score, scores_by_rank
-        """Before scaling. The mean is over the rows that train, and the lists have all rows."""
+        """Scores before scaling. The mean is over the rows that train; the lists have all rows."""
         self._config, self._backend, self._shuffler = stages.config, backend, shuffler
         self._reference_match, self._outputs = reference_match, list[LossOutput]()
         self.updates = self._epochs()
@@ -59,7 +59,7 @@ class Step:
         return self._config.update.epochs * self._updates_in_epoch
 
     def measure_kl(self) -> float | None:
-        """How far the updates so far have moved a response, unless they had nothing to learn."""
+        """The KL per response that the updates so far caused. None if they had nothing to learn."""
         has_moved = any(each.is_applied for each in self.taken) and not self.plan.is_warming_up
         if not (has_moved and self.batch.advantages.any()):
             return None
@@ -138,7 +138,7 @@ class Step:
         return [r for r in rows if has_advantage[r]], [r for r in rows if not has_advantage[r]]
 
     def token_record(self) -> TokenRecord:
-        """Of all updates so far, on all ranks."""
+        """The log-probs that all updates so far have computed, gathered from all ranks."""
         own = [(*each.token_index, each.logprobs) for each in self._outputs]
         joined = [torch.cat(column) for column in zip(*own, strict=True)]
         comm, device = self._backend.comm, self.batch.mask.device

@@ -19,11 +19,11 @@ class Call(NamedTuple):
     function: Callable[[], Any]
     """Plain or async."""
     in_thread: bool = False
-    """If not, plain code runs on the caller's thread and in order, as code with a state needs."""
+    """If False, a plain function runs in order on the caller's thread, as stateful code needs."""
 
 
 class Overdue(BaseException):
-    """No Exception, so that a user's retry loop does not swallow it."""
+    """A call has timed out. Not an `Exception`, so that a user's retry loop cannot swallow it."""
 
 
 def call_all(
@@ -31,7 +31,7 @@ def call_all(
 ) -> list[Any]:
     """Each call's result, or else the error that it raised, or a TimeoutError that names `limit`.
 
-    Plain code runs in turn on this thread, and then all the rest at once.
+    Plain calls run one by one on this thread. Then the async and threaded calls run together.
     """
     results = [
         _in_thread(function) if in_thread else _outcome(partial(_within, timeout, function))
@@ -85,7 +85,7 @@ async def _awaited(result: Awaitable[Any]) -> Any:
 
 @cache
 def _event_loop(process: int) -> asyncio.AbstractEventLoop:
-    """One for all of users' code, since a client binds to the first loop that it meets.
+    """One loop for all users' code, since an async client binds to the first loop that it uses.
 
     It has a thread of its own, since in a notebook the main one runs a loop already.
     """
@@ -101,7 +101,7 @@ def can_interrupt() -> bool:
 def _within(seconds: float | None, call: Callable[[], Any]) -> Any:
     """Raises `Overdue` in a plain function that takes too long, where that is possible.
 
-    By a signal from a thread, and not by the alarm clock, which `math_verify` resets.
+    A watcher thread sends the signal. `signal.alarm` is not used, since `math_verify` resets it.
     """
     if seconds is None or not can_interrupt():
         return call()

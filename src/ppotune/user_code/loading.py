@@ -1,4 +1,4 @@
-"""Finds users' functions, and the line of theirs that an error came from. Imports no torch."""
+"""Loads users' functions, and finds the user's line that raised an error. Imports no torch."""
 
 import inspect
 import os
@@ -19,7 +19,7 @@ _sources: dict[Path, bytes] = {}
 
 
 class _FileFinder:
-    """Imports a file by a name that spells its path, which works in a spawned process too."""
+    """Imports a file by a module name that encodes its path, so spawned processes can do so too."""
 
     @staticmethod
     def find_spec(name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -27,7 +27,7 @@ class _FileFinder:
         return _spec(name, os.fsdecode(bytes.fromhex(spelt))) if parent == __name__ else None
 
 
-# Those names are below this module's, so importing one installs the finder first.
+# Such modules are submodules of this one, so importing one installs the finder first.
 __path__: list[str] = []
 sys.meta_path.append(_FileFinder)
 
@@ -56,7 +56,7 @@ def names_function(text: str) -> bool:
 
 
 def file_and_name(reference: str) -> tuple[str, str]:
-    """A function's file, which must exist, or its module; and its name."""
+    """Split a reference into its file, which must exist, or module, and the function's name."""
     place, _, name = reference.rpartition(":")
     if not place or not name.isidentifier():
         raise InputError(
@@ -88,7 +88,7 @@ def load_function(reference: str) -> Callable[..., Any]:
 
 
 def _load_file(path: Path) -> ModuleType:
-    """Under its own name, unless that is another module's. It runs again only after an edit."""
+    """Import a file under its own name, unless another module has it. It reruns only if edited."""
     name, source = path.stem, path.read_bytes()
     found = find_spec(name) if name.isidentifier() and name != "__main__" else None
     if not (found and found.origin and Path(found.origin).resolve() == path):
@@ -96,7 +96,7 @@ def _load_file(path: Path) -> ModuleType:
     if name not in sys.modules or _sources.setdefault(path, source) != source:
         sys.modules[name] = module = module_from_spec(_spec(name, str(path)))
         try:
-            # Not by the loader, whose cached bytecode can miss an edit.
+            # Bypass the loader, whose cached bytecode can miss an edit.
             exec(compile(source, path, "exec"), vars(module))
         except BaseException:
             del sys.modules[name]

@@ -58,7 +58,7 @@ def _result(call: Callable[[], Any], timeout: float | None) -> Any:
 
 
 def _end_trls_grader() -> None:
-    """Cut short, it would give each later response the grade of the one before. It restarts."""
+    """Kill TRL's grader, which restarts. Once interrupted, it would answer one response behind."""
     grader = getattr(sys.modules.get("trl.rewards.accuracy_rewards"), "_grader", None)
     if process := getattr(grader, "_process", None):
         process.kill()

@@ -1,4 +1,4 @@
-"""`evaluate`: how good a model is, apart from any run."""
+"""`evaluate`: scores a model outside a training run."""
 
 import os
 from collections.abc import Callable, Sequence
@@ -53,7 +53,7 @@ def evaluate(
     config: str | os.PathLike[str] | None = None,
     **settings: Any,
 ) -> Record:
-    """Judge a model's responses to all the prompts. The arguments mean what they do in `train`.
+    """Score a model's responses to all the prompts. The arguments mean what they do in `train`.
 
     Args:
         baseline: A second model, by name or loaded, to compare with prompt by prompt.
@@ -96,7 +96,7 @@ def run_evaluation(settings: RunSettings, baseline: Any, objects: dict[str, Any]
 
 
 def _load(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list[RunComponents]:
-    """The baseline is loaded before any sampling, so that a slip in its name costs no time."""
+    """The baseline is loaded before any sampling, so that a mistake in its name shows at once."""
     given = vars(settings) | objects
     require_essentials(given, ("model", "prompts"))
     comm, reader = start_runtime(settings).comm, RowReader.of(settings)
@@ -111,7 +111,7 @@ def _load(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list
     parts = load_sampling_components(settings, comm, objects, prompts, prompts, is_trainable=False)
     if baseline is None:
         return [parts]
-    # Otherwise a part of the difference would come from how the two are rounded.
+    # Quantise both models alike, or part of their difference would come from rounding.
     alike = four_bit_options(parts.policy) if settings.load_in_4bit else {}
     own = replace(settings, revision=None, **alike)
     policy = load_policy(baseline, own, None, is_trainable=False)
@@ -134,7 +134,7 @@ def _evaluate_one(parts: RunComponents, title: str) -> tuple[Record, Grid]:
         console=console,
         transient=True,
         disable=not (parts.settings.progress and runtime.comm.is_main and console.is_terminal),
-        # Drawing only when told leaves the line alone for a reward that asks a person.
+        # No background redraws, which would overwrite the question if a reward asks a person.
         auto_refresh=False,
     )
     worker = RolloutWorker(parts, encoder, sampler)

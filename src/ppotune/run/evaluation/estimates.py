@@ -1,4 +1,4 @@
-"""What a sample of rewards says about a model. The prompt is the unit that is independent."""
+"""Confidence intervals and pass@k. Prompts, not responses, are the independent samples."""
 
 import math
 from collections.abc import Sequence
@@ -24,7 +24,7 @@ def is_binary(scores: Grid) -> bool:
 def reward_interval(scores: Grid) -> tuple[float, float]:
     """The 95% interval of the mean: Student's, or for rewards of 0 and 1 Wilson's.
 
-    Student's would shrink to a point where no response is right, and reach below 0 near there.
+    Student's interval would have no width if every reward is 0, and reach below 0 if most are.
     """
     mean, error, prompts = _mean_and_error(scores)
     t = _t_quantile(prompts - 1)

@@ -1,4 +1,4 @@
-"""The settings of `evaluate`, as those of a run. Imports no torch."""
+"""Turns the options of `evaluate` into `RunSettings`. Imports no torch."""
 
 import os
 from collections.abc import Collection
@@ -30,10 +30,10 @@ SHARED = {
         *("accelerator_kwargs", "progress"),
     ],
 }
-"""What means the same as in `train`, by topic."""
+"""The settings that `evaluate` shares with `train`, by topic."""
 _SHARED = [name for names in SHARED.values() for name in names]
 _OWN = ["samples_per_prompt", "greedy", "batch_size"]
-# Options in a file's generation_kwargs that would otherwise beat a flag.
+# For each flag, the options in a file's generation_kwargs that would otherwise override it.
 _OVERRIDES = {"temperature": ("temperature", "do_sample"), "stop_sequences": ("stop_strings",)}
 
 
@@ -47,7 +47,7 @@ def require_eval_names(names: Collection[str]) -> None:
 def eval_settings(
     given: dict[str, Any], config: str | os.PathLike[str] | None, objects: Collection[str] = ()
 ) -> RunSettings:
-    """`given`, and the `objects` that have no name, go on top of the file."""
+    """`given`, and the arguments that were passed as loaded `objects`, override the file."""
     require_eval_names(given)
     stored = {} if config is None else _of_a_run(read_settings(config))
     if "model" in objects or given.get("model", stored.get("model")) != stored.get("model"):
@@ -69,7 +69,7 @@ def eval_settings(
 
 
 def _of_a_run(stored: dict[str, Any]) -> dict[str, Any]:
-    """What a run with these settings would evaluate with."""
+    """The settings that a training run with this config file would evaluate with."""
     # Built only so that a value of the wrong kind gets its error.
     run = build_settings({k: v for k, v in stored.items() if k.endswith("generation_kwargs")})
     values = {name: value for name, value in stored.items() if name in _SHARED}

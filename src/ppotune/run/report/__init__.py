@@ -1,1 +1,1 @@
-"""What a run tells its user: the logs, the terminal and report.html."""
+"""What a run shows its user: the terminal's output, report.html and comparisons of runs."""

@@ -31,7 +31,7 @@ _STAGES = {"Sampling": "time/sample", "Reward": "time/reward", "Training": "time
 
 Values = NDArray[np.float64]
 Runs = Mapping[str, History]
-"""By colour."""
+"""Each run's history, keyed by its colour in the charts."""
 
 
 def colours(count: int) -> list[str]:
@@ -77,7 +77,7 @@ def _evaluation(axes: Any, runs: Runs, metric: str) -> None:
 
 
 def _evaluation_places(history: History) -> Values:
-    """In iterations. One that falls inside an iteration is placed by its updates."""
+    """Each evaluation's x, in iterations. One inside an iteration is placed by its update count."""
     done, updates = (column(history.evaluations, name) for name in ("iteration", "updates"))
     ends, made = (np.append(0, column(history.metrics, name)) for name in ("iteration", "updates"))
     before, after = np.interp(done, ends, made), np.interp(done + 1, ends, made)
@@ -128,7 +128,7 @@ def _time_spent(axes: Any, runs: Runs, _: str) -> None:
 
 class Chart(NamedTuple):
     metric: str
-    """With a slash at its end, it stands for each name under it, which then fills in the title."""
+    """A trailing slash means one chart for each metric with this prefix, named in the title."""
     hint: str
     plot: Callable[[Any, Runs, str], None] = _both
 

@@ -71,7 +71,7 @@ def _history(folder: Path) -> History:
 
 
 def _differing_and_shared(runs: Mapping[str, Record]) -> tuple[dict[str, Record], Record]:
-    """An older run lacks the settings that came after it. Those differ only where they are used."""
+    """Split the settings. One that an older run lacks counts as being at its default there."""
     defaults = {
         field.name: field.default if field.default_factory is MISSING else field.default_factory()
         for field in fields(RunSettings)

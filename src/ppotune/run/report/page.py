@@ -1,4 +1,4 @@
-"""report.html, and the page that compares runs: each is one bounded file that fetches nothing."""
+"""Renders report.html and the comparison page. Each is one self-contained file of limited size."""
 
 import json
 import math
@@ -45,7 +45,7 @@ def render_report(history: History, settings: RunSettings, status: str) -> str:
 def render_comparison(
     runs: Mapping[str, History], differing: Mapping[str, Record], shared: Record
 ) -> str:
-    """`runs` are by name. Of each setting that differs, `differing` has the values by run."""
+    """`runs` is keyed by name. `differing` maps each setting that differs to its values by run."""
     palette = colours(len(runs))
     return _template("comparison").render(
         runs=list(zip(runs, palette, runs.values(), strict=True)),
@@ -56,7 +56,7 @@ def render_comparison(
 
 
 def _charts(runs: Runs) -> dict[str, Any]:
-    """Those that there is something to draw in, and the number that are too many."""
+    """The charts that have data, and how many were left out for being too many of a kind."""
     records = [r for history in runs.values() for r in (*history.evaluations, *history.metrics)]
     names = dict.fromkeys(chain.from_iterable(records))
     drawn, left_out = [], 0
@@ -76,7 +76,7 @@ def _charts(runs: Runs) -> dict[str, Any]:
 
 
 def _rows(samples: list[Record]) -> list[Markup]:
-    """Long samples make the table shorter, so that those in it can still be read."""
+    """The table's rows. If it is too large, rows are dropped, so that the rest stay readable."""
     module: Any = _template("parts").module
     rows = list(map(module.sample_row, samples))
     while len(rows) > 1 and (size := len("".join(rows).encode())) > _MOST_BYTES_OF_SAMPLES:

@@ -1,4 +1,4 @@
-"""A run in the terminal. Users' texts are never read as markup or as control codes."""
+"""Shows a run in the terminal. Users' texts are never read as markup or as control codes."""
 
 import math
 from collections.abc import Iterator
@@ -35,7 +35,7 @@ class Terminal(Listener):
             TimeRemainingColumn(),
             TextColumn("left"),
             console=self._console,
-            # Drawing only when told leaves the line alone for a reward that asks a person.
+            # No background redraws, which would overwrite the question if a reward asks a person.
             auto_refresh=False,
             speed_estimate_period=3600,
         )
