@@ -1,7 +1,7 @@
-"""Our attention function, which a model's own forward calls in place of its usual one.
+"""ppotune's attention function, registered with transformers in place of the model's usual one.
 
-transformers builds no mask for an attention function that it does not know, and hands keyword
-arguments down to it. So all rows can lie in one packed sequence, and a keyword says who sees whom.
+transformers builds no mask for an unknown attention function, and passes keyword arguments down to
+it. So all rows can form one packed sequence, and a keyword argument says what each query sees.
 """
 
 from collections.abc import Sequence
@@ -18,14 +18,14 @@ from ppotune.devices import to_device
 
 IMPLEMENTATION = "ppotune"
 KEYWORD = "ppotune_attention"
-# Padding that a bucket may hold rather than be split, as a share and as query-key pairs.
+# The padding allowed per bucket: this share of its real query-key pairs, plus this many pairs.
 _PADDING_SHARE, _PADDING_PAIRS = 0.6, 2**14
 
 Indices = np.ndarray[Any, np.dtype[np.int64]]
 
 
 class Options(NamedTuple):
-    """What a layer asks of its attention."""
+    """The attention settings of one layer."""
 
     scale: float
     window: int | None
@@ -33,7 +33,7 @@ class Options(NamedTuple):
 
 
 class Attention(Protocol):
-    """Says, for one forward pass, which keys each query sees."""
+    """Computes attention for one forward pass, and knows which keys each query may see."""
 
     compiles: ClassVar[bool]
     """Whether blocks that use it are worth compiling."""
@@ -50,7 +50,7 @@ def _attend(
     attention = keywords.get(KEYWORD)
     scale = keywords.get("scaling") or query.shape[-1] ** -0.5
     if attention is None:
-        # A pass that is none of the runner's, such as the idle ones that sharding needs.
+        # A forward pass from outside `ModelRunner`, such as the dummy passes that sharding needs.
         output = scaled_dot_product_attention(
             query, key, value, is_causal=True, scale=scale, enable_gqa=True
         )
@@ -78,7 +78,7 @@ class AttentionLayer(NamedTuple):
 
 @dataclass
 class Survey:
-    """Attends to nothing, and notes what each layer asks for."""
+    """A dummy attention that returns zeros, and records each layer's shapes and arguments."""
 
     compiles: ClassVar[bool] = False
     layers: list[AttentionLayer] = field(default_factory=list)
@@ -94,9 +94,10 @@ class Survey:
 
 @dataclass(frozen=True)
 class FlashSegments:
-    """Runs of queries, each of which is the end of its own path of keys.
+    """Packed flash attention. A segment is one row's queries, and its path is the indices of all
+    that row's keys, including any shared prefix.
 
-    Flash attention aligns its causal mask with the last key, so this needs no other mask.
+    The queries are the path's last tokens, which is how flash attention aligns its causal mask.
     """
 
     compiles: ClassVar[bool] = True
@@ -141,13 +142,13 @@ class FlashSegments:
 
 @dataclass(frozen=True)
 class PaddedSegments:
-    """The same on any device and in any dtype: segments of like size are padded into a batch."""
+    """Like `FlashSegments`, for any device and dtype: pads similar-sized segments into buckets."""
 
     compiles: ClassVar[bool] = True
     buckets: list[list[Tensor]]
-    """For each: (segments, queries) and (segments, keys) indices, and the queries' positions."""
+    """Per bucket: query indices, key indices and query positions, each with a row per segment."""
     outputs: Tensor
-    """Where each query's output lies among those of all buckets."""
+    """The index of each query's output in the concatenated outputs of all buckets."""
 
     @classmethod
     def of(
@@ -196,7 +197,7 @@ def _buckets(queries: Indices, keys: Indices) -> list[list[int]]:
 
 
 def rows_at(tensor: Tensor, indices: Tensor) -> Tensor:
-    """`tensor[indices]`, by the kernel that is the faster in both directions."""
+    """`tensor[indices]`, through `index_select`, which is faster both forward and backward."""
     rows = tensor.index_select(0, indices.flatten().to(tensor.device))
     return rows.view(*indices.shape, *tensor.shape[1:])
 

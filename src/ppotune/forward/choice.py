@@ -1,4 +1,4 @@
-"""Chooses a model's fast paths: first by reading it, then by probing what should apply."""
+"""Chooses a model's fast paths: inspects the model, then tests them against its plain forward."""
 
 import logging
 from collections.abc import Callable, Iterable, Mapping
@@ -34,7 +34,7 @@ from ppotune.models.model_utils import (
 logger = logging.getLogger(__name__)
 Paths = frozenset[FastPath]
 Reasons = dict[FastPath, str]
-"""Why each of some fast paths is off."""
+"""For each fast path that is off, the reason."""
 
 _NEEDS = {
     FastPath.FLASH_ATTENTION: FastPath.PACKING,
@@ -45,7 +45,7 @@ _NEEDS = {
     FastPath.CUDA_GRAPHS: FastPath.DECODE_KERNEL,
 }
 _HONOURED = {KEYWORD, "scaling", "sliding_window", "softcap"}
-# What a model's forward hands down to every layer, or what a causal layer says of itself.
+# Safe to ignore: arguments that a model passes to every layer, and a causal layer's own flag.
 _IRRELEVANT = {"position_ids", "cache_position", "return_dict", "output_hidden_states", "is_causal"}
 
 
@@ -78,7 +78,7 @@ def chosen_runner(
         FastPath.FUSED_ADAPTERS: None if fuses_adapters else "no LoRA layer runs under autocast",
         FastPath.FROZEN_TRUNK: None if trunk else "no lower blocks are frozen",
     }
-    # Sharded weights can be neither edited nor differentiated outside their back end.
+    # Only their distributed back end can edit sharded weights or compute their gradients.
     with nonzero_adapters([] if is_sharded else [model]):
         probe = Probe(plain, probe_rows(model, limit), with_gradient=trains and not is_sharded)
         paths, reasons = choose(obstacles, wanted, frozenset(), lambda p: probe.fault(runner(p)))
@@ -163,7 +163,7 @@ def _survey(plain: ModelRunner) -> tuple[list[AttentionLayer], str | None]:
 
 
 def _adapter_obstacle(model: LanguageModel) -> str | None:
-    """Such adapters treat a token by its place in the input, which packing changes."""
+    """Rules out adapters that depend on a token's index in the input, which packing changes."""
     for config in model.peft_config.values() if isinstance(model, PeftModel) else ():
         if config.is_prompt_learning or config.is_adaption_prompt:
             return "the adapter adds virtual tokens"
@@ -176,14 +176,14 @@ def _length_limit(model: LanguageModel, layers: Iterable[AttentionLayer]) -> int
     config = text_config(model)
     limits = [getattr(config, "attention_chunk_size", None)]
     if not any(layer.options.window for layer in layers):
-        # A window that the attention function is not told of lives in the mask alone.
+        # A window that is not passed to the attention function exists only in transformers' mask.
         limits.append(getattr(config, "sliding_window", None) if layers else None)
     if getattr(config, "attn_temperature_tuning", False):
-        # Llama 4 scales queries by their index, and not by their position.
+        # Llama 4 scales queries by their index in the input, not by position_ids.
         limits.append(config.floor_scale - 1)
     ropes: Any = getattr(config, "rope_parameters", None) or {}
     for rope in [ropes, *(value for value in ropes.values() if isinstance(value, dict))]:
-        # These rotate every token otherwise once the longest row of a pass is past the limit.
+        # These RoPE types rescale every token once the longest row of a pass exceeds the limit.
         if rope.get("rope_type") == "longrope" or "long_mscale" in rope:
             limits.append(rope.get("original_max_position_embeddings"))
     return min(filter(None, limits), default=None)
@@ -217,7 +217,7 @@ def _head_obstacle(plain: ModelRunner) -> str | None:
         return f"the output head is a {type(layer).__name__}"
     if layer.weight.is_meta:
         return "the output head is offloaded"
-    # Ordinary logits are too small to reveal a cap, so the model is handed large ones.
+    # Ordinary logits are too small to reveal a cap, so replace the head's output with large values.
     planted: list[torch.Tensor] = []
 
     def plant(_: nn.Module, __: object, output: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""`torch.compile`, where it repays its time, and never at the price of the run."""
+"""Uses `torch.compile` when it saves time overall, and falls back to eager mode if it fails."""
 
 import logging
 from collections.abc import Callable, Iterator
@@ -17,13 +17,13 @@ Result = TypeVar("Result")
 
 _BACKEND = "inductor"
 _SETTINGS: dict[str, dict[str, Any]] = {
-    # The blocks of the policy, the reference and the sampler are all variants of one function.
+    # Each kind of block (policy, reference, sampler) counts as a recompile of one function.
     "torch._dynamo.config": {
         "recompile_limit": 64,
         "specialize_float": True,
         "optimize_ddp": False,
     },
-    # A failure must come in the forward pass, which can be run again uncompiled.
+    # Compile the backward early, so that it fails in the forward pass, which can be rerun eagerly.
     "torch._functorch.config": {"force_non_lazy_backward_lowering": True},
     # Sizes that are equal by chance would be taken as always equal, and compiled again later.
     "torch.fx.experimental._config": {"use_duck_shape": False},
@@ -35,18 +35,18 @@ _FEWEST_PARAMETERS = 10**8
 
 
 def repays_compiling(steps: int, longest_response: int, blocks: int, parameters: int) -> bool:
-    """From sizes and not from a clock, so that a seeded run decides alike each time."""
+    """Decided from sizes, not timings, so that a seeded run makes the same choice every time."""
     is_long = steps * longest_response * blocks >= _BLOCK_STEPS_THAT_REPAY
     return is_long and parameters >= _FEWEST_PARAMETERS
 
 
 class Compiler:
-    """Runs functions as they are until it is turned on, and again once it is turned off."""
+    """Runs functions compiled after `turn_on`, and eagerly otherwise. `turn_off` is permanent."""
 
     def __init__(self) -> None:
         self.is_on = self._was_wrong = False
         self.failed: set[Callable[..., Any]] = set()
-        """Only these stop being compiled, since a checkpointed block must run alike twice."""
+        """Only these fall back to eager: a checkpointed block must recompute the way it ran."""
 
     def turn_on(self, *, announce: bool) -> None:
         self.is_on = not self._was_wrong
@@ -82,7 +82,7 @@ class Compiler:
             raise
         except (RuntimeError, AssertionError) as failure:
             reason = str(failure).strip().partition("\n\n")[0][:400]
-        # An error that is the function's own comes again here.
+        # If the error was the function's and not the compiler's, this raises it again.
         result = function(*args, **kwargs)
         if not self.failed:
             warn(f"torch.compile failed, so the run goes on more slowly: {reason}")
@@ -91,7 +91,7 @@ class Compiler:
 
 
 def fix_width(matrix: torch.Tensor) -> None:
-    """Within a compiled function: only the number of rows will vary, so kernels can be tighter."""
+    """While compiling, mark the matrix's width as static, which allows faster kernels."""
     if torch.compiler.is_compiling():
         torch._dynamo.mark_static(matrix, 1)  # noqa: SLF001
 

@@ -1,4 +1,4 @@
-"""What only a CPU gains from: oneDNN's matmul, and gradients that reuse their memory.
+"""CPU-only optimisations: oneDNN's matmul, and gradients that reuse their memory.
 
 The choice of matmul follows from the shapes and the CPU's maker. Timing the candidates here would
 make the rounding, and so a seeded run, differ from one start to the next.
@@ -36,7 +36,7 @@ def is_available(model: LanguageModel) -> bool:
 
 @cache
 def gives_right_results() -> bool:
-    """Packing a model's weights would take seconds, so the kernels are tried on a small one."""
+    """Tests oneDNN on one small layer, since prepacking a whole model would take seconds."""
     weight = torch.linspace(-1, 1, 2**18).view(512, 512)
     layer = nn.utils.skip_init(nn.Linear, 512, 512, bias=False).requires_grad_(False)
     layer.weight.copy_(weight)
@@ -52,7 +52,7 @@ def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
     if not 1 < len(rows) <= _FEW_ROWS:
         return _onednn(rows, weight, bias).view(*inputs.shape[:-1], -1)
-    # A matmul repacks its second operand at every call, so the small one takes that place.
+    # A matmul repacks its second operand at every call, so pass the small inputs second.
     outputs = _onednn(weight, rows, None).T.contiguous()
     return (outputs if bias is None else outputs.add_(bias)).view(*inputs.shape[:-1], -1)
 
@@ -63,19 +63,19 @@ def _onednn(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
 
 
 class PackedWeights:
-    """Copies of weights in the order that oneDNN reads fastest, kept while the originals stand."""
+    """Copies of weights in oneDNN's fastest layout, kept until the originals change."""
 
     def __init__(self) -> None:
         self._copies: dict[nn.Parameter, tuple[list[int], Tensor]] = {}
 
     @contextmanager
     def in_use(self, model: LanguageModel, passes: int, rows: int) -> Iterator[None]:
-        """For about this many passes without gradient, on at most this many rows."""
+        """Use oneDNN in linear layers, for about `passes` no-grad passes of up to `rows` rows."""
         room = MOST_PACKED_WEIGHTS
         is_much_used = passes >= _PASSES_THAT_PAY_FOR_A_COPY and rows > _ROWS_LEFT_TO_MKL
         with ExitStack() as patches:
             for layer in filter(_is_suitable, model.modules()):
-                # The copy of a weight that trains serves only until the next step.
+                # A trainable weight's copy lasts only one update, so it needs many passes to pay.
                 pays = is_much_used or not layer.weight.requires_grad
                 if pays and layer.weight.numel() <= room:
                     room -= layer.weight.numel()
@@ -91,7 +91,7 @@ class PackedWeights:
         weight: Any = layer.weight
         now = checksum([weight])
         if weight not in self._copies or self._copies[weight][0] != now:
-            # GPT-2 stores its weights the other way round.
+            # GPT-2's Conv1D stores its weight transposed.
             matrix = weight.detach().T if isinstance(layer, Conv1D) else weight.detach()
             packed = torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS)  # noqa: SLF001
             self._copies[weight] = now, packed
@@ -123,7 +123,7 @@ def in_place_gradients(model: LanguageModel) -> Iterator[Callable[[], None]]:
     """Keep the gradients of the embeddings and the output head in one buffer each.
 
     Autograd would make a vocabulary-sized temporary for each in every pass, and a CPU spends long
-    on touching that much fresh memory. Call the function that this gives before each update.
+    on touching that much fresh memory. Call the yielded function before each update.
     """
     embeddings = model.get_input_embeddings()
     layers = [m for m in (embeddings, model.get_output_embeddings()) if _holds_gradient(m)]

@@ -1,4 +1,4 @@
-"""The output head, applied to chosen tokens and a chunk at a time."""
+"""The LM head, applied only to the tokens that need logits, one chunk at a time."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -21,8 +21,8 @@ _LOGITS_PER_CPU_BLOCK = 2**18
 def logits_per_chunk(device: torch.device) -> int:
     """How many logits the head holds at once.
 
-    On a large GPU that is a whole micro-batch as a rule, so they are computed only once. On a
-    small one they take a sixteenth of the memory, in half precision.
+    On a large GPU that usually covers a micro-batch, so the backward pass need not recompute them.
+    On a small GPU the logits take a sixteenth of the memory, in half precision.
     """
     hardware = Hardware.of(device)
     if not hardware.is_cuda:
@@ -31,7 +31,7 @@ def logits_per_chunk(device: torch.device) -> int:
 
 
 def _logits_per_block(device: torch.device) -> int:
-    """Uncompiled elementwise work makes several fp32 temporaries of this size."""
+    """Limits eager elementwise work, which makes several fp32 temporaries of this size."""
     if Hardware.of(device).is_cpu:
         return _LOGITS_PER_CPU_BLOCK
     return max(logits_per_chunk(device) // 16, _LOGITS_PER_CHUNK)
@@ -57,7 +57,7 @@ class Head(Protocol):
 
 
 class PlainHead:
-    """For features that are the model's own logits."""
+    """Used when the model has already computed the logits: the features are those logits."""
 
     def logits(self, features: Tensor) -> Tensor:
         return features
@@ -79,7 +79,7 @@ class ChunkedHead:
     cap: float | None
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = nn.functional.linear
     adds_in_place: bool = False
-    """Adding to the weight's own gradient spares a temporary as large as the weight."""
+    """Accumulate straight into `weight.grad`, which saves a temporary as large as the weight."""
     compiler: Compiler = field(default_factory=Compiler)
 
     @classmethod
@@ -91,12 +91,12 @@ class ChunkedHead:
         return cls(model.get_output_embeddings(), scale, cap, **options)
 
     def finish(self, outputs: Tensor) -> Tensor:
-        """From the linear layer's outputs to logits."""
+        """Apply the scale and the soft cap to the linear layer's outputs."""
         is_plain = self.scale == 1 and not self.cap
         return outputs if is_plain else _logits(outputs, self.scale, self.cap)
 
     def logits(self, features: Tensor) -> Tensor:
-        # Not through the layer's hooks, but through any faster forward that it has been given.
+        # Calling `forward` skips the layer's hooks, but uses any faster forward patched onto it.
         return self.finish(self.layer.forward(features))
 
     def log_probs(
@@ -152,14 +152,14 @@ def _write_gradient(
     """Overwrite the linear layer's outputs with their gradient."""
     logits = _logits(outputs, scale, cap)
     logprobs = (logits / temperatures[:, None]).sub_(log_totals[:, None])
-    # By the logits, a log-prob's derivative is one-hot - p, and entropy's is -p (log p + H).
+    # d(log-prob)/d(logits) is one-hot - p, and d(entropy)/d(logits) is -p (log p + H).
     grad = (grad * scale / temperatures)[:, None]
     pull = grad
     if grad_entropy is not None:
         pull = grad + (grad_entropy * scale / temperatures)[:, None] * (logprobs + entropy[:, None])
     gradient = logprobs.exp_().mul_(-pull)
     if torch.compiler.is_compiling():
-        # A scatter would end the fused kernel.
+        # A scatter would break kernel fusion.
         is_target = torch.arange(outputs.shape[1], device=outputs.device) == targets[:, None]
         gradient = gradient + is_target * grad
     else:

@@ -1,6 +1,6 @@
-"""LoRA layers under autocast, with the adapter's output added by its own matmul.
+"""A faster forward for LoRA layers under autocast: one `addmm` applies B, scales and adds.
 
-That spares two passes over each layer's output, and rounds as the sampler's fused layers do.
+That saves two passes over each layer's output, and rounds as the sampler's fused layers do.
 """
 
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ _PLAIN_LAYERS = ("Linear", "Linear4bit", "Linear8bitLt")
 
 
 def plain_adapter(layer: Any) -> str | None:
-    """The name of the layer's LoRA adapter, if one alone is active and is of the plain kind."""
+    """The name of the layer's LoRA adapter, if exactly one is active and it is plain LoRA."""
     if not isinstance(layer, LoraLayer) or type(layer).__name__ not in _PLAIN_LAYERS:
         return None
     names = [name for name in layer.active_adapters if name in layer.lora_A]

@@ -13,7 +13,7 @@ from ppotune.devices import to_device
 from ppotune.forward.attention import KEYWORD, Attention, Indices
 from ppotune.types import Tokens, Trajectory
 
-# Attention copies a shared prompt's keys for each row, so many short rows need a bound too.
+# Attention copies a shared prompt's keys for each row, so a pack also has a budget of keys.
 _KEYS_PER_TOKEN = 8
 
 Segmenter = Callable[[Sequence[Indices], Sequence[int], torch.device], Attention]
@@ -49,7 +49,7 @@ def split(
 ) -> list[MicroBatch]:
     """Micro-batches of at most `budget` tokens, or of one longer row.
 
-    Rows past the model's `length_limit` are never packed, and never meet shorter ones.
+    Rows past the model's `length_limit` are never packed, or batched with rows within the limit.
     """
     lengths = {row: each.length for row, each in rows.items()}
     long = {row: n for row, n in lengths.items() if length_limit is not None and n > length_limit}
@@ -99,7 +99,7 @@ class Placement:
     """For each row, indices into the flattened grid."""
 
     def collect(self, grid: Tensor) -> list[Tensor]:
-        """From (sequences, width, size) to one (tokens, size) tensor a row."""
+        """Split a (sequences, width, size) tensor into one (tokens, size) tensor per row."""
         indices = to_device(np.concatenate(self.indices), grid.device)
         return list(grid.flatten(0, 1)[indices].split([len(own) for own in self.indices]))
 
@@ -114,11 +114,11 @@ class Placement:
 
 @dataclass(frozen=True)
 class Layout:
-    """One forward pass."""
+    """The model's inputs for one forward pass, and where each row's tokens lie in them."""
 
     inputs: dict[str, Any]
     predictors: Tensor | None
-    """The indices whose outputs are wanted, in the decoder's flattened grid. None means all."""
+    """Which tokens' outputs are needed, as indices into the flattened decoder grid. None is all."""
     placements: tuple[Placement, ...]
     """One for each stack of blocks: any encoder's, then the decoder's."""
 
@@ -153,7 +153,7 @@ def padded_layout(
 ) -> Layout:
     """Padding goes on the right, where no causal model can see it."""
     if decoder_start is None:
-        # With its last token, since what some models compute depends on a row's whole length.
+        # Include each row's last token, since some models' outputs depend on the total length.
         ids, mask, decoder = pad_rows([row.prompt + row.response for row in rows], device)
         predictors = _predictors(rows, [indices[:-1] for indices in decoder.indices], device)
         return Layout({"input_ids": ids, "attention_mask": mask}, predictors, (decoder,))

@@ -14,13 +14,13 @@ from ppotune.forward.attention import KEYWORD
 from ppotune.forward.compiler import Compiler
 from ppotune.models.model_utils import LanguageModel, block_stacks, input_device
 
-# Each spells out the tanh approximation of GELU in several operations.
+# These classes spell out the tanh approximation of GELU in several operations.
 _UNFUSED_GELUS = ("NewGELUActivation", "FastGELUActivation", "AccurateGELUActivation", "BloomGelu")
 
 
 @contextmanager
 def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    # accelerate's device hooks live in the same instance attribute.
+    # accelerate's device hooks also set `forward` on the instance, so restore theirs afterwards.
     own = vars(module).get("forward")
     vars(module)["forward"] = forward
     try:
@@ -36,7 +36,7 @@ def replaced_forward(module: nn.Module, forward: Callable[..., Any]) -> Iterator
 def mixed_in(module: nn.Module, mixin: Any, **attributes: Any) -> Iterator[None]:
     """Like `replaced_forward`, for modules within a compiled block.
 
-    The compiler would tell each block's own `forward` functions apart, and compile each anew.
+    Swaps the class, since a `forward` set on each instance would make every block recompile.
     """
     own: Any = type(module)
     module.__class__ = _subclass(mixin, own)
@@ -55,7 +55,7 @@ def _subclass(mixin: type, own: type) -> Any:
 
 
 def is_hooked(module: nn.Module) -> bool:
-    """Whether calling it does more than its class's `forward`."""
+    """Whether calling the module does more than its class's `forward`."""
     return bool(module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module))  # noqa: SLF001
 
 
@@ -71,7 +71,7 @@ def fused_activations(model: LanguageModel) -> Iterator[None]:
 
 @contextmanager
 def fp32_residuals(model: LanguageModel) -> Iterator[None]:
-    """Under autocast, half-precision weights then give the numbers of their fp32 copies."""
+    """Upcast the embeddings, so that under autocast half-precision weights match fp32 copies."""
 
     def upcast(_: nn.Module, __: Any, output: Tensor) -> Tensor:
         return output.float() if takes_fp32 else output
@@ -103,7 +103,7 @@ def compiled_blocks(model: LanguageModel, compiler: Compiler) -> Iterator[None]:
 
 @contextmanager
 def _without_transformers_hooks(module: nn.Module) -> Iterator[None]:
-    """They collect attention weights, which we never ask for, and cannot be compiled."""
+    """Remove transformers' hooks, which collect unused attention weights and cannot be compiled."""
     hooks = module._forward_hooks  # noqa: SLF001
     theirs = [key for key, hook in hooks.items() if is_hook_of("transformers", hook)]
     taken = {key: hooks.pop(key) for key in theirs}
@@ -123,7 +123,7 @@ def _run_block(block: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
 
 @contextmanager
 def nonzero_adapters(models: Iterable[LanguageModel]) -> Iterator[None]:
-    """A new adapter adds nothing, and would hide from a probe whatever depends on it."""
+    """Temporarily randomise all-zero adapter weights, which would hide faults from a probe."""
     zeros = [
         p.data
         for model in models
@@ -148,9 +148,9 @@ def feed_forward_of(block: nn.Module) -> nn.Module | None:
 
 @contextmanager
 def lean_block(block: nn.Module, shape: tuple[int, int], wanted: Tensor) -> Iterator[None]:
-    """A last block's feed-forward part reads only the `wanted` indices of a grid of this shape."""
+    """Run the last block's MLP only on the `wanted` tokens of a flattened grid of this shape."""
     part = feed_forward_of(block)
-    # A checkpointed block must do the same when it runs again, and a compiled one as the others.
+    # Not if checkpointed (it must recompute identically) or compiled (all blocks share the code).
     if part is None or "forward" in vars(block):
         yield
         return
@@ -162,7 +162,7 @@ def lean_block(block: nn.Module, shape: tuple[int, int], wanted: Tensor) -> Iter
         indices = wanted.to(args[0].device)
         chosen = (grid.flatten(0, 1).index_select(0, indices)[None] for grid in args)
         output = forward(*chosen, **kwargs)[0]
-        # Rows with one prompt want the same index. The last fills it: a mean in bf16 would drift.
+        # Rows that share a prompt repeat an index. Keep the last copy: a mean in bf16 would drift.
         order, size = torch.arange(len(indices), device=indices.device), shape[0] * shape[1]
         is_last = order.new_zeros(size).scatter_reduce(0, indices, order, "amax")[indices] == order
         grid = output.new_zeros(size, output.shape[-1])
@@ -174,7 +174,7 @@ def lean_block(block: nn.Module, shape: tuple[int, int], wanted: Tensor) -> Iter
 
 @contextmanager
 def checkpointed_blocks(model: LanguageModel) -> Iterator[None]:
-    """transformers' own checkpointing needs training mode, which would turn dropout on."""
+    """Gradient checkpointing in eval mode. transformers' own needs train mode, and so dropout."""
 
     def run(forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if not torch.is_grad_enabled():

@@ -23,12 +23,12 @@ _FP32_TOLERANCE = 2e-3
 _HALF_TOLERANCE = 0.08
 _TIMES_THE_NOISE = 4
 _LAST_TOKENS = 128
-# Gradients of norms, biases and adapters pass through everything, and cost little to hold.
+# Compare only small parameters' gradients: they depend on every layer, and are cheap to hold.
 _LARGEST_DIFFERENTIATED = 2**19
 _LONG_PROMPT = 40
 
 Observation = dict[tuple[str, int], Tensor]
-"""Each row's states and log-probs, and the gradient of them all."""
+"""Keyed by (kind, row): each row's states and log-probs, and one gradient over all rows."""
 
 
 def probe_rows(model: LanguageModel, length_limit: int | None) -> list[Trajectory]:
@@ -50,14 +50,14 @@ def probe_rows(model: LanguageModel, length_limit: int | None) -> list[Trajector
 
 
 class Probe:
-    """Some rows, and what the plain forward makes of each alone."""
+    """Test rows, and the plain forward's results on each row alone, to compare fast paths with."""
 
     def __init__(
         self, runner: ModelRunner, rows: Sequence[Trajectory], *, with_gradient: bool = False
     ) -> None:
         self._plain, self._rows = runner.plain(), dict(enumerate(rows))
         self._differentiated = _small_parameters(runner.model) if with_gradient else {}
-        # An encoder reads the prompt, so there the response must stay whole.
+        # In an encoder-decoder model, response tokens cannot be moved into the prompt.
         ends = map(_last_tokens, rows) if decoder_start(runner.model) is None else rows
         self._plain_batches = self._plain.split(dict(enumerate(ends)), 0)
         self._expected = self._observe(self._plain, self._plain_batches)
@@ -65,7 +65,7 @@ class Probe:
     def fault(self, runner: ModelRunner, batches: Sequence[MicroBatch] = ()) -> str | None:
         """How the runner departs from the plain forward, if it does.
 
-        `batches` may hold the probe's rows, by their numbers, among others of higher numbers.
+        If given, `batches` holds the probe's rows under their own numbers, and may add later rows.
         """
         if FastPath.CPU_MATMUL in runner.paths and not cpu.gives_right_results():
             return "oneDNN gives wrong results"
@@ -78,12 +78,12 @@ class Probe:
         return self._fault_in(self._observe(runner, batches or runner.split(rows, 1024)))
 
     def sampler_fault(self) -> str | None:
-        """The same for the log-probs that the rows bring along."""
+        """How the rows' sampled log-probs depart from the plain forward's, if they do."""
         found = {}
         for row, each in self._rows.items():
             if each.logprobs is not None:
                 ours, plain = each.logprobs[-_LAST_TOKENS:], self._expected["log-probs", row]
-                # An episode's observations were not sampled.
+                # NaN marks tokens that were not sampled, such as an episode's observations.
                 found["log-probs", row] = torch.where(ours.isnan(), plain, ours)
         return self._fault_in(found)
 
@@ -95,7 +95,7 @@ class Probe:
         return None
 
     def _errors(self, found: Observation) -> dict[str, float]:
-        """Of each kind, the worst row's: in nats for log-probs, and otherwise relative."""
+        """The worst row's error for each kind: in nats for log-probs, and otherwise relative."""
         errors: dict[str, list[Tensor]] = {}
         for (kind, row), ours in found.items():
             plain = self._expected[kind, row]
@@ -117,7 +117,7 @@ class Probe:
 
     @cached_property
     def _noise(self) -> dict[str, float]:
-        """What other rounding alone does. Some models, such as Pythia in bf16, magnify it."""
+        """The error that rounding alone causes. Some models, such as Pythia in bf16, magnify it."""
         size = 2**-7 if self._is_low_precision else 2**-21
 
         def nudge(_: nn.Module, __: Any, output: Tensor) -> Tensor:
@@ -129,10 +129,10 @@ class Probe:
 
     def _observe(self, runner: ModelRunner, batches: Sequence[MicroBatch]) -> Observation:
         seen: Observation = {}
-        # With a gradient, a compiled policy runs the very code that the update will.
+        # Enable gradients for a compiled policy, so that it runs the same code as in the update.
         trains = runner.compiler.is_on and any(p.requires_grad for p in runner.model.parameters())
         with torch.set_grad_enabled(bool(self._differentiated) or trains), runner.active():
-            # Activations that no backward pass will read might not fit without checkpointing.
+            # With no backward pass, drop saved activations: they might not fit in memory.
             discarding = saved_tensors_hooks(lambda _: None, lambda nothing: nothing)
             with nullcontext() if self._differentiated else discarding:
                 for batch in batches:
@@ -168,7 +168,7 @@ class Probe:
 
 
 def _last_tokens(row: Trajectory) -> Trajectory:
-    """The row with only these as its response, so that the others' logits are not copied."""
+    """Move all but the last response tokens into the prompt, so that fewer logits are copied."""
     prompt, response = row.prompt + row.response[:-_LAST_TOKENS], row.response[-_LAST_TOKENS:]
     return Trajectory(prompt, response, temperature=row.temperature)
 
@@ -179,7 +179,7 @@ def _small_parameters(model: LanguageModel) -> dict[str, nn.Parameter]:
 
 
 def require_gradients(runner: ModelRunner) -> None:
-    """Raise if eval mode, in which we train, cuts parameters off that training mode reaches."""
+    """Raise if a parameter gets a gradient in train mode but not in eval mode, where we train."""
     model, trained = runner.model, _small_parameters(runner.model)
     batch = MicroBatch([0], [Trajectory((1,), (1,))])
 

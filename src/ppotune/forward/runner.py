@@ -48,7 +48,7 @@ from ppotune.types import Trajectory, TrunkStates
 
 @dataclass(frozen=True)
 class ForwardOutput:
-    """A forward pass, seen at its layout's predictors: each tensor has one entry for each."""
+    """The outputs of a forward pass, at the tokens that `Layout.predictors` selects."""
 
     states: Tensor
     """Last hidden states, for the value head."""
@@ -77,13 +77,13 @@ class ModelRunner:
     model: LanguageModel
     autocast: torch.dtype | None
     plain_attention: str
-    """What transformers calls the attention of rows that are not packed."""
+    """The `attn_implementation` for rows that are not packed."""
     paths: frozenset[FastPath] = frozenset()
     trunk: Trunk | None = None
     layers: Sequence[AttentionLayer] = ()
     """Empty if the model cannot use our attention."""
     length_limit: int | None = None
-    """Beyond this many tokens a row depends on more than our attention knows."""
+    """Beyond this length the model changes its attention or RoPE in ways that packing misses."""
     compiler: Compiler = field(default_factory=Compiler)
     reasons: Mapping[FastPath, str] = field(default_factory=dict)
     """Why each path that was wanted is off."""
@@ -110,7 +110,7 @@ class ModelRunner:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        """Encloses every use, and any backward pass, which may run blocks again."""
+        """Patch the model. Wrap every forward pass, and every backward, which may rerun blocks."""
         with ExitStack() as contexts:
             enter = contexts.enter_context
             enter(evaluating(self.model))
@@ -133,7 +133,7 @@ class ModelRunner:
     def split(
         self, rows: Mapping[int, Trajectory], budget: int, *others: "ModelRunner | None"
     ) -> list[MicroBatch]:
-        """Micro-batches that suit the `others` too."""
+        """Split the rows into micro-batches that this runner and the `others` can all run."""
         runners = [self, *filter(None, others)]
         paths = frozenset.intersection(*(runner.paths for runner in runners))
         limit = min(filter(None, (runner.length_limit for runner in runners)), default=None)
@@ -141,7 +141,7 @@ class ModelRunner:
         return split(rows, budget if packs or FastPath.BATCHING in paths else 0, limit, packs=packs)
 
     def forward(self, batch: MicroBatch) -> ForwardOutput:
-        """If every row knows its trunk states, the pass starts from those."""
+        """Run a micro-batch, skipping the frozen blocks if every row carries their output."""
         layout = self.layout(batch)
         known = [each.trunk for each in batch.trajectories if each.trunk is not None]
         if self.trunk is None or len(known) < len(batch.rows):
@@ -151,7 +151,7 @@ class ModelRunner:
             return self._run(layout)
 
     def forward_keeping_trunks(self, batch: MicroBatch) -> tuple[ForwardOutput, list[TrunkStates]]:
-        """Also gives each row's trunk states, which are empty without a trunk."""
+        """Run a micro-batch, and also return each row's trunk output (empty without a trunk)."""
         layout = self.layout(batch)
         output = self.run(layout)
         stacks = [p.collect(grid) for p, grid in zip(layout.placements, output.trunk, strict=False)]
@@ -169,7 +169,7 @@ class ModelRunner:
         return padded_layout(batch.trajectories, self.device, decoder_start(self.model))
 
     def _run(self, layout: Layout) -> ForwardOutput:
-        # The choice stays after the pass, since its backward pass may run blocks again.
+        # Not reset after this pass, since checkpointing may rerun blocks in the backward pass.
         self._use_attention(IMPLEMENTATION if KEYWORD in layout.inputs else self.plain_attention)
         inputs = self._constant_inputs | layout.inputs
         with self._lean_last_block(layout):
@@ -184,7 +184,7 @@ class ModelRunner:
         return ForwardOutput(states, _at_predictors(output.logits, layout), PlainHead())
 
     def _run_up_to_head(self, layout: Layout, inputs: dict[str, Any]) -> ForwardOutput:
-        """The model's own head gets the predictors alone, or nothing if ours takes over."""
+        """Give the model's LM head only the needed tokens, or none if `ChunkedHead` replaces it."""
         head = self._chunked_head
         states: list[Tensor] = []
         features: list[Tensor] = []

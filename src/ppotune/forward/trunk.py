@@ -1,4 +1,4 @@
-"""The frozen lower blocks, whose output is computed once and then replayed."""
+"""The trunk: a model's frozen lower blocks, whose output is computed once and then reused."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -19,7 +19,7 @@ class _FrozenBlocks:
 
     blocks: list[nn.Module]
     extras: tuple[Any, ...] | None
-    """What a block returned beside its hidden states, or None if it returns those bare."""
+    """What a block returned beside its hidden states, or None if it returns a plain tensor."""
     is_whole_stack: bool
 
     @contextmanager
@@ -72,7 +72,7 @@ class Trunk:
 
     @contextmanager
     def recording(self) -> Iterator[list[Tensor]]:
-        """Give a list that a forward pass fills with the output of each stack's frozen blocks."""
+        """Yield a list that a forward pass fills with the output of each stack's frozen blocks."""
         outputs: list[Tensor] = []
         with ExitStack() as hooks:
             for stack in self.stacks:
@@ -93,7 +93,7 @@ class Trunk:
 
 
 def keep_hidden_states(kept: list[Tensor], _: nn.Module, __: Any, output: Any) -> None:
-    """A forward hook, once `kept` is bound."""
+    """A forward hook that appends the hidden states to `kept`. Bind `kept` with `partial`."""
     kept.append(output if isinstance(output, Tensor) else output[0])
 
 

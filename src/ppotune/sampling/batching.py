@@ -1,4 +1,4 @@
-"""Our own sampler: continuous batching over the model's own forward."""
+"""The built-in decode loop: continuous batching over the model's own forward."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
@@ -21,18 +21,18 @@ from ppotune.sampling.scheduler import Prefix, Row, Scheduler, kv_slots_needed
 from ppotune.sampling.tokens import TokenSampler
 from ppotune.types import Trajectory
 
-# The rest is for the passes that read the prompts, and for the logits.
+# The rest of the free memory is left for prefill and for the logits.
 CACHES_SHARE_OF_FREE_MEMORY = 0.7
 _WIDTH_STEP = 256
 
 
 def _steps_between_syncs(device: torch.device) -> int:
-    """Seeing which rows have ended makes the host wait for an accelerator."""
+    """Checking for finished rows makes the host wait for an accelerator, so do it less there."""
     return 1 if Hardware.of(device).is_cpu else 8
 
 
 class DecodeLoop:
-    """Rows join as others end. Call `sample` while the runner is active."""
+    """Starts waiting requests as running ones finish. Call `sample` inside `runner.active()`."""
 
     def __init__(self, runner: ModelRunner, value_function: ValueFunction | None) -> None:
         self._runner, self._paths = runner, runner.paths
@@ -46,7 +46,7 @@ class DecodeLoop:
         self._decoder = self._new_decoder(1, 2)
 
     def forget(self) -> None:
-        """Drop what depends on the weights that train."""
+        """Drop what an update makes stale: cached prefixes and copies of trainable weights."""
         self._keep([])
         self._packed.drop_trained()
 
@@ -125,7 +125,7 @@ class DecodeLoop:
         return max(min(needed, affordable), self._cache.capacity)
 
     def _keep(self, prefixes: list[Prefix]) -> None:
-        """Give back all of the cache's memory but that of these, and of the idle KV slot 0."""
+        """Shrink the KV cache to these prefixes, plus the reserved KV slot 0."""
         kv_slots = np.unique(np.concatenate([prefix.kv_slots for prefix in (Prefix(), *prefixes)]))
         self._prefixes = []
         self._cache.resize(1 + len(kv_slots), kv_slots)
@@ -136,7 +136,7 @@ class DecodeLoop:
         room = max(row.request.max_length - lengths[row.batch_slot] for row in rows)
         longest = max(lengths[row.batch_slot] for row in rows)
         size = len(rows) if graphs is None else bucket(len(rows))
-        # The kernel stops at each row's own end, and needs the block table's true width.
+        # The Triton kernel needs the block table's full width, and stops at each row's end itself.
         is_cut = FastPath.DECODE_KERNEL not in self._paths
         decoder.select(rows, size)
         for done in range(min(room, _steps_between_syncs(self._runner.device))):
@@ -144,7 +144,7 @@ class DecodeLoop:
             step() if graphs is None else graphs.run((size, self._tokens.rules), step)
 
     def _finished(self, rows: list[Row], params: SamplingParams) -> tuple[list[Row], list[int]]:
-        """The rows that have ended, and each batch slot's length. This is where the host waits."""
+        """The finished rows, and each batch slot's length. Makes the host wait for the device."""
         state = self._decoder.state
         lengths, is_running = torch.stack([state.lengths, state.is_running]).tolist()
         if params.stop_strings is not None:

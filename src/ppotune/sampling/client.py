@@ -1,4 +1,4 @@
-"""HTTP calls to a sampler's server: many at once, in the background, with limits and retries."""
+"""HTTP calls to an inference server: concurrent, in the background, with timeouts and retries."""
 
 import asyncio
 import os
@@ -25,7 +25,7 @@ class ServerError(OSError):
 
 
 class Client:
-    """Its coroutines run on a thread of its own, through `start`."""
+    """An HTTP client whose coroutines run on a background thread. Submit them with `start`."""
 
     def __init__(self, url: str, timeout: float) -> None:
         # httpx logs each request's URL, so the login is passed apart from it.
@@ -50,7 +50,7 @@ class Client:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
     def wait(self, future: Future[Result]) -> Result:
-        """A signal ends the wait."""
+        """Block until the result is ready. A signal such as Ctrl-C interrupts the wait."""
         with interrupts.allowed():
             return future.result()
 
@@ -73,11 +73,11 @@ class Client:
         self._loop.close()
 
     async def call(self, path: str, body: Any = None, *, remedy: str) -> httpx.Response:
-        """POST the body as JSON, or GET without one. `remedy` ends the error if it is refused."""
+        """POST the body as JSON, or GET without one. `remedy` is the advice if the call fails."""
         for pause in (0, *_SECONDS_BEFORE_RETRIES):
             await asyncio.sleep(pause)
             try:
-                # httpx's own limits are for each read, not for the whole request.
+                # httpx's own timeouts apply to each read, not to the whole request.
                 async with asyncio.timeout(self._timeout):
                     method = "GET" if body is None else "POST"
                     response = await self._http.request(method, path, json=body)

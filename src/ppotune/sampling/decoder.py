@@ -1,7 +1,7 @@
 """The running rows on the device, and the step that gives each one more token.
 
-A step has fixed shapes, keeps every tensor at its address and tells the host nothing, so a GPU can
-replay it from a graph.
+A step has fixed shapes, keeps every tensor at its address and never syncs with the host, so it can
+be captured as a CUDA graph.
 """
 
 from collections.abc import Callable, Sequence
@@ -20,11 +20,11 @@ from ppotune.sampling.scheduler import Row
 from ppotune.sampling.tokens import Rules, TokenSampler, choose_tokens
 
 ValueFunction = Callable[[Tensor], Tensor]
-"""From (tokens, hidden) states to values."""
+"""Maps (tokens, hidden) states to one value per token."""
 
 
 class State(NamedTuple):
-    """An entry for each batch slot, and a last one that is always idle. Columns are positions."""
+    """One entry per batch slot, plus a last one that is always idle. Columns are positions."""
 
     block_table: Tensor
     """The KV slot that holds each position."""
@@ -65,7 +65,7 @@ class Decoder:
         batch_slots: int,
         width: int,
     ) -> None:
-        """With a `value_function`, it records what training would otherwise compute again."""
+        """With a `value_function`, values and trunk outputs are recorded for training to reuse."""
         self._runner, self._cache, self._sampler = runner, cache, sampler
         self._value_function = value_function
         self.batch_slots, self.width = batch_slots, width
@@ -75,12 +75,12 @@ class Decoder:
         self._attention = KernelDecode.of if uses_kernel else GatheringDecode.of
 
     def start(self, rows: Sequence[Row], token_budget: int) -> None:
-        """Put the rows into their batch slots, read their prompts, and draw their first tokens."""
+        """Put the rows into their batch slots, prefill them, and sample their first tokens."""
         self._load(rows)
         passes: list[list[Row]] = []
         tokens = 0
         for row in rows:
-            # A row with nothing to read takes its logits from the row before it.
+            # A row whose whole prompt is shared takes its logits from the row before it.
             own = len(row.request.prompt) - row.shared
             if not passes or (own and tokens + own > token_budget):
                 passes.append([])
@@ -91,12 +91,12 @@ class Decoder:
             self._prefill(some)
 
     def select(self, rows: Sequence[Row], size: int) -> None:
-        """Make the next steps, of this size, serve these rows."""
+        """Choose the rows for the next steps, padded to `size` with the idle batch slot."""
         batch_slots = [row.batch_slot for row in rows] + [self.batch_slots] * (size - len(rows))
         self._batch[:size] = to_device(batch_slots, self._batch.device)
 
     def step(self, size: int, width: int) -> None:
-        """`width` is at least the longest row's length."""
+        """Sample one token per selected row. `width` is at least the longest row's length."""
         compiler, block_table = self._runner.compiler, self.state.block_table[:, :width]
         batch_slots, positions, tokens = compiler.run(_inputs, self.state, self._batch[:size])
         attention = self._attention(block_table, batch_slots, positions)
@@ -113,7 +113,7 @@ class Decoder:
         block_table = np.zeros((len(rows), width), np.int32)
         noise = np.ones((len(rows), width, 2), np.float32)
         for place, row in enumerate(rows):
-            # From the request's own seed, so that what it draws does not depend on its company.
+            # Seeded per request, so that a response does not depend on the rest of the batch.
             draws = np.random.default_rng(row.request.seed)
             block_table[place, : len(row.kv_slots)] = row.kv_slots
             own = noise[place, len(row.request.prompt) : len(row.kv_slots)]

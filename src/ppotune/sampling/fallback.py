@@ -1,4 +1,4 @@
-"""Sampling through transformers' `generate`, for options and models that our own loop lacks."""
+"""Sampling through transformers' `generate`, for what the built-in decode loop cannot do."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ from ppotune.types import Trajectory
 
 @dataclass(frozen=True)
 class TransformersSampler:
-    """Call `sample` while the runner is active."""
+    """Call `sample` inside `runner.active()`."""
 
     runner: ModelRunner
 
@@ -30,7 +30,7 @@ class TransformersSampler:
         if params.n > slots and not params.searches_beams:
             repeated = [request for request in requests for _ in range(params.n)]
             return self.sample(repeated, replace(params, n=1), slots)
-        # transformers takes one pair of limits a call, and processors would see padding as text.
+        # One call has one min and max length, and custom processors would see padding as text.
         may_pad = not {"logits_processor", "stopping_criteria"} & params.hf_kwargs.keys()
         alike = defaultdict(list)
         for index, request in sorted(enumerate(requests), key=lambda item: len(item[1].prompt)):
@@ -62,7 +62,7 @@ class TransformersSampler:
         except ValueError as refusal:
             raise InputError(f"transformers refused the generation options: {refusal}") from refusal
         responses = output[:, watcher.lead :].tolist()
-        # Beams, and drafts of several tokens, do not line up with the passes.
+        # With beam search or assisted decoding, forward passes do not map one-to-one to tokens.
         is_plain = not params.searches_beams and len(watcher.logprobs) >= len(responses[0])
         logprobs = torch.stack(watcher.logprobs, 1).cpu() if is_plain else None
         return [
@@ -95,15 +95,15 @@ def _settings(params: SamplingParams, request: Request) -> dict[str, Any]:
         "eos_token_id": list(params.stop_ids) or None,
         "pad_token_id": params.stop_ids[0] if params.stop_ids else 0,
         "use_cache": True,
-        # transformers would keep FSDP's ranks in step, which the back end sees to.
+        # The distributed back end already keeps FSDP's ranks in step.
         "synced_gpus": False,
     }
 
 
 class _Watcher(StoppingCriteria):
-    """Sees each token as it is chosen: notes its log-prob, and looks for stop strings.
+    """Records each chosen token's log-prob, and looks for stop strings.
 
-    Unlike transformers' own criterion for those, it reads the new tokens alone.
+    Unlike transformers' `StopStringCriteria`, it searches only the response, not the prompt.
     """
 
     def __init__(self, params: SamplingParams, lead: int) -> None:

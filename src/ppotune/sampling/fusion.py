@@ -1,7 +1,7 @@
 """Fuses linear layers for decoding, where a small kernel costs about as much as a large one.
 
 Layers that read the same input, such as q, k and v, become one matmul, and their LoRA adapters two
-more. An adapter is not merged into its base: half precision would round a small one away.
+more. Adapters are not merged into the base weights: half precision would round small updates away.
 """
 
 from collections import defaultdict
@@ -21,7 +21,7 @@ from ppotune.models.model_utils import LanguageModel, block_stacks, run_briefly
 
 
 class FusedLinear(nn.Module):
-    """Computes the outputs of all its layers, side by side."""
+    """Computes the concatenated outputs of several linear layers that share an input."""
 
     weight: nn.Parameter | None
     bias: nn.Parameter | None
@@ -36,9 +36,9 @@ class FusedLinear(nn.Module):
         ]
         self.sizes = [layer.out_features for layer in layers]
         self.copies: dict[nn.Parameter, Tensor] = {}
-        """The part of this module's tensors that stands for each of the model's parameters."""
+        """Maps a model parameter to the slice of a fused tensor that holds its copy."""
         self.weight = self.bias = self.down = self.up = None
-        # A quantised layer has a matmul of its own.
+        # Quantised layers have their own matmul, so their base weights are not fused.
         if all(type(base) is nn.Linear for base in self.bases):
             weights = [base.weight for base in self.bases]
             is_ready = all(weight.dtype == dtype for weight in weights)
@@ -87,7 +87,7 @@ class FusedLinear(nn.Module):
 
 
 class _PartOfFused(nn.Module):
-    """The first of the layers to be called does the work of all."""
+    """Replaces a layer's forward: the first layer of a group computes the outputs of all."""
 
     fused: FusedLinear
     is_first: bool
@@ -105,7 +105,7 @@ def _fixed(tensor: Tensor) -> nn.Parameter:
 
 
 def _as_one(weights: Sequence[nn.Parameter]) -> Tensor:
-    """The weights as one matrix. They move into it for good, so it takes no more memory."""
+    """Concatenate the weights, and make them views of the result so that memory does not grow."""
     first, sizes = weights[0].data, [len(weight) for weight in weights]
     is_one = all(weight.is_contiguous() for weight in weights) and all(
         after.untyped_storage().data_ptr() == first.untyped_storage().data_ptr()
@@ -121,7 +121,7 @@ def _as_one(weights: Sequence[nn.Parameter]) -> Tensor:
 
 
 def fused_layers(model: LanguageModel, dtype: torch.dtype) -> list[FusedLinear]:
-    """One for each set of a module's layers that are handed the very same tensor."""
+    """One `FusedLinear` per group of sibling layers that are called with the same tensor."""
     calls: list[tuple[nn.Module, Any, Tensor]] = []
 
     def note(parent: nn.Module, layer: nn.Module, args: tuple[Tensor, ...]) -> None:
@@ -129,7 +129,7 @@ def fused_layers(model: LanguageModel, dtype: torch.dtype) -> list[FusedLinear]:
 
     with ExitStack() as hooks:
         for parent in block_stacks(model)[-1].modules():
-            # A list holds experts, which do not all run for every token.
+            # A ModuleList holds MoE experts, which do not all run for every token.
             for layer in () if isinstance(parent, nn.ModuleList) else parent.children():
                 if (type(layer) is nn.Linear or plain_adapter(layer)) and "forward" not in vars(
                     layer
@@ -146,6 +146,6 @@ def fused_layers(model: LanguageModel, dtype: torch.dtype) -> list[FusedLinear]:
 
 
 def _by_scaling(layers: list[Any]) -> list[list[Any]]:
-    """The adapters of a fused layer share their scaling, as all do without an `alpha_pattern`."""
+    """Split up a group whose LoRA scalings differ (`alpha_pattern`): a fused layer has just one."""
     scalings = {layer.scaling[name] for layer in layers if (name := plain_adapter(layer))}
     return [[layer] for layer in layers] if len(scalings) > 1 else [layers]

@@ -18,13 +18,13 @@ _BUCKET_STEP = 64
 
 
 def bucket(rows: int) -> int:
-    """The size of the graph that serves this many rows."""
+    """Round a number of rows up to a batch size for which graphs are captured."""
     large = -(-rows // _BUCKET_STEP) * _BUCKET_STEP
     return next((size for size in _SMALL_BUCKETS if size >= rows), large)
 
 
 def has_own_hooks(model: nn.Module) -> bool:
-    """Whether the user has hooks on the model, which a replay would not call."""
+    """Whether the user has hooks on the model, which a graph replay would not call."""
     return any(
         not (is_hook_of("transformers", hook) or is_hook_of("ppotune", hook))
         for module in model.modules()
@@ -33,11 +33,11 @@ def has_own_hooks(model: nn.Module) -> bool:
 
 
 class CaptureError(RuntimeError):
-    """A step that has just run could not be captured."""
+    """A decode step ran eagerly, but could not be captured as a CUDA graph."""
 
 
 class Graphs:
-    """Captures each kind of step when it is first needed. All share one pool of memory."""
+    """Captures each kind of step when it is first needed. The graphs share one memory pool."""
 
     def __init__(self, device: torch.device) -> None:
         self._device, self._stream = device, torch.cuda.Stream(device)
@@ -45,7 +45,7 @@ class Graphs:
         self._signature: Any = None
 
     def follow(self, model: nn.Module, *others: Any) -> None:
-        """Drop the graphs if anything that they have built in is no longer as it was."""
+        """Drop the graphs if the model's tensor addresses, its adapters or `others` changed."""
         addresses = [tensor.data_ptr() for tensor in (*model.parameters(), *model.buffers())]
         if (signature := (addresses, adapter_state(model), others)) != self._signature:
             self._graphs, self._signature = {}, signature
@@ -58,7 +58,7 @@ class Graphs:
         self._stream.wait_stream(own)
         try:
             with torch.cuda.stream(self._stream):
-                # The real step, which also compiles and tunes whatever needs it.
+                # Capturing executes nothing, so run the step first. That also warms up its kernels.
                 step()
                 self._graphs[kind] = self._captured(step)
         finally:
@@ -71,7 +71,7 @@ class Graphs:
         capture = torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local")
         try:
             with ExitStack() as contexts:
-                # Collecting an old graph, or waiting for the device, would spoil the capture.
+                # Garbage-collecting an old graph, or a device sync, would spoil the capture.
                 if gc.isenabled():
                     gc.disable()
                     contexts.callback(gc.enable)

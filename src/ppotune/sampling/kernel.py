@@ -25,7 +25,7 @@ def decode_attention(
     window: int,
     softcap: float,
 ) -> Tensor:
-    """Store each row's key and value, and attend to all of its own. Each is (rows, heads, size)."""
+    """Cache each row's new key and value, and attend over the row. q, k, v: (rows, heads, size)."""
     (rows, heads, size), key_heads, width = query.shape, key.shape[1], block_table.shape[1]
     splits = max(1, min(width // _MIN_KEYS_PER_SPLIT, _PROGRAMS_THAT_FILL_A_GPU // len(key)))
     output = query.new_empty(splits, rows, heads, size, dtype=torch.float32 if splits > 1 else None)
@@ -50,7 +50,7 @@ def decode_attention(
 
 
 def _tuning(key_bytes: int, device: torch.device) -> dict[str, int]:
-    # Before Ampere, Triton multiplies without tensor cores, so registers are short.
+    # Before Ampere, Triton multiplies without tensor cores, so registers are scarce.
     if Hardware.of(device).capability < (8, 0):
         return {"BLOCK": 16, "num_warps": 4 if key_bytes < 256 else 8, "num_stages": 3}
     return {"BLOCK": max(16, min(128, 2**14 // key_bytes)), "num_warps": 4, "num_stages": 3}
@@ -93,7 +93,7 @@ def _kernel(
     tl.store(new_kv_slot, new_key, is_dim & (split == 0))
     tl.store(new_kv_slot + SIZE, new_value, is_dim & (split == 0))
 
-    # The running softmax starts from the new token, which only the first split counts.
+    # The online softmax starts from the new token, which only the first split counts.
     top = _capped(tl.sum(q.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale, SOFTCAP)
     total = tl.zeros([PADDED_SHARING], tl.float32) + (split == 0).to(tl.float32)
     sums = total[:, None] * new_value.to(tl.float32)[None, :]

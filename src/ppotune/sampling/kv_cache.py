@@ -1,7 +1,7 @@
-"""The KV cache: a pool of KV slots, each with one token's keys and values, and attention over it.
+"""A paged KV cache, and attention over it. Each KV slot holds one token's keys and values.
 
-A block table says which KV slot holds each position of each row. So rows share a prompt's KV
-slots, and leave and join without a copy.
+A block table says which KV slot holds each position of each row. So rows can share a prompt's KV
+slots, and leave or join the batch without a copy.
 """
 
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ from ppotune.forward.attention import (
     rows_at,
 )
 
-# On the attention module, since a lookup by layer number would compile each block anew.
+# Set on each attention module: a lookup by layer number would make every block recompile.
 _ATTRIBUTE = "ppotune_cache"
 
 
@@ -32,11 +32,11 @@ class LayerCache:
     kv_slots: Tensor
     """(KV slots, heads, key size + value size). KV slot 0 takes the writes of idle batch slots."""
     address: Tensor
-    """Where `kv_slots` begins. A captured graph reads this, so the KV slots are free to move."""
+    """The data pointer of `kv_slots`. CUDA graphs read it here, so the pool can be reallocated."""
 
 
 class KVCache:
-    """Allocated once for a call of the sampler, then cut back to what later calls can use."""
+    """Grows at the start of each sampling call, then shrinks to what later calls can reuse."""
 
     def __init__(self, layers: Sequence[AttentionLayer], device: torch.device) -> None:
         self._modules, self._device = [layer.module for layer in layers], device
@@ -50,7 +50,7 @@ class KVCache:
             for n in layers
         ]
         self.trunk: Tensor | None = None
-        """(KV slots, hidden): the frozen blocks' output, where training is to reuse it."""
+        """(KV slots, hidden): the frozen blocks' output, if training will reuse it."""
 
     @property
     def capacity(self) -> int:
@@ -98,7 +98,7 @@ def _stored(module: nn.Module, kv_slots: Tensor, key: Tensor, value: Tensor) -> 
 
 @dataclass(frozen=True)
 class Prefill:
-    """Stores new tokens, and attends as a pack does, along paths that lead through the cache."""
+    """Caches the new tokens' keys and values, then runs packed attention over the cache."""
 
     compiles: ClassVar[bool] = False
     kv_slots: Tensor
@@ -113,7 +113,7 @@ class Prefill:
 
 @dataclass(frozen=True)
 class GatheringDecode:
-    """One new token a row, on any device: each row's KV slots are gathered into a padded batch."""
+    """Decode attention on any device: each row's KV slots are gathered into a padded batch."""
 
     compiles: ClassVar[bool] = True
     paths: Tensor
@@ -122,7 +122,7 @@ class GatheringDecode:
 
     @classmethod
     def of(cls, block_table: Tensor, batch_slots: Tensor, positions: Tensor) -> "GatheringDecode":
-        # A KV slot that is not written yet may hold NaN, which no mask would hide.
+        # Pad with the row's newest KV slot: an unwritten one may hold NaN, which no mask hides.
         columns = torch.arange(block_table.shape[1], device=block_table.device)
         paths = block_table[batch_slots[:, None], columns.minimum(positions[:, None])].long()
         return cls(paths, paths[:, -1], positions[:, None])
@@ -139,7 +139,7 @@ class GatheringDecode:
 
 @dataclass(frozen=True)
 class KernelDecode:
-    """The same in one Triton kernel, which reads the KV slots where they lie."""
+    """Decode attention in one Triton kernel, which reads the KV slots in place."""
 
     compiles: ClassVar[bool] = True
     block_table: Tensor

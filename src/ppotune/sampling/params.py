@@ -1,4 +1,4 @@
-"""What a sampler is asked for, read from transformers' generation options."""
+"""Sampling requests and parameters, parsed from transformers' generation options."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from ppotune.validation import Count, Fraction, Positive, Whole, check_value
 UNSAMPLED = "do_sample unset"
 _DEFAULT_NEW_TOKENS = 20
 _LENGTHS = ("max_new_tokens", "max_length", "min_new_tokens", "min_length")
-# A checkpoint's other preferences would narrow the distribution behind the caller's back.
+# Only these come from the checkpoint's generation config. Others would silently bias sampling.
 _FROM_CHECKPOINT = ("do_sample", *_LENGTHS)
 _WITHOUT_EFFECT_HERE = (
     "bos_token_id",
@@ -65,13 +65,13 @@ class StopStrings:
     tokenizer: Any
 
     def end(self, response: Sequence[int]) -> bool:
-        # Special tokens stay in, and no token is shorter than a byte.
+        # A token is at least one byte, so this tail is long enough. Special tokens are decoded too.
         tail = response[-max(len(string.encode()) for string in self.strings) - 1 :]
         text = self.tokenizer.decode(tail, clean_up_tokenization_spaces=False)
         return any(string in text for string in self.strings)
 
     def first_end(self, response: Sequence[int], checked: int) -> int | None:
-        """The least length above `checked` at which the response ends."""
+        """The shortest length above `checked` at which a stop string is complete, if any."""
         lengths = range(checked + 1, len(response) + 1)
         return next((length for length in lengths if self.end(response[:length])), None)
 
@@ -81,7 +81,7 @@ class SamplingParams:
     """What all requests of one call have in common."""
 
     do_sample: bool | None
-    """None where nobody chose, which decodes greedily."""
+    """None if neither the caller nor the checkpoint set it. Decoding is then greedy."""
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -90,11 +90,11 @@ class SamplingParams:
     stop_strings: StopStrings | None = None
     n: int = 1
     lengths: dict[str, int] = field(default_factory=dict)
-    """Those of transformers' four length limits that were given."""
+    """Whichever of max_new_tokens, max_length, min_new_tokens and min_length were given."""
     hf_kwargs: dict[str, Any] = field(default_factory=dict)
     """Options that only transformers' `generate` implements."""
     overruled: dict[str, Any] = field(default_factory=dict)
-    """Neutral values for the checkpoint's own preferences."""
+    """Neutral values that override the checkpoint's generation config in `generate`."""
     batch_size: int | None = None
     """The most prompts to decode at once."""
     will_continue: bool = False
@@ -104,7 +104,7 @@ class SamplingParams:
     def parse(
         cls, given: dict[str, Any], model: LanguageModel, tokenizer: Any, temperature: float | None
     ) -> "SamplingParams":
-        """Read keyword options, over any `generation_config` among them, over the checkpoint's."""
+        """Keyword options override a `generation_config`, which overrides the checkpoint's."""
         given = _merged(given)
         batch_size = given.pop("batch_size", None)
         check_value("batch_size", batch_size, Count | None)
@@ -149,7 +149,7 @@ class SamplingParams:
         return tuple(names) if self.do_sample else (greedy, *names)
 
     def has_ended(self, response: Sequence[int]) -> bool:
-        """Whether its last token is a stop token, or completes a stop string."""
+        """Whether the last token is a stop token, or completes a stop string."""
         strings = self.stop_strings
         return response[-1] in self.stop_ids or (strings is not None and strings.end(response))
 
@@ -183,7 +183,7 @@ class SamplingParams:
         length_sampler: Callable[[], int] | None,
         notices: Notices,
     ) -> Request:
-        """The limits for one prompt. `max_length` counts that prompt's own tokens."""
+        """The request for one prompt. `max_length` includes that prompt's tokens, not padding."""
         lead = len(prompt) if decoder_start(model) is None else 1
         if length_sampler is not None:
             most = length_sampler()
@@ -219,7 +219,7 @@ def _merged(given: dict[str, Any]) -> dict[str, Any]:
     given = dict(given)
     config = given.pop("generation_config", None)
     merged = (_settings_of(config) if config is not None else {}) | given
-    # None unsets an option, except that no stop token is a choice.
+    # None unsets an option, but eos_token_id=None means "never stop" (not in a config's to_dict()).
     never_stop = "eos_token_id" in given and "transformers_version" not in given
     unset: dict[str, Any] = {"eos_token_id": []} if never_stop else {}
     return unset | {key: value for key, value in merged.items() if value is not None}
@@ -246,7 +246,7 @@ def _effective(options: dict[str, Any]) -> dict[str, Any]:
 def _shaping(
     given: dict[str, Any], do_sample: bool, default_temperature: float | None
 ) -> tuple[float, int, float, float]:
-    """Take temperature, top_k, top_p and min_p out of the options. None moves a greedy choice."""
+    """Pop temperature, top_k, top_p and min_p from the options. Greedy decoding ignores them."""
     temperature = given.pop("temperature", default_temperature or 1.0)
     top_k, top_p = _whole(given.pop("top_k", 0)), given.pop("top_p", 1.0)
     min_p = given.pop("min_p", 0.0)
@@ -283,7 +283,7 @@ def _stop_strings(given: str | Sequence[str], tokenizer: Any) -> StopStrings | N
 def _stop_ids(
     given: dict[str, Any], stored: dict[str, Any], tokenizer: Any, vocabulary: int
 ) -> tuple[int, ...]:
-    """An id outside the vocabulary can never be drawn, which is how scripts say "never stop"."""
+    """The stop tokens, less ids outside the vocabulary, which scripts use to mean "never stop"."""
 
     def as_list(ids: Any) -> list[int]:
         return [] if ids is None else torch.as_tensor(ids, dtype=torch.long).flatten().tolist()

@@ -1,4 +1,4 @@
-"""What the engine asks of a sampler, and the one that samples from the model in this process."""
+"""The `Sampler` protocol, and sampling from a model in this process."""
 
 import gc
 from collections.abc import Iterator, Sequence
@@ -31,28 +31,28 @@ _MOST_ROWS = 1024
 
 
 class Sampler(Protocol):
-    """The policy in this process, or on a server. Every rank must make each call."""
+    """Samples from the policy, in this process or on a server. Every rank must make each call."""
 
     is_collective: bool
     """Whether the ranks sample in lockstep, as they must from sharded weights."""
 
     def sync(self) -> None:
-        """Take up the policy's present weights. Every job must have given its result."""
+        """Switch to the policy's current weights. First collect the result of every job."""
 
     def submit(self, requests: Sequence[Request], params: SamplingParams) -> Any:
-        """Gives a job, which a server works on while the caller does something else."""
+        """Return a job for `result`. A server works on it in the background."""
 
     def result(self, job: Any) -> list[Trajectory]:
         """`params.n` trajectories for each of the job's requests, in order."""
 
 
 class LocalSampler:
-    """Sends each request to our own loop if that can serve it, and else to transformers.
+    """Uses the built-in decode loop for the requests it supports, and transformers for the rest.
 
     Args:
-        runner: With the sampling paths that are on, beside its own.
-        value_function: Lets trajectories bring along what training would compute again.
-        may_retry: False where a pass that ran out of memory has left other ranks waiting.
+        runner: Its `paths` must include the sampling fast paths to use.
+        value_function: Lets trajectories carry values and trunk outputs for training to reuse.
+        may_retry: False if a failed pass would leave other ranks waiting, so a retry is unsafe.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class LocalSampler:
         if self._half is not None and self._half.fits(self.runner.model):
             self._half.refresh()
         elif self._half is not None:
-            # The loop's graphs have the addresses of the old copies built in.
+            # The loop's CUDA graphs still point at the old half-precision copies.
             self._half, self._own = None, self._new_loop()
 
     def _new_loop(self) -> DecodeLoop | None:
@@ -106,7 +106,7 @@ class LocalSampler:
                     raise
                 if slots == 1:
                     raise _too_large(requests, self.runner.device) from failure
-            # Out here the traceback has let go of the failed call's tensors.
+            # Outside the except block, the traceback no longer holds the failed call's tensors.
             gc.collect()
             self._most_rows, self._token_budget = slots // 2, max(self._token_budget // 2, 1)
             warn(f"Memory ran out, so sampling goes on with {self._most_rows} rows at a time.")
@@ -152,7 +152,7 @@ class LocalSampler:
 
     @cached_property
     def _transformers_may_batch(self) -> bool:
-        """Some caches mix up the rows of a batch, and some models see their padding."""
+        """Whether batched `generate` is right. Some models mix up cached rows or see padding."""
         runner = self.runner
         if FastPath.BATCHING not in runner.paths:
             return False
@@ -188,19 +188,19 @@ def chosen_sampler_paths(
         FastPath.DECODE_KERNEL: _kernel_obstacle(runner),
         FastPath.CUDA_GRAPHS: None,
         FastPath.KEPT_PREFIX: None,
-        # Other rounding than in the reference's pass would be taken for KL.
+        # If the sampler rounded differently from the reference's pass, the gap would count as KL.
         FastPath.SAMPLE_REUSE: None if is_exact else "it needs fp32 on a CPU",
     }
 
     def fault_of(paths: Paths) -> str | None:
-        # oneDNN has its own probe, and packing every weight would take seconds.
+        # oneDNN has its own probe, and prepacking every weight would take seconds.
         candidate = replace(runner, paths=paths - {FastPath.CPU_MATMUL})
         sampler = LocalSampler(candidate, 1024, lambda s: s[:, 0].float(), may_retry=False)
         requests, params = _probe_requests(runner), SamplingParams(True, batch_size=2)
         if FastPath.DECODE_LOOP not in paths:
             params = SamplingParams(False, batch_size=1)
         later = [*requests[:2], requests[3]]
-        # The first call leaves a prefix behind, and in the second a row joins late.
+        # The first call leaves a cached prefix, and in the second a row joins a running batch.
         drawn = sampler.sample(requests[1:2], params) + sampler.sample(later, params)
         probe = Probe(runner, drawn)
         if fault := probe.sampler_fault():
@@ -224,7 +224,7 @@ def _half_obstacle(runner: ModelRunner) -> str | None:
     if runner.autocast is None:
         return "the model does not compute under autocast"
     size = 2 * sum(p.numel() for p in matrices_to_cast(runner.model, runner.autocast))
-    # Their gradients and Adam's moments come first.
+    # Leave room for each trainable parameter's fp32 gradient and two Adam moments.
     reserved = 12 * sum(p.numel() for p in runner.model.parameters() if p.requires_grad)
     fits = size <= max(free_bytes(runner.device) - reserved, 0) / 2
     return None if fits else f"a copy of {size / 2**30:.1f} GB would leave the update no room"

@@ -1,4 +1,4 @@
-"""Decides which requests run, and in which batch slot and KV slots. It touches no tensor."""
+"""Decides which requests run, and assigns their batch slots and KV slots. Uses no tensors."""
 
 from bisect import bisect
 from collections import deque
@@ -29,11 +29,11 @@ class Row:
     request: Request
     batch_slot: int
     kv_slots: Indices
-    """One for each position that it can reach."""
+    """One KV slot for each position up to the request's `max_length`."""
     shared: int
-    """How many of its first KV slots an earlier row fills."""
+    """How many leading KV slots an earlier row fills, so that this row need not prefill them."""
     checked: int = 0
-    """How many of its response tokens have been searched for stop strings."""
+    """How many response tokens have been searched for stop strings."""
 
 
 def kv_slots_needed(requests: Sequence[Request], batch_slots: int) -> int:
@@ -54,7 +54,7 @@ class Scheduler:
     def __init__(
         self, requests: Sequence[Request], batch_slots: int, kv_slots: int, cached: Sequence[Prefix]
     ) -> None:
-        # In this order, each prompt follows the one with which it has the most in common.
+        # Sorting puts prompts with a common prefix next to each other.
         self._waiting = deque(sorted(enumerate(requests), key=lambda item: item[1].prompt))
         self._free_batch_slots = list(reversed(range(batch_slots)))
         self._refcounts = np.zeros(kv_slots, np.int32)
@@ -72,13 +72,13 @@ class Scheduler:
         return [self._latest, *self._retired]
 
     def admit(self) -> list[Row]:
-        """The rows that join now. Their prompts must be read in this order."""
+        """Start the waiting requests that fit. Prefill the new rows in the order returned."""
         admitted: list[Row] = []
         free = Prefix().kv_slots
         while self._waiting and self._free_batch_slots:
             index, request = self._waiting[0]
             is_twin = bool(admitted) and admitted[-1].request.prompt == request.prompt
-            # The cache holds no logits, so only a twin can share a prompt's last token.
+            # Logits are not cached, so rerun the last token unless the previous prompt is the same.
             self._set_latest(self._longest_known(request.prompt[: None if is_twin else -1]))
             needed = request.max_length - len(self._latest.tokens)
             if needed > len(free):
@@ -95,7 +95,7 @@ class Scheduler:
         return admitted
 
     def retire(self, row: Row, kept: Tokens = ()) -> None:
-        """The KV slots of its first tokens, `kept`, stay for a later call while there is room."""
+        """Free the row. Its leading tokens, `kept`, stay cached for later while there is room."""
         if kept:
             self._retired.append(self._held(Prefix(kept, row.kv_slots[: len(kept)])))
         self._refcounts[row.kv_slots] -= 1
@@ -110,7 +110,7 @@ class Scheduler:
         return Prefix(tokens[:length], candidates[lengths.index(length)].kv_slots[:length])
 
     def _free_kv_slots(self, needed: int) -> Indices:
-        """Prefixes that might be useful give way to a row that needs their KV slots."""
+        """The unused KV slots. If there are fewer than `needed`, evict cached prefixes first."""
         if np.count_nonzero(self._refcounts == 0) < needed:
             for prefix in (*self._cached, *self._retired):
                 self._refcounts[prefix.kv_slots] -= 1

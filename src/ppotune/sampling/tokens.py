@@ -1,4 +1,4 @@
-"""Picks each row's next token from its logits, without a word to the host."""
+"""Picks each row's next token from its logits, without syncing with the host."""
 
 from typing import NamedTuple
 
@@ -16,7 +16,7 @@ _INTEGERS = {2: torch.int16, 4: torch.int32}
 
 
 class Rules(NamedTuple):
-    """Which steps a choice has. Each combination is compiled and captured once."""
+    """Which sampling options are on. Each combination is compiled and captured once."""
 
     is_greedy: bool
     has_minimum: bool
@@ -26,7 +26,7 @@ class Rules(NamedTuple):
 
 
 class TokenSampler:
-    """Holds the numbers of a call's `SamplingParams` in tensors that keep their addresses."""
+    """Holds a call's `SamplingParams` in tensors whose addresses stay fixed, for CUDA graphs."""
 
     def __init__(self, vocabulary: int, device: torch.device) -> None:
         self.is_stop = torch.zeros(vocabulary, dtype=torch.bool, device=device)
@@ -44,11 +44,11 @@ class TokenSampler:
 def choose_tokens(
     logits: Tensor, noise: Tensor, is_early: Tensor, is_stop: Tensor, numbers: Tensor, rules: Rules
 ) -> tuple[Tensor, Tensor]:
-    """Each row's token, and its log-prob from before any rule narrowed the choice.
+    """Each row's token, and its log-prob before top-k, top-p, min-p and the minimum length apply.
 
     Args:
         logits: (rows, vocabulary).
-        noise: (rows, 2) numbers above 0 and up to 1, which decide the draw.
+        noise: (rows, 2) uniform random numbers in (0, 1], which decide the draw.
         is_early: The rows that may not stop yet.
         numbers: The temperature, top_p and min_p.
     """
@@ -108,14 +108,14 @@ def _lowest_of_top_p(logits: Tensor, scores: Tensor, top_p: Tensor) -> Tensor:
 
 
 def _sortable(bits: Tensor) -> Tensor:
-    """Turns floats' bits into integers that are in the floats' order, and those back."""
+    """Maps floats' bits to integers that sort as the floats do. The map is its own inverse."""
     return torch.where(bits < 0, bits ^ torch.iinfo(bits.dtype).max, bits)
 
 
 def _draw(scores: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
     """Draw a block of the vocabulary, then a token in it. Also gives the scores' logsumexp.
 
-    That reads the logits once, and needs two random numbers a row instead of one for each logit.
+    That reads the logits once, and needs two random numbers per row instead of one per logit.
     """
     blocks = pad(scores, (0, -scores.shape[1] % _BLOCK), value=-torch.inf).unflatten(
         1, (-1, _BLOCK)

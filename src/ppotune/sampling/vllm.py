@@ -1,4 +1,4 @@
-"""A vLLM server as a `Sampler`. The weights reach it through files."""
+"""Sampling on a vLLM server, which loads the policy's weights from files."""
 
 import asyncio
 import shutil
@@ -20,7 +20,7 @@ from ppotune.types import Trajectory
 
 _ROWS_AT_ONCE = 256
 _SECONDS_TO_UNLOAD = 5
-# vLLM raises a lower temperature to this one, and refuses more stop strings.
+# vLLM clamps lower temperatures up to this one, and refuses more stop strings than this.
 _LOWEST_TEMPERATURE = 0.01
 _MOST_STOP_STRINGS = 4
 _HOW_TO_START = "It must be vLLM 0.16 or later, started with VLLM_SERVER_DEV_MODE=1."
@@ -37,7 +37,7 @@ class ServerInfo:
     logprobs_mode: str
     is_fp32: bool
     max_lora_rank: int
-    """Zero if it takes no adapters."""
+    """Zero if the server was started without --enable-lora."""
     watermarks: bool
 
     @classmethod
@@ -86,7 +86,7 @@ class ServerInfo:
         if params.do_sample and params.temperature < _LOWEST_TEMPERATURE:
             unsupported.append(f"a temperature below {_LOWEST_TEMPERATURE}")
         if params.top_p < 1 and params.min_p > 0:
-            # It applies them in the other order, which keeps other tokens.
+            # vLLM applies the two in the opposite order to transformers, which keeps other tokens.
             unsupported.append("min_p beside top_p")
         if unsupported:
             raise InputError(
@@ -126,12 +126,12 @@ Job = Future[list[Trajectory]]
 
 
 class VllmSampler:
-    """It samples once `sync_weights` has been called, which every rank must do.
+    """Samples on a vLLM server. Every rank must call `sync_weights` first.
 
     Args:
-        folder: Ours alone, for the weights. Its name goes into the adapters' names, so it must be
-            new to the server, and the same on all ranks.
-        is_main: Whether this rank is the one that has the server load them.
+        folder: Where the weights are written, and used for nothing else. Adapters are named after
+            it, so its name must be new to the server, and the same on all ranks.
+        is_main: Whether this rank is the one that tells the server to load the weights.
     """
 
     def __init__(
@@ -140,11 +140,11 @@ class VllmSampler:
         self._client, self._policy, self._folder, self._is_main = client, policy, folder, is_main
         self.info = client.run(ServerInfo.of(client))
         self.version: int | None = None
-        """Of the weights on the server."""
+        """The version of the weights that the server holds."""
         self.info.require_model(policy, adapter_rank(policy))
 
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
-        """Where `info.logprobs_obstacle` names one, the trajectories have no log-probs."""
+        """The trajectories have no log-probs if `info.logprobs_obstacle` gives a reason."""
         return self.result(self.submit(requests, params))
 
     def result(self, job: Job) -> list[Trajectory]:
@@ -156,7 +156,7 @@ class VllmSampler:
         return self._client.start(self._draw_all(rows, params))
 
     def sync_weights(self, version: int) -> None:
-        """No request may be open, on any rank."""
+        """Load the policy's weights into the server. No rank may have a request in flight."""
         if version == self.version:
             return
         self.release_weights()
@@ -178,7 +178,7 @@ class VllmSampler:
         shutil.rmtree(path, ignore_errors=True)
 
     def _path(self, version: int | None) -> Path:
-        # An adapter gets a new name each time, since vLLM's prefix cache goes by that name.
+        # An adapter gets a new name each time, since vLLM's prefix cache is keyed by name.
         return self._folder / f"{self._folder.name}-{version}"
 
     async def _load_adapter(self, path: Path) -> None:
@@ -188,7 +188,7 @@ class VllmSampler:
         try:
             await self._client.call("/v1/load_lora_adapter", body, remedy=remedy)
         except ServerError as failure:
-            # The name is ours alone, so an attempt whose result was lost has loaded it.
+            # The name is unique, so this error means that an attempt with a lost reply succeeded.
             if "has already been loaded" not in str(failure):
                 raise
 
@@ -202,7 +202,7 @@ class VllmSampler:
         await call("/resume", {}, remedy=_HOW_TO_START)
 
     async def _draw_all(self, rows: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
-        """A request for each row, since each has its own seed and limits."""
+        """Sends one HTTP request per row, since each row has its own seed and length limits."""
         slots = asyncio.Semaphore(params.n * (params.batch_size or _ROWS_AT_ONCE))
 
         async def draw(row: Request) -> Trajectory:
@@ -217,9 +217,10 @@ class VllmSampler:
         return [task.result() for task in tasks]
 
     async def _draw(self, request: Request, params: SamplingParams) -> Trajectory:
-        """Our own rules say where a response ends. If the server stops sooner, it is asked again.
+        """Sample until `params` or the length limit ends the response, asking again if needed.
 
-        It may take a length limit or stop tokens from the model's files, whatever we send.
+        The server may stop early: it can apply a length limit or stop tokens from the model's
+        files, whatever we send.
         """
         tokens: list[int] = []
         logprobs: list[float] = []
@@ -269,7 +270,7 @@ class VllmSampler:
 
 
 def adapter_rank(policy: PreTrainedModelWrapper) -> int:
-    """Zero without an adapter."""
+    """The policy's largest LoRA rank, or zero without an adapter."""
     if not policy.is_peft_model:
         return 0
     config = policy.pretrained_model.active_peft_config

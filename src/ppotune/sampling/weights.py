@@ -1,7 +1,7 @@
-"""Copies of weights to sample from.
+"""Half-precision copies of the weights, for sampling.
 
-Decoding reads every weight for every token. Under autocast it would read each in fp32, and write
-and read it again in half precision.
+Decoding reads every weight for every token. Without the copies, autocast would read each in fp32,
+then write and read it again in half precision.
 """
 
 from collections.abc import Iterator, Mapping
@@ -16,7 +16,7 @@ from ppotune.sampling.fusion import fused_layers
 
 
 def matrices_to_cast(model: LanguageModel, dtype: torch.dtype) -> list[nn.Parameter]:
-    """Those that autocast would cast. It leaves embeddings alone, unless the head shares them."""
+    """The matrices that autocast would cast. Embeddings count only if tied to the output head."""
     lookups = {m.weight for m in model.modules() if isinstance(m, nn.Embedding)}
     lookups -= set(model.get_output_embeddings().parameters())
     others = {torch.float32, torch.float16, torch.bfloat16} - {dtype}
@@ -41,7 +41,7 @@ class StandIns:
 
     @contextmanager
     def in_use(self) -> Iterator[None]:
-        """Swaps whole parameters, since `.data` of another dtype would detach DDP's hooks."""
+        """Swaps whole parameters, since giving `.data` another dtype detaches DDP's hooks."""
         try:
             for module, name, _, stand_in in self._swaps:
                 setattr(module, name, stand_in)
@@ -69,7 +69,7 @@ class HalfWeights:
         return self._signature == _signature(model)
 
     def refresh(self) -> None:
-        """In place, so that captured graphs see the new weights."""
+        """Copy the current weights in place, so that captured CUDA graphs see them."""
         if self._copies:
             torch._foreach_copy_(list(self._copies.values()), [p.data for p in self._copies])
 
