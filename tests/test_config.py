@@ -66,6 +66,7 @@ def test_values_as_scripts_compute_them_are_taken():
     @dataclass
     class Extended(PPOConfig):
         own: str = None
+        learning_rate: float | None = None
 
     assert Extended(batch_size=4).own is None
 

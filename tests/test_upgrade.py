@@ -7,7 +7,7 @@ import pytest
 import runs
 import yaml
 
-from ppotune import InputError
+from ppotune import InputError, upgrade
 
 STORED = Path(__file__).parent / "formats" / "69893de"
 pytestmark = [
@@ -36,8 +36,11 @@ def test_fast_paths_that_are_gone_are_dropped_without_a_warning(resume):
     assert len(resume({"disabled_fast_paths": ["tiled_attention", "packed_prefill"]}).metrics) == 3
 
 
-def test_options_that_were_cut_as_secrets_may_be_given_again(resume):
-    stored = {"generation_kwargs": {"top_k": 60}}
+def test_only_options_that_were_cut_as_secrets_may_be_added(resume):
     with pytest.raises(InputError, match="has generation_kwargs="):
-        resume(stored, generation_kwargs={"top_k": 61})
-    assert len(resume(stored, generation_kwargs={"top_k": 60, "pad_token_id": 0}).metrics) == 3
+        resume({}, generation_kwargs={"top_k": 2})
+    saved = {"chat_template_kwargs": {"style": "short"}}
+    whole = saved["chat_template_kwargs"] | {"think_token": "w5", "hint": "sort(xs, key=len)"}
+    for options, changed in [(whole, []), (whole | {"style": "long"}, ["chat_template_kwargs"])]:
+        now = {"chat_template_kwargs": options}
+        assert upgrade.changed_settings([*now], saved, now, {"format_version": 1}) == changed

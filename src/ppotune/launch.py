@@ -12,6 +12,7 @@ _SAME_ON_ALL_RANKS = ("batch_size", "backward_batch_size", "ppo_epochs")
 
 def start_runtime(config: PPOConfig, trackers: list[Any] | None = None) -> Runtime:
     """Connect to the other ranks, and write the shared seed and the world size into `config`."""
+    config.check_each_field()
     options = {"log_with": trackers or None} | config.accelerator_kwargs
     runtime = Runtime(options, config.project_kwargs)
     own = {name: getattr(config, name) for name in _SAME_ON_ALL_RANKS}

@@ -9,6 +9,7 @@ _HUB_TOKENS = ("token", "use_auth_token")
 _PUBLIC_TRACKER_OPTIONS = (
     *("name", "entity", "group", "tags", "notes", "job_type", "id", "resume", "mode", "dir"),
     *("run_name", "run_id", "experiment_name", "description", "nested_run", "flush_secs"),
+    *("logging_dir", "save_code", "sync_tensorboard", "space_id", "dataset_id", "private"),
 )
 
 
@@ -37,5 +38,5 @@ def _public_options(options: Any) -> dict[str, Any]:
 
 def _public_place(place: Any) -> Any:
     """Strip a URL's login and its query, which may be a signature that grants access."""
-    is_url = isinstance(place, str) and "://" in place
+    is_url = isinstance(place, str) and re.fullmatch(r"[\w+]+://\S+", place)
     return without_login(place).partition("?")[0] if is_url else place

@@ -1,6 +1,6 @@
 """Brings what earlier versions stored into today's form, as it is read.
 
-Nothing else knows of earlier versions. `tests/formats/` holds files that they wrote.
+`tests/formats/` holds files that those versions wrote.
 """
 
 import json
@@ -17,6 +17,7 @@ PROMPTS_VERSION = 2
 FP4: dict[str, Any] = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
 """What `load_in_4bit` meant up to 0.2, when nothing that was stored named the quantisation."""
 
+_LOOKED_SECRET = re.compile(r"(?i)(key|token|auth|pass|pwd|cookie)[s_\d]*\b|secret|passw|://\S+@")
 _REMOVED_FAST_PATHS = ("tiled_attention", "packed_prefill")
 # The values that reproduce 0.1's behaviour, for settings that it did not have yet.
 _IMPLIED_SETTINGS: dict[str, Any] = {
@@ -71,12 +72,13 @@ def changed_settings(
 
 
 def _is_part(part: Any, whole: Any) -> bool:
+    """Whether `part` is `whole` without some entries that looked like secrets."""
     if isinstance(part, dict) and isinstance(whole, dict):
-        return all(key in whole and _is_part(part[key], whole[key]) for key in part)
-    if isinstance(part, list) and isinstance(whole, list):
-        rest = iter(whole)
-        return all(any(_is_part(each, other) for other in rest) for each in part)
-    return bool(part == whole)
+        cut = [f"{key} {whole[key]}" for key in whole.keys() - part.keys()]
+        is_kept = all(key in whole and _is_part(part[key], whole[key]) for key in part)
+        return is_kept and all(map(_LOOKED_SECRET.search, cut))
+    is_cut = isinstance(part, list) and isinstance(whole, list) and len(part) < len(whole)
+    return bool(part == whole or (is_cut and _LOOKED_SECRET.search(str(whole))))
 
 
 def _leads_alike(before: Any, now: Any) -> bool:

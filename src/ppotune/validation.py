@@ -1,5 +1,6 @@
 """The types of settings. pydantic checks values against them, and a mismatch is an `InputError`."""
 
+import inspect
 from dataclasses import fields
 from functools import cache
 from typing import Annotated, Any, get_type_hints
@@ -70,4 +71,6 @@ def _annotations(kind: type) -> dict[str, Any]:
     ours = next(each for each in kind.__mro__ if each.__module__.startswith("ppotune."))
     # `Field.type` is not used, since HfArgumentParser overwrites it.
     hints = get_type_hints(ours, include_extras=True)
-    return {each.name: hints[each.name] for each in fields(ours) if each.init}
+    theirs = kind.__mro__[: kind.__mro__.index(ours)]
+    redeclared = {name for each in theirs for name in inspect.get_annotations(each)}
+    return {f.name: hints[f.name] for f in fields(ours) if f.init and f.name not in redeclared}

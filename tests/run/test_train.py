@@ -1,6 +1,8 @@
+import gc
 import math
 import random
 import re
+import weakref
 
 import pytest
 import runs
@@ -270,3 +272,19 @@ def test_prompts_are_tokenised_only_when_drawn(model_folder, tmp_path, monkeypat
     )
     runs.train(model_folder, tmp_path, prompts=runs.PROMPTS * 1000, tokenizer=words, eval_size=2)
     assert len(texts) <= 4 * 4 + 2 * 2 + 1
+
+
+def test_an_iteration_does_not_keep_the_rollouts_of_the_one_before(model_folder, tmp_path):
+    alive, counts = weakref.WeakSet(), []
+
+    class Game:
+        def reset(self):
+            alive.add(self)
+
+        def step(self, response):
+            gc.collect()
+            counts.append(len(alive))
+            return None, len(response), True
+
+    runs.train(model_folder, tmp_path, None, env=Game, iterations=3, eval_size=0)
+    assert max(counts) == 4

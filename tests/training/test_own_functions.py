@@ -60,6 +60,11 @@ def test_a_loss_with_a_gradient_at_zero_advantage_is_not_skipped():
     assert tiny.update_of(ppo, *BATCH[:2], [1] * 4).any()
 
 
+def test_a_loss_of_the_entropy_alone():
+    settings = {"policy_loss": lambda inputs, _: inputs.entropy, "entropy_coef": 0.1}
+    assert tiny.relative_error(update(**settings), update(**settings, fast_paths=False)) < 1e-3
+
+
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

@@ -16,7 +16,7 @@ nothing, so --output-dir is optional here."""
 def main(arguments: list[str]) -> None:
     settings = parse(arguments, "check", _INTRODUCTION)
     require_essentials(vars(settings), ("model", "prompts"))
-    check_names(settings, is_read_only=True)
+    check_names(settings)
     load_runner(progress=settings.progress)
     from ppotune.run.check.findings import check
 

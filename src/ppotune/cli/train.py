@@ -2,7 +2,6 @@
 
 import argparse
 import json
-import os
 import re
 import sys
 from collections.abc import Callable
@@ -95,12 +94,14 @@ def main(arguments: list[str]) -> None:
     load_runner(progress=settings.progress)(settings)
 
 
-def check_names(settings: RunSettings, *, is_read_only: bool = False) -> None:
+def check_names(settings: RunSettings) -> None:
     """The run checks these too, but only after seconds of importing."""
-    # In a launch of several ranks, the others would find the folder locked.
-    if settings.output_dir is not None and os.environ.get("RANK", "0") == "0":
-        output = OutputDir(Path(settings.output_dir), "best", is_read_only=is_read_only)
-        output.check_early(settings, [])
+    if settings.output_dir is not None:
+        # Without the folder's lock, which all ranks of a launch would ask for at once.
+        output = OutputDir(Path(settings.output_dir), "best")
+        output.check_writable()
+        if not settings.resume:
+            output.check(settings, [], saves_configs=False)
     for label in ("prompts", "eval_prompts"):
         if source := getattr(settings, label):
             locate(source, label)

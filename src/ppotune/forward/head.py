@@ -198,9 +198,11 @@ class _LogProbs(torch.autograd.Function):
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, grad: Tensor, grad_entropy: Tensor | None) -> tuple[Tensor | None, ...]:
+    def backward(
+        ctx: Any, grad: Tensor | None, grad_entropy: Tensor | None
+    ) -> tuple[Tensor | None, ...]:
         head, (features, weight, bias, *by_token) = ctx.head, ctx.saved_tensors
-        by_token += [grad, grad_entropy]
+        by_token += [torch.zeros_like(by_token[-1]) if grad is None else grad, grad_entropy]
         _, wants_weight, wants_bias, *_ = ctx.needs_input_grad
         own = head.layer.weight
         is_held = head.adds_in_place and wants_weight and own.dtype == weight.dtype

@@ -67,7 +67,7 @@ def push(
             **commit,
         )
     except Exception as failure:
-        if not (folder / CARD_FILE).is_file():
+        if not (folder / CARD_FILE).is_file() or manifest.is_someone_elses(folder / CARD_FILE):
             # The card is written last, so without it the model is incomplete and not worth keeping.
             shutil.rmtree(folder)
             raise OSError(f"Could not write the model into {folder}: {failure}") from failure

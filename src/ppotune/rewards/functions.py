@@ -65,16 +65,14 @@ class UserFunction:
         self._named = {n for n, p in parameters.items() if p.kind is not p.VAR_KEYWORD}
         self._takes_all = len(self._named) < len(parameters)
 
-    def __call__(
-        self, rollouts: Sequence[Rollout], context: RewardContext, log: CallLog | None = None
-    ) -> Any:
+    def __call__(self, rollouts: Sequence[Rollout], context: RewardContext, log: CallLog) -> Any:
         """Call the function. If it is async, the caller must await the result."""
         wanted = set(self._named)
         if self._takes_all:
             wanted.update(_TRLS if self._is_trls else _OURS, context.columns)
             if self._is_trls and any(each.environment is not None for each in rollouts):
                 wanted.add("environments")
-        offered = self._arguments(rollouts, context, log or CallLog())
+        offered = self._arguments(rollouts, context, log)
         return self._function(**{name: value for name, value in offered.items() if name in wanted})
 
     def texts(

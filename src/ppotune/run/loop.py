@@ -51,37 +51,7 @@ class TrainLoop:
         progress, settings = self.progress, self.settings
         self._evaluate_if_due()
         while not self._is_done:
-            # Seed each iteration by its number, so that an interrupted one repeats exactly.
-            seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
-            set_seed(self.comm.own_seed(int(seed)))
-            timed = Stopwatch("sample", "reward", *["sync"] * bool(settings.sampler_url))
-
-            if self._next_job is None:
-                self._sync(timed)
-            job, self._next_job = self._next_job or self._submit(0, self._groups, timed), None
-            rollouts = self._collect(job, timed)
-            metrics = reward_metrics(rollouts)
-            rollouts, replaced = self._select(rollouts, timed)
-            if settings.overlap and progress.global_step + 1 < settings.length:
-                self._sync(timed)
-                self._next_job = self._submit(self._groups + replaced, self._groups, timed)
-
-            self.logger.begin()
-            with self.checkpoints.changing_state():
-                with timed("train"):
-                    metrics |= self._train(rollouts)
-                progress.iterations += 1
-                progress.replaced_groups += replaced
-                if not progress.counts_updates:
-                    self._end_global_step()
-                tokens = sum(each.trained_tokens for each in rollouts)
-                metrics |= timed.metrics("time") | {"tokens_per_second": tokens / timed.total}
-                metrics |= {"replaced_groups": replaced} if settings.dynamic_sampling else {}
-                record = self.logger.log_iteration(progress.stamp, metrics, rollouts)
-
-            iteration = Iteration(progress.global_step, record, metrics, rollouts)
-            for listener in self.listeners:
-                self._is_called_off |= bool(listener.on_iteration(iteration))
+            self._iterate()
             interrupts.raise_pending()
             self._evaluate_if_due()
             if not self._is_done:
@@ -90,6 +60,40 @@ class TrainLoop:
         if self.comm.is_main and progress.global_step < settings.length:
             message = "The run ended at iteration %d: %s."
             logging.getLogger(__name__).warning(message, progress.global_step, self._early_end)
+
+    def _iterate(self) -> None:
+        progress, settings = self.progress, self.settings
+        # Seed each iteration by its number, so that an interrupted one repeats exactly.
+        seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
+        set_seed(self.comm.own_seed(int(seed)))
+        timed = Stopwatch("sample", "reward", *["sync"] * bool(settings.sampler_url))
+
+        if self._next_job is None:
+            self._sync(timed)
+        job, self._next_job = self._next_job or self._submit(0, self._groups, timed), None
+        rollouts = self._collect(job, timed)
+        metrics = reward_metrics(rollouts)
+        rollouts, replaced = self._select(rollouts, timed)
+        if settings.overlap and progress.global_step + 1 < settings.length:
+            self._sync(timed)
+            self._next_job = self._submit(self._groups + replaced, self._groups, timed)
+
+        self.logger.begin()
+        with self.checkpoints.changing_state():
+            with timed("train"):
+                metrics |= self._train(rollouts)
+            progress.iterations += 1
+            progress.replaced_groups += replaced
+            if not progress.counts_updates:
+                self._end_global_step()
+            tokens = sum(each.trained_tokens for each in rollouts)
+            metrics |= timed.metrics("time") | {"tokens_per_second": tokens / timed.total}
+            metrics |= {"replaced_groups": replaced} if settings.dynamic_sampling else {}
+            record = self.logger.log_iteration(progress.stamp, metrics, rollouts)
+
+        iteration = Iteration(progress.global_step, record, metrics, rollouts)
+        for listener in self.listeners:
+            self._is_called_off |= bool(listener.on_iteration(iteration))
 
     def _sync(self, timed: Stopwatch) -> None:
         with timed("sample"), timed("sync") if self.settings.sampler_url else nullcontext():

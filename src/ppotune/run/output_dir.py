@@ -46,12 +46,15 @@ class OutputDir:
 
     def check_early(self, settings: RunSettings, inputs: Sequence[Path]) -> None:
         """The checks that can run before anything slow is loaded."""
-        existing = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
-        if not existing.is_dir() or not os.access(existing, os.W_OK):
-            raise InputError(f"Cannot write into {existing}. Give another output_dir.")
+        self.check_writable()
         if self.path.exists():
             with self.locked():
                 self.check(settings, inputs, saves_configs=False)
+
+    def check_writable(self) -> None:
+        existing = next(p for p in (self.path, *self.path.absolute().parents) if p.exists())
+        if not existing.is_dir() or not os.access(existing, os.W_OK):
+            raise InputError(f"Cannot write into {existing}. Give another output_dir.")
 
     @contextmanager
     def locked(self) -> Iterator[None]:

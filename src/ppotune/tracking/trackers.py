@@ -9,8 +9,8 @@ from urllib.parse import urlsplit
 import numpy as np
 
 from ppotune.errors import InputError
+from ppotune.types import Metrics
 
-Metrics = dict[str, Any]
 Table = dict[str, list[Any]]
 _TABLE = "game_log"
 _LONGEST_MLFLOW_NAME = 240
