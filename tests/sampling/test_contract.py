@@ -60,8 +60,8 @@ def sampler(kind, model, tmp_path):
 
 def local_sampler(kind, model):
     wanted, plain = frozenset(FastPath) - OFF[kind], ModelRunner.of(model.pretrained_model)
-    runner, _ = chosen_runner(plain, wanted, None, is_sharded=False, trains=False)
-    runner, _ = chosen_sampler_paths(runner, wanted, is_sharded=False)
+    runner = chosen_runner(plain, wanted, None, is_sharded=False, trains=False)
+    runner = chosen_sampler_paths(runner, wanted, is_sharded=False)
     assert (FastPath.DECODE_LOOP in runner.paths) == kind.startswith("our")
     return LocalSampler(runner, token_budget=7)
 

@@ -22,7 +22,7 @@ def probed_when_sharded(runner: ModelRunner, wanted: Paths, backend: Sharded) ->
     with backend.sampling(runner.model):
         is_sharded = not backend.samples_from_copy
         wanted = wanted - _NEED_A_COPY if is_sharded else wanted
-        return chosen_sampler_paths(runner, wanted, is_sharded=is_sharded)[0]
+        return chosen_sampler_paths(runner, wanted, is_sharded=is_sharded)
 
 
 class ShardedSampler:

@@ -51,10 +51,10 @@ _IRRELEVANT = {"position_ids", "cache_position", "return_dict", "output_hidden_s
 
 def chosen_runner(
     plain: ModelRunner, wanted: Paths, trunk: Trunk | None, *, is_sharded: bool, trains: bool
-) -> tuple[ModelRunner, Reasons]:
+) -> ModelRunner:
     """A runner with each wanted path that applies to this model and passes its probe."""
     if not wanted:
-        return plain, {}
+        return plain
     layers, no_attention = _survey(plain)
     limit = _length_limit(plain.model, layers)
 
@@ -82,7 +82,7 @@ def chosen_runner(
     with nonzero_adapters([] if is_sharded else [model]):
         probe = Probe(plain, probe_rows(model, limit), with_gradient=trains and not is_sharded)
         paths, reasons = choose(obstacles, wanted, frozenset(), lambda p: probe.fault(runner(p)))
-    return replace(runner(paths), reasons=reasons), reasons
+    return replace(runner(paths), reasons=reasons)
 
 
 def choose(

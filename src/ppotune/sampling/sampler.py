@@ -13,7 +13,7 @@ import torch
 from ppotune.config import FastPath
 from ppotune.devices import Hardware, free_bytes, is_out_of_memory
 from ppotune.errors import InputError, Notices, warn
-from ppotune.forward.choice import Paths, Reasons, choose
+from ppotune.forward.choice import Paths, choose
 from ppotune.forward.patches import nonzero_adapters
 from ppotune.forward.probe import Probe, probe_rows
 from ppotune.forward.runner import ModelRunner
@@ -172,9 +172,7 @@ def prompts_at_once(device: torch.device) -> int:
     return 512 if Hardware.of(device).is_cuda else 64
 
 
-def chosen_sampler_paths(
-    runner: ModelRunner, wanted: Paths, *, is_sharded: bool
-) -> tuple[ModelRunner, Reasons]:
+def chosen_sampler_paths(runner: ModelRunner, wanted: Paths, *, is_sharded: bool) -> ModelRunner:
     """The runner with each wanted sampling path that applies and passes its probe."""
     model, device = runner.model, runner.device
     is_whole = all(p.device == device for p in model.parameters())
@@ -212,7 +210,7 @@ def chosen_sampler_paths(
 
     with nonzero_adapters([] if is_sharded else [model]):
         paths, reasons = choose(obstacles, wanted, runner.paths, fault_of)
-    return replace(runner, paths=paths, reasons={**runner.reasons, **reasons}), reasons
+    return replace(runner, paths=paths, reasons={**runner.reasons, **reasons})
 
 
 def _probe_requests(runner: ModelRunner) -> list[Request]:

@@ -228,7 +228,7 @@ def build_models(config: EngineConfig, backend: Backend, autocast: torch.dtype |
         with backend.reading([], whole=[]):
             return chosen_runner(
                 plain, wanted, trunk, is_sharded=backend.shards_weights, trains=trains
-            )[0]
+            )
 
     policy = runner(model, Trunk.find(model) if FastPath.FROZEN_TRUNK in wanted else None, wanted)
 

@@ -111,7 +111,7 @@ class PolicySampler:
     def _probed(self, runner: ModelRunner, wanted: frozenset[FastPath]) -> ModelRunner:
         if self._sharded:
             return probed_when_sharded(runner, wanted, self._sharded)
-        return chosen_sampler_paths(runner, wanted, is_sharded=False)[0]
+        return chosen_sampler_paths(runner, wanted, is_sharded=False)
 
     def _sampler(self, runner: ModelRunner) -> LocalSampler | ShardedSampler:
         models = self.models
