@@ -9,7 +9,7 @@ import transformers as hf
 from peft import LoraConfig
 from tokenizers import Tokenizer, models, pre_tokenizers
 
-from ppotune.config import NF4
+from ppotune.engine_config import NF4
 
 GB = 2**30
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

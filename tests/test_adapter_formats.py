@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from ppotune import AutoModelForCausalLMWithValueHead, InputError
 from ppotune.cli.main import main
-from ppotune.config import NF4
+from ppotune.engine_config import NF4
 from ppotune.models.options import four_bit_options
 from ppotune.upgrade import FP4
 

@@ -4,6 +4,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ppotune.config import PPOConfig
     from ppotune.core import set_seed
     from ppotune.errors import InputError, PPOWarning
     from ppotune.models.reference import create_reference_model
@@ -13,7 +14,6 @@ if TYPE_CHECKING:
         AutoModelForSeq2SeqLMWithValueHead,
         PreTrainedModelWrapper,
     )
-    from ppotune.ppo_config import PPOConfig
     from ppotune.rewards.reward_model import RewardModel
     from ppotune.run.api import TrainResult, train
     from ppotune.run.evaluation.api import evaluate
@@ -44,7 +44,7 @@ _HOMES = {
     "InputError": "errors",
     "PPOWarning": "errors",
     "TrainResult": "run.api",
-    "PPOConfig": "ppo_config",
+    "PPOConfig": "config",
     "PPOTrainer": "trainer",
     "PreTrainedModelWrapper": "models.wrappers",
     "RewardModel": "rewards.reward_model",

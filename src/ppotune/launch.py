@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from ppotune.config import PPOConfig
 from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError, warn
-from ppotune.ppo_config import PPOConfig
 from ppotune.training.engine import Engine
 
 _SAME_ON_ALL_RANKS = ("batch_size", "backward_batch_size", "ppo_epochs")

@@ -44,6 +44,8 @@ class Rollout:
     finished: bool
     """Whether the response ended by itself, and not at the length limit."""
     met_stop_sequence: bool
+    is_causal: bool = True
+    """Whether the response continues the prompt. An encoder-decoder's is a text of its own."""
     score: Score = _UNSCORED
 
     messages: list[dict[str, Any]] | None = None
@@ -71,7 +73,7 @@ class Rollout:
         response = before_stop(text, stop_sequences)
         is_cut = response != text
         finished = trajectory.finish_reason == "stop" or is_cut
-        return cls(row, trajectory, prompt, response, finished, is_cut)
+        return cls(row, trajectory, prompt, response, finished, is_cut, is_causal)
 
     @property
     def prompt_ids(self) -> list[int]:
@@ -89,6 +91,9 @@ class Rollout:
     @property
     def trained_tokens(self) -> int:
         return sum(self.trajectory.trained)
+
+    def joined(self, prompt: str, response: str) -> str:
+        return prompt + response if self.is_causal else f"{prompt} {response}"
 
     def untrained(self) -> "Rollout":
         """A copy with every token masked out. The engine then leaves it out of its group too."""

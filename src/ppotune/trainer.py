@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ppotune.compat.trl_methods import TRLMethods, WrappedScheduler
+from ppotune.config import PPOConfig
 from ppotune.core import PPODecorators
 from ppotune.errors import InputError, warn
 from ppotune.launch import build_engine, start_runtime
 from ppotune.models.card import card_text
 from ppotune.models.manifest import CARD_FILE
 from ppotune.models.model_utils import decoder_start
-from ppotune.ppo_config import PPOConfig
 from ppotune.sampling.params import SamplingParams
 from ppotune.tracking.reporter import Reporter, tracker_names
 from ppotune.training.generation_cache import GenerationCache, fingerprint

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from ppotune.algorithm.advantages import discounted_sums, gae, normalised_advantages, paid_at_end
+from ppotune.algorithm.advantages import discounted_sums, gae, normalised_advantages, on_last_token
 from ppotune.algorithm.kl import AdaptiveKLController, exact_kl
 from ppotune.algorithm.masked import masked_mean, masked_var, masked_whiten
 from ppotune.algorithm.scores import RunningMoments, scaled_scores
@@ -9,14 +9,14 @@ from ppotune.algorithm.scores import RunningMoments, scaled_scores
 
 def test_gae_does_not_decay_across_a_masked_gap():
     mask = torch.tensor([[1, 1, 0, 0, 1]]).bool()
-    rewards = paid_at_end(torch.ones(1), mask)
+    rewards = on_last_token(torch.ones(1), mask)
     _, returns = gae(rewards, torch.full((1, 5), 0.5), mask, gamma=1, lam=0.95)
     assert returns[mask].tolist() == pytest.approx([0.95125, 0.975, 1])
 
 
 def test_the_score_lands_on_the_last_trained_token():
     mask = torch.tensor([[1, 1, 0], [0, 1, 1]]).bool()
-    assert paid_at_end(torch.tensor([5.0, 7.0]), mask).tolist() == [[0, 5, 0], [0, 0, 7]]
+    assert on_last_token(torch.tensor([5.0, 7.0]), mask).tolist() == [[0, 5, 0], [0, 0, 7]]
 
 
 @pytest.mark.parametrize("length", [1, 2, 3, 8, 9, 100])

@@ -16,8 +16,8 @@ import transformers as hf
 import vllm_server
 
 from ppotune.cli.main import main
-from ppotune.config import FastPath
 from ppotune.distributed.comm import Comm
+from ppotune.engine_config import FastPath
 from ppotune.run.check.memory import Estimator
 from ppotune.run.check.trial import Trial
 from ppotune.training.engine import Engine

@@ -205,7 +205,7 @@ def test_long_prompts_are_cut_around_their_bos_and_counted(side, kept):
     ]
     assert found[:2] == [kept, [0, 5]]
     with pytest.warns(PPOWarning, match=f"2 of the prompts.*on the {side}"):
-        encoder.report_cuts()
+        encoder.warn_of_truncation()
 
 
 def test_a_split_is_seeded_and_each_pass_draws_every_prompt():

@@ -39,7 +39,6 @@ def judged(rewards, batch=None, **settings):
         tokenizer=tiny.tokenizer(extra_special_tokens=["w5"]),
         columns=set(batch[0].row.columns),
         stop_sequences=(),
-        is_causal=True,
         is_training=True,
         global_step=3,
         max_steps=10,

@@ -95,7 +95,9 @@ def test_activations_are_what_autograd_keeps(architecture, tmp_path):
         runner.forward(MicroBatch([0], [row], is_packed=True))
     for weight in ppo.model.parameters():
         kept.pop(weight.untyped_storage().data_ptr(), None)
-    expected = 40 * Shape.of(str(tmp_path), TRUST).block.bytes_a_token(2, 4, is_checkpointed=False)
+    expected = 40 * Shape.of(str(tmp_path), TRUST).block.bytes_per_token(
+        2, 4, is_checkpointed=False
+    )
     assert expected == pytest.approx(sum(each.nbytes() for each in kept.values()), rel=0.25)
 
 

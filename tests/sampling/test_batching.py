@@ -10,7 +10,7 @@ import tiny
 import torch
 
 from ppotune import InputError, PPOWarning
-from ppotune.config import FastPath
+from ppotune.engine_config import FastPath
 from ppotune.sampling import batching, graphs
 from ppotune.sampling.decoder import Decoder
 from ppotune.sampling.kv_cache import KVCache

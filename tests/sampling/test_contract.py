@@ -11,12 +11,12 @@ import torch
 import vllm_server
 from naive_ppo import read
 
-from ppotune.config import FastPath
-from ppotune.forward.choice import chosen_runner
+from ppotune.engine_config import FastPath
+from ppotune.forward.choice import choose_runner
 from ppotune.forward.runner import ModelRunner
 from ppotune.sampling.client import Client
 from ppotune.sampling.params import Request, SamplingParams, StopStrings
-from ppotune.sampling.sampler import LocalSampler, chosen_sampler_paths
+from ppotune.sampling.sampler import LocalSampler, choose_sampler_paths
 from ppotune.sampling.vllm import VllmSampler
 
 DEVICE = torch.accelerator.current_accelerator(check_available=True) or torch.device("cpu")
@@ -60,8 +60,8 @@ def sampler(kind, model, tmp_path):
 
 def local_sampler(kind, model):
     wanted, plain = frozenset(FastPath) - OFF[kind], ModelRunner.of(model.pretrained_model)
-    runner = chosen_runner(plain, wanted, None, is_sharded=False, trains=False)
-    runner = chosen_sampler_paths(runner, wanted, is_sharded=False)
+    runner = choose_runner(plain, wanted, None, is_sharded=False, trains=False)
+    runner = choose_sampler_paths(runner, wanted, is_sharded=False)
     assert (FastPath.DECODE_LOOP in runner.paths) == kind.startswith("our")
     return LocalSampler(runner, token_budget=7)
 

@@ -7,7 +7,7 @@ import tiny
 import torch
 from naive_ppo import NaivePPO
 
-from ppotune.config import FastPath
+from ppotune.engine_config import FastPath
 from ppotune.forward import cpu, head
 
 RATE = 0.05

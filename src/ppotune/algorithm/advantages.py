@@ -7,7 +7,7 @@ from torch.nn.functional import pad
 from ppotune.algorithm.masked import EPSILON, masked_rescale, masked_whiten
 
 
-def paid_at_end(amounts: Tensor, mask: Tensor) -> Tensor:
+def on_last_token(amounts: Tensor, mask: Tensor) -> Tensor:
     """Put each row's amount on its last unmasked token, with zeros elsewhere."""
     is_last = mask & (mask.cumsum(1) == mask.sum(1, keepdim=True))
     return torch.where(is_last, amounts[:, None], 0)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ppotune.algorithm import advantages
 from ppotune.algorithm.masked import masked_sum, masked_whiten
-from ppotune.config import AdvantageConfig
+from ppotune.engine_config import AdvantageConfig
 from ppotune.errors import InputError
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ppotune.algorithm.kl import loss_penalty
-from ppotune.config import EngineConfig, LossConfig
+from ppotune.engine_config import EngineConfig, LossConfig
 from ppotune.errors import InputError
 
 

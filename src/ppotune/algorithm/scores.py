@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ppotune.algorithm.advantages import paid_at_end
+from ppotune.algorithm.advantages import on_last_token
 
 # A std this small relative to the mean is rounding error, and dividing by it would blow scores up.
 _NEGLIGIBLE_SPREAD = 1e-6
@@ -43,6 +43,6 @@ def scaled_scores(scores: Tensor, mask: Tensor, moments: RunningMoments, *, cent
     `centre` subtracts the running mean, except from the very first score, which would become 0.
     """
     if centre and moments.count > 1:
-        scores = scores - paid_at_end(scores.new_full((len(scores),), moments.mean), mask)
+        scores = scores - on_last_token(scores.new_full((len(scores),), moments.mean), mask)
     has_spread = moments.std > _NEGLIGIBLE_SPREAD * abs(moments.mean)
     return scores / moments.std if has_spread else scores

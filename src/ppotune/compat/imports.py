@@ -11,12 +11,12 @@ from importlib.util import find_spec
 from types import ModuleType
 from typing import Any
 
-from ppotune import ppo_config
+from ppotune import config
 from ppotune.errors import warn
 
 
 @dataclass(kw_only=True)
-class PPOConfig(ppo_config.PPOConfig):
+class PPOConfig(config.PPOConfig):
     """The settings of a `PPOTrainer`, with TRL 0.11.4's name for the default data set."""
 
     query_dataset: str | None = "stanfordnlp/imdb"
@@ -62,7 +62,7 @@ _MODULES: dict[str, dict[str, str]] = {
     "trl.models.modeling_base": _MODELS,
     "trl.models.modeling_value_head": _MODELS,
     "trl.trainer": _TRAINER | _TRAINER_UTILS | _LENGTH_SAMPLER,
-    "trl.trainer.ppo_config": _TRAINER,
+    "trl.trainer.config": _TRAINER,
     "trl.trainer.ppo_trainer": _TRAINER | _TRAINER_UTILS | _CORE | _MODELS,
     "trl.trainer.utils": _TRAINER_UTILS,
     "trlx": _TRLX_TRAIN,

@@ -8,7 +8,7 @@ import transformers
 from transformers.models.auto.auto_factory import _BaseAutoModelClass
 
 from ppotune.compat import removed
-from ppotune.models.options import current_options
+from ppotune.models.options import translate_legacy_options
 from ppotune.models.placement import mark_if_placed
 
 
@@ -33,7 +33,7 @@ def _accept_old_loading_options(loader: Any) -> None:
 
     @wraps(original)
     def from_pretrained(cls: Any, /, *args: Any, **options: Any) -> Any:
-        loaded = original(cls, *args, **current_options(options))
+        loaded = original(cls, *args, **translate_legacy_options(options))
         if isinstance(loaded, transformers.PreTrainedModel):
             mark_if_placed(loaded, options)
         return loaded

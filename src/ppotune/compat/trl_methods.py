@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppotune.algorithm.advantages import paid_at_end, token_rewards
+from ppotune.algorithm.advantages import on_last_token, token_rewards
 from ppotune.algorithm.estimators import AdvantageInputs, estimate
 from ppotune.algorithm.losses import LossInputs, compute_losses, token_weights
 from ppotune.compat.trl_stages import OverriddenStages, penalties
+from ppotune.config import PPOConfig
 from ppotune.core import entropy_from_logits, logprobs_from_logits
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
 from ppotune.models.model_utils import decoder_start, evaluating, forward_arguments, input_device
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
-from ppotune.ppo_config import PPOConfig
 from ppotune.training.engine import Engine
 from ppotune.training.loader import Collator
 from ppotune.training.metrics import HIDDEN, loss_sums, variances
@@ -188,7 +188,7 @@ class TRLMethods:
             0.0 if self.config.engine_config().kl.in_loss else self.kl_ctl.value,
         )
         kl = penalties(self.config.kl_penalty, logprobs, ref_logprobs)
-        paid = paid_at_end(torch.tensor([float(score) for score in scores]).to(kl), mask)
+        paid = on_last_token(torch.tensor([float(score) for score in scores]).to(kl), mask)
         return token_rewards(paid, kl, mask, beta), -beta * kl, kl
 
     def compute_advantages(

@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppotune.algorithm.advantages import paid_at_end
+from ppotune.algorithm.advantages import on_last_token
 from ppotune.algorithm.kl import SAMPLED_PENALTIES, exact_kl
 from ppotune.algorithm.losses import compute_losses
-from ppotune.config import KLPenalty
 from ppotune.core import entropy_from_logits, flatten_dict
+from ppotune.engine_config import KLPenalty
 from ppotune.errors import InputError
 from ppotune.forward.packing import MicroBatch
 from ppotune.models.model_utils import decoder_start
@@ -100,7 +100,7 @@ class OverriddenStages(Stages):
         if is_full:
             self._compared = (logits.log_softmax(-1), ref_logits.log_softmax(-1))
         mask = mask.bool()
-        scores = paid_at_end(batch.scores.sum(1), mask)
+        scores = on_last_token(batch.scores.sum(1), mask)
         sampled = torch.full_like(scores, torch.nan)
         if mask.sum(1).equal(batch.mask.sum(1)):
             scores = scores.masked_scatter(mask, batch.scores[batch.mask])
@@ -125,7 +125,7 @@ class OverriddenStages(Stages):
                 scores.sum(1), *self._compared, mask.long()
             )
             # compute_rewards puts a row's total on its last token. Move per-token scores back.
-            rewards = rewards + scores - paid_at_end(scores.sum(1), mask)
+            rewards = rewards + scores - on_last_token(scores.sum(1), mask)
             own = rewards, kl[0] if kl else batch.penalties[cells].clone()
         parts = self.comm.all_gather_tensors("compute_rewards", own, batch.scores.device)
         rewards, kl = map(stacked, zip(*filter(None, parts), strict=True))
@@ -176,7 +176,7 @@ class OverriddenStages(Stages):
         sums["ppo/loss/total"] = loss.detach()
         return loss, LossOutput(sums, cells, inputs.logprobs.detach())
 
-    def idle_loss(self) -> Tensor:
+    def dummy_loss(self) -> Tensor:
         filler = _Padded.of(self.trainer, [Trajectory((1,), (1,))])
         logprobs, _, values, _ = filler.forward(self.trainer.model, [0], return_logits=True)
         # The backward pass must reach the same modules as a real one.

@@ -76,7 +76,7 @@ def as_messages(turns: Iterable[Any]) -> Messages:
     return messages
 
 
-def doubts_about(messages: Messages) -> list[str]:
+def message_warnings(messages: Messages) -> list[str]:
     """Warnings about turns that a chat template may silently drop or render as empty."""
     odd = [role for message in messages if (role := str(message["role"])) not in _ROLES]
     doubts = [

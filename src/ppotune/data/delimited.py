@@ -8,7 +8,7 @@ from pathlib import Path
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-from ppotune.data.table import MAX_ROW_CHARACTERS, Table, plain_name
+from ppotune.data.table import MAX_ROW_CHARACTERS, Table, column_key
 from ppotune.data.text_files import read_bytes
 from ppotune.errors import InputError, warn
 
@@ -57,7 +57,7 @@ def read_workbook(path: Path, columns: tuple[str, ...]) -> Table:
 
 
 def _names(cells: list[str]) -> list[str]:
-    return [plain_name(cell.strip().strip('"')) for cell in cells]
+    return [column_key(cell.strip().strip('"')) for cell in cells]
 
 
 def _heads(

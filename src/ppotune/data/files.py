@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ppotune.data.delimited import read_delimited, read_workbook
 from ppotune.data.json_rows import read_json, unpack
-from ppotune.data.table import Table, plain_name
+from ppotune.data.table import Table, column_key
 from ppotune.data.text_files import DECOMPRESSORS, read_bytes, read_text
 from ppotune.data.yaml_text import parse_yaml
 from ppotune.errors import InputError, optional_import, warn
@@ -94,10 +94,10 @@ def _read_lines(text: str, path: Path, columns: tuple[str, ...]) -> Table:
         with suppress(InputError):
             table = read_json(text, path, columns)
             names = [name for row in table.rows[:1] if isinstance(row, dict) for name in row]
-            if len(table.rows) != len(lines) or {*map(plain_name, names)} & {*columns}:
+            if len(table.rows) != len(lines) or {*map(column_key, names)} & {*columns}:
                 return table
     is_list = len(lines) > 1 and all(line.startswith(("- ", "  ", "---")) for line in lines)
-    cells = {*map(plain_name, re.split(r"[,;\t]", first)[:1] + first.split("|")[1:])}
+    cells = {*map(column_key, re.split(r"[,;\t]", first)[:1] + first.split("|")[1:])}
     if looks_like_json or (is_list and first.startswith("-")) or cells & {*columns}:
         warn(
             f"{path} is read as one prompt a line, though it begins with {first[:40]!r}. If it "

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ppotune.data.chats import is_turn
-from ppotune.data.table import Table, plain_name
+from ppotune.data.table import Table, column_key
 from ppotune.errors import InputError
 
 _START_OF_A_VALUE = re.compile(r"[^\s,]")
@@ -52,7 +52,7 @@ def unpack(whole: Any, name: str, columns: tuple[str, ...]) -> Table | None:
     """Extract the rows from a mapping that holds many. None for a single row or a non-mapping."""
     if not isinstance(whole, Mapping):
         return None
-    named = [value for key, value in whole.items() if plain_name(str(key)) in columns]
+    named = [value for key, value in whole.items() if column_key(str(key)) in columns]
     lists = [key for key, value in whole.items() if isinstance(value, list)]
     # A chat is a list and its turns are dicts, but neither is a column.
     if any(not isinstance(x, list | tuple | dict) or any(map(is_turn, [x, *x])) for x in named):

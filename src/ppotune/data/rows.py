@@ -15,11 +15,11 @@ from ppotune.data.chats import (
     as_messages,
     chat_in_cell,
     check_template_options,
-    doubts_about,
     is_turn,
+    message_warnings,
     parse_cell,
 )
-from ppotune.data.table import MAX_ROW_CHARACTERS, plain_name
+from ppotune.data.table import MAX_ROW_CHARACTERS, column_key
 from ppotune.errors import InputError
 
 _PROMPT_COLUMNS = ("prompt", "messages", "instruction", "conversations", "conversation")
@@ -79,14 +79,14 @@ class RowReader:
     def prompt_columns(self) -> tuple[str, ...]:
         """The columns that may hold a row's prompt, in order of preference."""
         if self.column is not None:
-            return (plain_name(self.column),)
+            return (column_key(self.column),)
         if self.template is not None:
-            return tuple(map(plain_name, _placeholders(self.template)))
+            return tuple(map(column_key, _placeholders(self.template)))
         return _PROMPT_COLUMNS
 
     def __call__(self, row: Any) -> Prompt:
         prompt = self._read(row)
-        cells = {plain_name(str(key)): value for key, value in prompt.columns.items()}
+        cells = {column_key(str(key)): value for key, value in prompt.columns.items()}
         given = {n: cells[n] for n in ("chat_template_kwargs", "tools") if _optional(cells.get(n))}
         options = {}
         if not isinstance(prompt.content, str):
@@ -117,7 +117,7 @@ class RowReader:
         return self._prompt(row, {})
 
     def _from_columns(self, row: dict[str, Any]) -> Prompt:
-        keys = {plain_name(str(key)): key for key in row}
+        keys = {column_key(str(key)): key for key in row}
         values = {name: row[key] for name, key in keys.items()}
         system = _optional(values.get("system"))
         if self.template is not None:
@@ -152,7 +152,7 @@ class RowReader:
                 return Prompt(_text(content), columns)
             turns = [_user(_text(content))]
         messages = as_messages(turns)
-        remarks = doubts_about(messages)
+        remarks = message_warnings(messages)
         if messages and messages[-1]["role"] == "assistant" and not self.continue_final_message:
             columns.setdefault("original_output", messages.pop().get("content"))
             remarks += [] if is_whole_chat else [_TURN_TAKEN_OFF]
@@ -208,9 +208,9 @@ def _filled_in(template: str, values: dict[str, Any]) -> list[str]:
         parts[-1] += literal
         if name is None:
             continue
-        if plain_name(name) not in values and name != "input":
+        if column_key(name) not in values and name != "input":
             raise InputError(f"prompt_template needs a column {name}, and there are {[*values]}.")
-        value = values.get(plain_name(name))
+        value = values.get(column_key(name))
         try:
             value = formatter.convert_field("" if value is None else value, conversion)
             parts += [format(value, spec or ""), ""]

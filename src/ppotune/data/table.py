@@ -17,6 +17,6 @@ class Table:
 
 
 @lru_cache(maxsize=1024)
-def plain_name(column: str) -> str:
+def column_key(column: str) -> str:
     """Normalise a column name's case and spacing, so that it can be a keyword argument."""
     return re.sub(r"[\s-]+", "_", column.strip().lower())

@@ -52,7 +52,7 @@ class PromptEncoder:
             return self._encode_text(prompt.content, list(prompt.parts))
         return self._encode_chat(prompt.content, partial(self.render, own=prompt.template_options))
 
-    def report_cuts(self) -> None:
+    def warn_of_truncation(self) -> None:
         if self._cut:
             warn(
                 f"{len(self._cut)} of the prompts that were drawn had over {self.max_tokens} "

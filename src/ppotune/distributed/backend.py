@@ -10,10 +10,10 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch import Tensor, nn
 
-from ppotune.config import EngineConfig, FastPath
 from ppotune.distributed.comm import Comm
+from ppotune.engine_config import EngineConfig, FastPath
 from ppotune.models.model_utils import LanguageModel
-from ppotune.models.saving import Gather, already_whole
+from ppotune.models.saving import Gather, no_gather
 from ppotune.models.wrappers import PreTrainedModelWrapper
 
 Record = TypeVar("Record")
@@ -42,7 +42,7 @@ class Learner(nn.Module):
 
 
 class Backend:
-    barred_paths: ClassVar[frozenset[FastPath]] = frozenset()
+    unsupported_fast_paths: ClassVar[frozenset[FastPath]] = frozenset()
     shards_optimizer: ClassVar[bool] = False
     shards_weights: ClassVar[bool] = False
     reshards_checkpoints: ClassVar[bool] = False
@@ -177,13 +177,13 @@ class Backend:
     @contextmanager
     def saving(self, model: nn.Module) -> Iterator[Gather | None]:
         """Yield a `Gather` on the rank that writes the model, and None on the others."""
-        yield already_whole if self.comm.is_main else None
+        yield no_gather if self.comm.is_main else None
 
-    def local_part(self, parameter: Tensor) -> Tensor:
+    def local_shard(self, parameter: Tensor) -> Tensor:
         """This rank's shard of the parameter, or all of it if it is not sharded."""
         return parameter.detach()
 
-    def settle(self) -> None:
+    def drop_gathered_weights(self) -> None:
         """Drop any all-gathered or cached copies of the weights."""
 
     def optimizer_state(self) -> dict[str, Any]:

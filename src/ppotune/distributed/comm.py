@@ -60,10 +60,10 @@ class Comm:
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def own_seed(self, seed: int) -> int:
+    def rank_seed(self, seed: int) -> int:
         return (seed + self.rank * _SEED_STRIDE) % 2**32
 
-    def share(self, rows: int) -> slice:
+    def local_slice(self, rows: int) -> slice:
         """This rank's slice of `rows` rows."""
         return slice(rows * self.rank // self.world_size, rows * (self.rank + 1) // self.world_size)
 
@@ -105,7 +105,7 @@ class Comm:
         all_names = dict.fromkeys(name for sums in everyones for name in sums)
         return {name: sum(sums[name] for sums in everyones) for name in all_names}
 
-    def together(self, purpose: str, work: Callable[[], Value]) -> list[Value]:
+    def on_each_rank(self, purpose: str, work: Callable[[], Value]) -> list[Value]:
         """Run `work` on every rank. All ranks get all results, or all raise the first error."""
         with self.sharing_failures(may_block_others=False):
             value = work()
@@ -113,7 +113,7 @@ class Comm:
 
     def on_main(self, purpose: str, work: Callable[[], Value]) -> Value:
         """Run `work` on the main rank. Every rank gets its result or raises its error."""
-        result: Any = self.together(purpose, work if self.is_main else lambda: None)[0]
+        result: Any = self.on_each_rank(purpose, work if self.is_main else lambda: None)[0]
         return result  # type: ignore[no-any-return]
 
     @contextmanager

@@ -7,13 +7,13 @@ from typing import Any
 from accelerate import DistributedDataParallelKwargs
 from torch import Tensor
 
-from ppotune.config import FastPath
 from ppotune.distributed.backend import Backend
+from ppotune.engine_config import FastPath
 
 
 class DataParallel(Backend):
     # In-place gradients would bypass DDP's all-reduce hooks.
-    barred_paths = frozenset({FastPath.IN_PLACE_GRADIENTS})
+    unsupported_fast_paths = frozenset({FastPath.IN_PLACE_GRADIENTS})
     can_repeat_passes = False
 
     def _prepare(self) -> tuple[Any, Any]:

@@ -29,7 +29,7 @@ _OPTIONS = {
 }
 
 
-def take_over() -> None:
+def check_launch() -> None:
     """Check a launch's FSDP settings, before accelerate reads them."""
     if os.environ.get("FSDP_VERSION") != "2":
         raise InputError(
@@ -101,7 +101,7 @@ class FullySharded(Sharded):
             yield
         finally:
             set_resharding(True)
-            self.settle()
+            self.drop_gathered_weights()
 
     @contextmanager
     def _without_gathering(self, model: nn.Module) -> Iterator[None]:
@@ -117,11 +117,11 @@ class FullySharded(Sharded):
     def _whole(self, parameter: nn.Parameter, dtype: torch.dtype) -> Tensor:
         return dtensors.whole(parameter.detach().to(dtype))
 
-    def local_part(self, parameter: Tensor) -> Tensor:
+    def local_shard(self, parameter: Tensor) -> Tensor:
         return dtensors.local(parameter)
 
-    def settle(self) -> None:
-        super().settle()
+    def drop_gathered_weights(self) -> None:
+        super().drop_gathered_weights()
         self._units.root.reset_iter_state()
 
     def load_optimizer_state(self, state: dict[str, Any]) -> None:

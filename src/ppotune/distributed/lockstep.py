@@ -7,7 +7,7 @@ from typing import Any
 
 from ppotune import interrupts
 from ppotune.distributed.comm import Comm
-from ppotune.models.model_utils import LanguageModel, run_briefly, without_peft
+from ppotune.models.model_utils import LanguageModel, dummy_forward, without_peft
 
 
 @contextmanager
@@ -27,7 +27,7 @@ def in_lockstep(comm: Comm, models: Sequence[LanguageModel]) -> Iterator[None]:
             if chosen is None or chosen == wanted:
                 return
             is_idling = True
-            run_briefly(models[chosen])
+            dummy_forward(models[chosen])
             is_idling = False
 
     with ExitStack() as hooks:

@@ -9,12 +9,12 @@ from accelerate.state import AcceleratorState
 from accelerate.utils import ProjectConfiguration, parse_flag_from_env
 from torch import nn
 
-from ppotune.config import EngineConfig
 from ppotune.distributed import fsdp, zero
 from ppotune.distributed.backend import Backend, Learner
 from ppotune.distributed.comm import Comm
 from ppotune.distributed.ddp import DataParallel
 from ppotune.distributed.zero3 import Zero3
+from ppotune.engine_config import EngineConfig
 from ppotune.errors import InputError, optional_import
 from ppotune.models.placement import is_fsdp_launch, is_placed
 from ppotune.models.precision import upcast_to_fp32, upcast_when_sharded
@@ -40,7 +40,7 @@ class Runtime:
         if is_fsdp_launch():
             self._kind = fsdp.FullySharded
         if accelerator.distributed_type == DistributedType.DEEPSPEED:
-            stage = zero.take_over(accelerator.state.deepspeed_plugin)
+            stage = zero.check_launch(accelerator.state.deepspeed_plugin)
             self._kind = Zero3 if stage == 3 else zero.Zero
         elif accelerator.mixed_precision == "fp16" and self.device.type == "cpu":
             # accelerate ignores fp16 on a CPU, though torch supports fp16 autocast there.
@@ -122,7 +122,7 @@ def _start(options: dict[str, Any], project: dict[str, Any]) -> Any:
             "examples/accelerate_configs/fsdp2.yaml."
         )
     if parse_flag_from_env("ACCELERATE_USE_FSDP"):
-        fsdp.take_over()
+        fsdp.check_launch()
     if parse_flag_from_env("ACCELERATE_USE_DEEPSPEED") or options.get("deepspeed_plugin"):
         optional_import("deepspeed", "deepspeed", "A DeepSpeed launch")
         handlers = list(options.get("kwargs_handlers") or ())

@@ -4,25 +4,27 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from ppotune.config import FastPath
 from ppotune.distributed.sharded import Sharded
+from ppotune.engine_config import FastPath
 from ppotune.forward.choice import Paths
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.model_utils import adapter_state, checksum
 from ppotune.sampling.params import Request, SamplingParams
-from ppotune.sampling.sampler import LocalSampler, chosen_sampler_paths
+from ppotune.sampling.sampler import LocalSampler, choose_sampler_paths
 from ppotune.types import Trajectory
 
 # These paths need an all-gathered copy of the weights: a CUDA graph would not replay all-gathers.
 _NEED_A_COPY = frozenset({FastPath.GATHERED_WEIGHTS, FastPath.CUDA_GRAPHS})
 
 
-def probed_when_sharded(runner: ModelRunner, wanted: Paths, backend: Sharded) -> ModelRunner:
-    """`chosen_sampler_paths` for a sharded model. Every rank must call this."""
+def choose_sharded_sampler_paths(
+    runner: ModelRunner, wanted: Paths, backend: Sharded
+) -> ModelRunner:
+    """`choose_sampler_paths` for a sharded model. Every rank must call this."""
     with backend.sampling(runner.model):
         is_sharded = not backend.samples_from_copy
         wanted = wanted - _NEED_A_COPY if is_sharded else wanted
-        return chosen_sampler_paths(runner, wanted, is_sharded=is_sharded)
+        return choose_sampler_paths(runner, wanted, is_sharded=is_sharded)
 
 
 class ShardedSampler:
@@ -48,7 +50,7 @@ class ShardedSampler:
 
     def sample(self, requests: Sequence[Request], params: SamplingParams) -> list[Trajectory]:
         if self._has_changed():
-            self._backend.settle()
+            self._backend.drop_gathered_weights()
             self.release_memory()
         with self._backend.sampling(self.runner.model):
             return self._current.sample(requests, params)
@@ -64,6 +66,8 @@ class ShardedSampler:
     def _has_changed(self) -> bool:
         """Whether any rank's shards changed since the last call, as when a script edits them."""
         model, before = self.runner.model, self._fingerprint
-        shards = [part for p in model.parameters() if (part := self._backend.local_part(p)).numel()]
+        shards = [
+            part for p in model.parameters() if (part := self._backend.local_shard(p)).numel()
+        ]
         self._fingerprint = [checksum(shards), adapter_state(model)]
         return any(self._backend.comm.all_gather("sampling", before != self._fingerprint))

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ppotune import interrupts
-from ppotune.config import FastPath
 from ppotune.devices import free_bytes
 from ppotune.distributed.backend import Backend, Pass, Record
 from ppotune.distributed.lockstep import in_lockstep
+from ppotune.engine_config import FastPath
 from ppotune.errors import warn
 from ppotune.models.model_utils import LanguageModel, decoder_start
 from ppotune.models.saving import Gather
@@ -28,7 +28,7 @@ def is_matrix(parameter: Tensor) -> bool:
 
 
 class Sharded(Backend, ABC):
-    barred_paths = frozenset(
+    unsupported_fast_paths = frozenset(
         {
             # This would bypass the hooks that reduce gradients across ranks.
             FastPath.IN_PLACE_GRADIENTS,
@@ -61,7 +61,7 @@ class Sharded(Backend, ABC):
     def _without_gathering(self, model: nn.Module) -> AbstractContextManager[None]:
         """Turn off the model's all-gather hooks, so that it runs on its current parameters."""
 
-    def settle(self) -> None:
+    def drop_gathered_weights(self) -> None:
         self._copy = None
 
     def backward(self, passes: Sequence[Pass[Record]], idle: Callable[[], Tensor]) -> list[Record]:
@@ -73,7 +73,7 @@ class Sharded(Backend, ABC):
         self, models: Sequence[LanguageModel], whole: Sequence[nn.Module]
     ) -> Iterator[None]:
         self.comm.all_gather("sampling or scoring", None)
-        self.settle()
+        self.drop_gathered_weights()
         with self._holding(whole), in_lockstep(self.comm, models):
             yield
 
@@ -97,7 +97,7 @@ class Sharded(Backend, ABC):
                 yield
 
     def _gather_copy(self, model: LanguageModel) -> None:
-        self.settle()
+        self.drop_gathered_weights()
         dtypes = {
             p: self.autocast if self.autocast and is_matrix(p) else p.dtype
             for p in model.parameters()
@@ -127,7 +127,7 @@ class Sharded(Backend, ABC):
             "save_pretrained or push_to_hub",
             "Under FSDP2 and ZeRO stage 3 each process has a part of the model",
         )
-        self.settle()
+        self.drop_gathered_weights()
 
         def gather(wanted: Sequence[nn.Parameter]) -> AbstractContextManager[None]:
             comm.all_gather("saving a model", [places[p] for p in wanted])

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from transformers.integrations.deepspeed import unset_hf_deepspeed_config
 
-from ppotune.config import FastPath
 from ppotune.distributed.backend import Backend
+from ppotune.engine_config import FastPath
 from ppotune.errors import InputError
 from ppotune.models.precision import upcast_to_fp32
 
@@ -22,7 +22,7 @@ _STATE = (
 )
 
 
-def take_over(plugin: Any) -> int:
+def check_launch(plugin: Any) -> int:
     """Check a launch's DeepSpeed settings, and return the ZeRO stage."""
     settings = plugin.deepspeed_config
     stage = settings.get("zero_optimization", {}).get("stage", 0)
@@ -42,7 +42,7 @@ def take_over(plugin: Any) -> int:
 
 class Zero(Backend):
     # In-place gradients would bypass DeepSpeed's gradient reduction hooks.
-    barred_paths = frozenset({FastPath.IN_PLACE_GRADIENTS})
+    unsupported_fast_paths = frozenset({FastPath.IN_PLACE_GRADIENTS})
     shards_optimizer = True
     can_repeat_passes = False
 

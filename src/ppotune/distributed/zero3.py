@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppotune.config import FastPath
 from ppotune.distributed.sharded import Sharded
 from ppotune.distributed.zero import Zero
+from ppotune.engine_config import FastPath
 from ppotune.errors import InputError
 
 _DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
@@ -18,7 +18,10 @@ _DTYPES = {"no": torch.float32, "fp16": torch.float16, "bf16": torch.bfloat16}
 
 class Zero3(Sharded, Zero):
     # CHUNKED_HEAD reads weights outside their module's forward, and FROZEN_TRUNK skips modules.
-    barred_paths = Sharded.barred_paths | {FastPath.CHUNKED_HEAD, FastPath.FROZEN_TRUNK}
+    unsupported_fast_paths = Sharded.unsupported_fast_paths | {
+        FastPath.CHUNKED_HEAD,
+        FastPath.FROZEN_TRUNK,
+    }
 
     def _shard_weights(self) -> None:
         """Shard one parameter at a time. DeepSpeed's engine would first move all to the device."""
@@ -64,12 +67,12 @@ class Zero3(Sharded, Zero):
                 table.clear()
                 table.update(original)
 
-    def local_part(self, parameter: Tensor) -> Tensor:
+    def local_shard(self, parameter: Tensor) -> Tensor:
         part: Tensor = getattr(parameter, "ds_tensor", parameter)
         return part.detach()
 
-    def settle(self) -> None:
-        super().settle()
+    def drop_gathered_weights(self) -> None:
+        super().drop_gathered_weights()
         # DeepSpeed prefetches from a trace of the module order, which is only valid in updates.
         coordinator = self.module.optimizer.parameter_offload.get_param_coordinator()
         if not coordinator.is_invalid_trace():

@@ -9,8 +9,8 @@ import torch
 from peft import PeftModel
 from torch import nn
 
-from ppotune.config import FastPath
 from ppotune.devices import Hardware, is_out_of_memory
+from ppotune.engine_config import FastPath
 from ppotune.errors import warn
 from ppotune.forward import cpu
 from ppotune.forward.attention import KEYWORD, AttentionLayer, Survey
@@ -25,8 +25,8 @@ from ppotune.models.model_utils import (
     LanguageModel,
     block_stacks,
     decoder_start,
+    dummy_forward,
     forward_arguments,
-    run_briefly,
     text_config,
     without_peft,
 )
@@ -49,7 +49,7 @@ _HONOURED = {KEYWORD, "scaling", "sliding_window", "softcap"}
 _IRRELEVANT = {"position_ids", "cache_position", "return_dict", "output_hidden_states", "is_causal"}
 
 
-def chosen_runner(
+def choose_runner(
     plain: ModelRunner, wanted: Paths, trunk: Trunk | None, *, is_sharded: bool, trains: bool
 ) -> ModelRunner:
     """A runner with each wanted path that applies to this model and passes its probe."""
@@ -206,7 +206,7 @@ def _lean_obstacle(plain: ModelRunner) -> str | None:
     blocks, outputs = block_stacks(plain.model)[-1], []
     if len(blocks) and (part := feed_forward_of(blocks[-1])) is not None:
         with plain.active(), part.register_forward_hook(lambda *call: outputs.append(call[-1])):
-            run_briefly(plain.model)
+            dummy_forward(plain.model)
     is_plain = outputs and isinstance(outputs[0], torch.Tensor)
     return None if is_plain else "the last block has no plain feed-forward module"
 
@@ -225,7 +225,7 @@ def _head_obstacle(plain: ModelRunner) -> str | None:
         return planted[0].clone()
 
     with plain.active(), layer.register_forward_hook(plant):
-        logits = run_briefly(plain.model).logits.float()
+        logits = dummy_forward(plain.model).logits.float()
     ours = ChunkedHead.of(plain.model).finish(planted[0]).to(logits) if planted else None
     if ours is None or not torch.allclose(ours, logits, rtol=2e-2, atol=1e-3):
         return "the model transforms its logits in a way of its own"

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import saved_tensors_hooks
 
-from ppotune.config import FastPath
+from ppotune.engine_config import FastPath
 from ppotune.errors import InputError
 from ppotune.forward import cpu
 from ppotune.forward.packing import MicroBatch

@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ppotune.config import FastPath
 from ppotune.devices import without_cudnn_attention
+from ppotune.engine_config import FastPath
 from ppotune.forward import cpu, patches
 from ppotune.forward.attention import (
     IMPLEMENTATION,

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ppotune.forward.patches import replaced_forward
-from ppotune.models.model_utils import LanguageModel, block_stacks, parameters_below, run_briefly
+from ppotune.models.model_utils import LanguageModel, block_stacks, dummy_forward, parameters_below
 
 
 @dataclass(frozen=True)
@@ -104,6 +104,6 @@ def _is_frozen(block: nn.Module) -> bool:
 def _frozen_blocks(model: LanguageModel, stack: nn.ModuleList, depth: int) -> _FrozenBlocks:
     outputs: list[Any] = []
     with stack[0].register_forward_hook(lambda _, __, output: outputs.append(output)):
-        run_briefly(model)
+        dummy_forward(model)
     extras = None if isinstance(outputs[0], Tensor) else tuple(outputs[0][1:])
     return _FrozenBlocks(list(stack[:depth]), extras, depth == len(stack))

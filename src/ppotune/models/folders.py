@@ -20,7 +20,7 @@ from ppotune.models.manifest import (
     MANIFEST_FILE,
     VALUE_HEAD_FILE,
     files_in,
-    is_someone_elses,
+    is_user_card,
 )
 
 _SCRATCH = ".saving-"
@@ -34,7 +34,7 @@ def saved_files(folder: Path) -> set[str]:
     for moving in folder.glob(f"{_SCRATCH}*/*/{MANIFEST_FILE}"):
         ours |= _listed_in(folder, moving).difference(files_in(moving.parent))
     card = folder / CARD_FILE
-    return ours | {CARD_FILE} if card.is_file() and not is_someone_elses(card) else ours
+    return ours | {CARD_FILE} if card.is_file() and not is_user_card(card) else ours
 
 
 def _listed_in(folder: Path, path: Path) -> set[str]:
@@ -117,7 +117,7 @@ def _swap_in(scratch: Path, target: Path, arrived: Iterable[str] = ()) -> Path |
     if manifest.ADAPTER_CONFIG in whole and base and Path(base).resolve() == target.resolve():
         # This folder also holds the adapter's base model, so keep that model's files.
         ours &= whole
-    others = {*names, *manifest.loaded_instead(whole)} - ours
+    others = {*names, *manifest.shadowing_files(whole)} - ours
     others = {name for name in others if os.path.lexists(target / name)}
     theirs = {name for name in others if not _are_equal(target / name, new / name)}
     aside = next(path for n in count(1) if not (path := target / f"replaced_{n}").exists())

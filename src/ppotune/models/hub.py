@@ -18,7 +18,7 @@ from ppotune.models.manifest import (
     MANIFEST_FILE,
     VALUE_HEAD_FILE,
     WEIGHT_FILE,
-    is_someone_elses,
+    is_user_card,
 )
 
 
@@ -67,7 +67,7 @@ def push(
             **commit,
         )
     except Exception as failure:
-        if not (folder / CARD_FILE).is_file() or manifest.is_someone_elses(folder / CARD_FILE):
+        if not (folder / CARD_FILE).is_file() or manifest.is_user_card(folder / CARD_FILE):
             # The card is written last, so without it the model is incomplete and not worth keeping.
             shutil.rmtree(folder)
             raise OSError(f"Could not write the model into {folder}: {failure}") from failure
@@ -94,7 +94,7 @@ def _compare(
             return Path(api.hf_hub_download(repo_id, name, revision=branch, cache_dir=cache))
 
         ours = manifest.listed(fetch(MANIFEST_FILE), present) if MANIFEST_FILE in present else set()
-        if CARD_FILE in present and not is_someone_elses(fetch(CARD_FILE)):
+        if CARD_FILE in present and not is_user_card(fetch(CARD_FILE)):
             names.remove(CARD_FILE)
         clashing = (names & present) - ours
         weights = {n for n in clashing if WEIGHT_FILE.fullmatch(n) or n == VALUE_HEAD_FILE}
@@ -110,4 +110,4 @@ def _compare(
             f"it holds {', '.join(essential)}, which ppotune did not write. Push to another "
             "repository, delete those there, or pass create_pr=True to propose replacing them."
         )
-    return stale, differing | ((manifest.loaded_instead(names) & present) - ours)
+    return stale, differing | ((manifest.shadowing_files(names) & present) - ours)

@@ -21,12 +21,16 @@ from transformers.integrations import deepspeed
 from transformers.models.auto import modeling_auto
 
 from ppotune import upgrade
-from ppotune.config import NF4
+from ppotune.engine_config import NF4
 from ppotune.errors import InputError
 from ppotune.models.adapters import load_adapter
 from ppotune.models.manifest import MANIFEST_FILE
 from ppotune.models.model_utils import LanguageModel
-from ppotune.models.options import current_options, leaves_quantization_open, with_default_dtype
+from ppotune.models.options import (
+    leaves_quantization_open,
+    translate_legacy_options,
+    with_default_dtype,
+)
 from ppotune.models.placement import is_fsdp_launch, mark_if_placed, own_device
 from ppotune.models.precision import upcast_when_sharded
 from ppotune.models.saved_head import INLINE_HEAD, Weights, read_head, read_inline_head
@@ -38,14 +42,19 @@ def load_model(
 ) -> tuple[LanguageModel, Weights | None]:
     """The model, and its value head's weights if it was saved with any."""
     source = Source.of(name, options)
-    head, options = read_head(source), current_options(with_default_quantization(name, options))
+    head, options = (
+        read_head(source),
+        translate_legacy_options(with_default_quantization(name, options)),
+    )
     # Under FSDP2, load in the stored dtype: weights then stay memory-mapped until they are sharded.
     if is_upcast_later := is_fsdp_launch() and with_default_dtype(options) is not options:
         options["dtype"] = "auto"
     with held_load_reports() as reports:
-        model, strays = load_pretrained(auto_class, source, options, is_trainable=is_trainable)
-        inline_head = {key for key in strays["unexpected_keys"] if INLINE_HEAD in key}
-        if not any(set(keys) - inline_head for keys in strays.values()):
+        model, loading_info = load_pretrained(
+            auto_class, source, options, is_trainable=is_trainable
+        )
+        inline_head = {key for key in loading_info["unexpected_keys"] if INLINE_HEAD in key}
+        if not any(set(keys) - inline_head for keys in loading_info.values()):
             reports.clear()
     if is_upcast_later:
         upcast_when_sharded(model)
@@ -68,11 +77,11 @@ def load_pretrained(
     auto_class: Any, source: Source, options: dict[str, Any], *, is_trainable: bool
 ) -> tuple[Any, dict[str, Any]]:
     """Load a full model, or an adapter on its base. Also return transformers' loading info."""
-    options = {"trust_remote_code": False} | with_default_dtype(current_options(options))
+    options = {"trust_remote_code": False} | with_default_dtype(translate_legacy_options(options))
     with unsharded():
         if not source.is_adapter():
             return _load_full(auto_class, source, options)
-        base, strays = _load_full(auto_class, source.base(), options)
+        base, loading_info = _load_full(auto_class, source.base(), options)
         model = load_adapter(
             base,
             source.name,
@@ -80,7 +89,7 @@ def load_pretrained(
             is_trainable=is_trainable,
             offload_folder=options.get("offload_folder"),
         )
-    return model, strays
+    return model, loading_info
 
 
 def model_config(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
@@ -161,10 +170,12 @@ def _load_full(auto_class: Any, source: Source, options: dict[str, Any]) -> tupl
     if is_quantized and options.get("device_map") is None:
         # A quantized model cannot be moved later, and until accelerate starts all ranks pick GPU 0.
         options["device_map"] = {"": own_device()}
-    model, strays = auto_class.from_pretrained(source.name, output_loading_info=True, **options)
+    model, loading_info = auto_class.from_pretrained(
+        source.name, output_loading_info=True, **options
+    )
     mark_if_placed(model, options)
     silence_8bit_casts()
-    return model, strays
+    return model, loading_info
 
 
 def _is_listed_only_as_multimodal(config: dict[str, Any]) -> bool:

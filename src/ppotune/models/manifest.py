@@ -67,7 +67,7 @@ def listed(manifest: Path, present: Iterable[str]) -> set[str]:
     return {name for name in present if name == MANIFEST_FILE or is_listed(PurePosixPath(name))}
 
 
-def loaded_instead(names: Collection[str]) -> set[str]:
+def shadowing_files(names: Collection[str]) -> set[str]:
     """File names that, if present, transformers would load instead of the weights in `names`."""
     return {ADAPTER_CONFIG, "model.safetensors"} - set(names) if "config.json" in names else set()
 
@@ -79,5 +79,5 @@ def adapter_base(folder: Path) -> str | None:
     return str(base) if base else None
 
 
-def is_someone_elses(card: Path) -> bool:
+def is_user_card(card: Path) -> bool:
     return card.exists() and CARD_MARK.encode() not in card.read_bytes()

@@ -130,7 +130,7 @@ def evaluating(*models: nn.Module) -> Iterator[None]:
             module.training = True
 
 
-def run_briefly(model: LanguageModel) -> Any:
+def dummy_forward(model: LanguageModel) -> Any:
     """Run a dummy forward pass on two tokens, to trigger the model's hooks."""
     tokens = torch.ones(1, 2, dtype=torch.long, device=input_device(model))
     inputs = {"input_ids": tokens, "attention_mask": tokens}
@@ -150,7 +150,7 @@ def parameters_below(model: LanguageModel, blocks: nn.ModuleList, depth: int) ->
     with ExitStack() as hooks:
         for module in model.modules():
             hooks.enter_context(module.register_forward_pre_hook(lambda m, _: ran.append(m)))
-        run_briefly(model)
+        dummy_forward(model)
     feeding = ran[: ran.index(blocks[0])]
     below = {p for module in feeding for p in module.parameters(recurse=False)}
     return below | set(blocks[:depth].parameters())

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 from transformers import BitsAndBytesConfig
 
-from ppotune.config import NF4
+from ppotune.engine_config import NF4
 from ppotune.errors import InputError, optional_import
 from ppotune.models.precision import four_bit_layers
 
 
-def current_options(options: dict[str, Any]) -> dict[str, Any]:
+def translate_legacy_options(options: dict[str, Any]) -> dict[str, Any]:
     """Translate transformers 4's loading options to those of transformers 5."""
     options = dict(options)
     options.pop("resume_download", None)  # Downloads always resume.

@@ -22,7 +22,7 @@ Gather = Callable[[Sequence[nn.Parameter]], AbstractContextManager[None]]
 """Returns a context in which the given parameters are all-gathered."""
 
 
-def already_whole(_: Sequence[nn.Parameter]) -> AbstractContextManager[None]:
+def no_gather(_: Sequence[nn.Parameter]) -> AbstractContextManager[None]:
     return nullcontext()
 
 
@@ -42,7 +42,7 @@ def write_model(folder: Path, wrapper: Any, gather: Gather, **options: Any) -> N
     head_file.parent.mkdir(exist_ok=True)
     with gather(list(value_head.parameters())):
         save_file(
-            {key: value.cpu() for key, value in value_head.plain_weights().items()}, head_file
+            {key: value.cpu() for key, value in value_head.folded_state_dict().items()}, head_file
         )
     # safetensors makes its files owner-only. Apply the umask, read off the new subfolder's mode.
     for file in folder.rglob("*.safetensors"):

@@ -11,7 +11,7 @@ from peft import PeftConfig
 from transformers.utils.hub import cached_file
 
 from ppotune.errors import InputError
-from ppotune.models.options import current_options
+from ppotune.models.options import translate_legacy_options
 
 _ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 _LOCATION_OPTIONS = ("revision", "subfolder")
@@ -29,7 +29,7 @@ class Source:
         cls, name: str | os.PathLike[str], options: dict[str, Any], *, located: bool = True
     ) -> "Source":
         """With `located=False`, ignore the revision and subfolder, which are for another source."""
-        options = current_options(options)
+        options = translate_legacy_options(options)
         wanted = _ACCESS_OPTIONS + _LOCATION_OPTIONS * located
         hub_options = {key: options[key] for key in wanted if options.get(key) is not None}
         # Use an absolute path: an adapter stores it, and may be loaded from another directory.

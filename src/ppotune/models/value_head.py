@@ -22,7 +22,7 @@ class ValueHead(nn.Module):
 
     Hidden states can share a mean that is many times their spread, and Adam then fits nothing but
     that mean. With a `standardisation`, later weight updates apply to standardised states. The head
-    stays linear in the raw states, and `plain_weights` returns the equivalent weights.
+    stays linear in the raw states, and `folded_state_dict` returns the equivalent weights.
     """
 
     def __init__(
@@ -55,7 +55,7 @@ class ValueHead(nn.Module):
             values: Tensor = self.summary(states.to(weight)).float() + rest
         return values
 
-    def plain_weights(self) -> dict[str, Tensor]:
+    def folded_state_dict(self) -> dict[str, Tensor]:
         """The state dict with the standardisation folded into the weight and the bias."""
         weights = self.state_dict()
         if self.standardisation is None:

@@ -19,7 +19,7 @@ from ppotune.models import hub
 from ppotune.models.card import TrainingNotes, card_text
 from ppotune.models.folders import replacing_model
 from ppotune.models.loading import load_model, own_tokenizer, silence_8bit_casts
-from ppotune.models.manifest import CARD_FILE, is_someone_elses, write_manifest
+from ppotune.models.manifest import CARD_FILE, is_user_card, write_manifest
 from ppotune.models.model_utils import (
     LanguageModel,
     hidden_size,
@@ -31,7 +31,7 @@ from ppotune.models.model_utils import (
 from ppotune.models.options import four_bit_options, leaves_quantization_open
 from ppotune.models.precision import keep_differentiable
 from ppotune.models.reward_adapter import attach_reward_adapter, reward_scores
-from ppotune.models.saving import Gather, already_whole, write_model, write_resized_base
+from ppotune.models.saving import Gather, no_gather, write_model, write_resized_base
 from ppotune.models.source import Source
 from ppotune.models.value_head import ValueHead
 
@@ -200,7 +200,7 @@ class PreTrainedModelWrapper(nn.Module):
         with self.while_saving(self) as gather:
             if gather is None:
                 return
-            keeps_card = is_someone_elses(Path(save_directory, CARD_FILE))
+            keeps_card = is_user_card(Path(save_directory, CARD_FILE))
             with replacing_model(save_directory) as folder:
                 # Not in push_to_hub: for a Hub adapter, transformers always loads the named base.
                 write_resized_base(folder, self.pretrained_model, gather)
@@ -280,7 +280,7 @@ SUPPORTED_ARCHITECTURES = (AutoModelForCausalLMWithValueHead, AutoModelForSeq2Se
 
 
 def _as_sole_writer(_: Any) -> AbstractContextManager[Gather]:
-    return nullcontext(already_whole)
+    return nullcontext(no_gather)
 
 
 def wrapper_for(*, is_encoder_decoder: bool) -> type[PreTrainedModelWrapper]:

@@ -47,7 +47,7 @@ class RewardConfig:
 @dataclass(frozen=True)
 class _Part:
     name: str
-    judge: Callable[..., Any]
+    score: Callable[..., Any]
     weight: float
     source: Any
     """The reward as it was given."""
@@ -92,12 +92,12 @@ class Reward:
             return unique(f"{name}_{len(parts) + 1}") if is_taken else name
 
         for (name, source, weight), factor, found in zip(entries, weights, resolved, strict=True):
-            own_name, judge = found or ("model", _classifier(source, settings).judge)
-            parts.append(_Part(unique(name or own_name), judge, weight * factor, source))
+            own_name, score = found or ("model", _classifier(source, settings).judge)
+            parts.append(_Part(unique(name or own_name), score, weight * factor, source))
         if environment and environment.gives_rewards:
             name = unique(environment.name)
             parts.append(_Part(name, _environment_scores, 1.0, environment.factory))
-        if settings.keep_special_tokens and not any(isinstance(p.judge, caller) for p in parts):
+        if settings.keep_special_tokens and not any(isinstance(p.score, caller) for p in parts):
             warn("keep_special_tokens has no effect on a reward model, which reads plain text.")
         limits = settings.reward_retries, settings.reward_timeout
         return cls(parts, settings.unfinished_penalty, *limits)
@@ -108,8 +108,8 @@ class Reward:
         def attempt(part: _Part) -> Any:
             # What a failed attempt has logged does not count.
             logs[part.name] = log = CallLog()
-            is_function = isinstance(part.judge, UserFunction)
-            return part.judge(rollouts, context, *[log] * is_function)
+            is_function = isinstance(part.score, UserFunction)
+            return part.score(rollouts, context, log) if is_function else part.score(rollouts)
 
         calls = {f"The reward {part.name}": partial(attempt, part) for part in self.parts}
         results = call_or_explain(calls, rollouts, self.retries, self.timeout)
@@ -186,7 +186,7 @@ class Reward:
         return scores
 
 
-def _environment_scores(rollouts: Sequence[Rollout], _: RewardContext) -> list[Sequence[float]]:
+def _environment_scores(rollouts: Sequence[Rollout]) -> list[Sequence[float]]:
     return [each.environment_scores for each in rollouts]
 
 

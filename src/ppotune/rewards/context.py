@@ -13,17 +13,13 @@ class RewardContext:
     columns: Collection[str]
     """The names of all columns that any row of the prompts has."""
     stop_sequences: Sequence[str]
-    is_causal: bool
     is_training: bool
     global_step: int
     max_steps: int
 
-    def joined(self, prompt: str, response: str) -> str:
-        return prompt + response if self.is_causal else f"{prompt} {response}"
-
     def with_special_tokens(self, rollout: Rollout) -> str:
         """The rollout's response with its special tokens, cut before any stop sequence."""
         ids, start = rollout.response_ids, rollout.last_turn_start
-        context = rollout.prompt_ids + ids[:start] if self.is_causal else []
+        context = rollout.prompt_ids + ids[:start] if rollout.is_causal else []
         text = continuation(self.tokenizer, context, ids[start:], skip_special=False)
         return before_stop(text, self.stop_sequences)

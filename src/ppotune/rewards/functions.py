@@ -89,7 +89,7 @@ class UserFunction:
     ) -> dict[str, Any]:
         prompts, responses = self.texts(rollouts, context)
         arguments = {
-            "samples": list(map(context.joined, prompts, responses)),
+            "samples": list(map(Rollout.joined, rollouts, prompts, responses)),
             "prompts": prompts,
             "outputs": responses,
             "output_ids": [rollout.response_ids for rollout in rollouts],

@@ -23,7 +23,6 @@ from ppotune.models.loading import (
 from ppotune.models.model_utils import context_length, evaluating, vocabulary_size
 from ppotune.models.placement import is_placed, own_device
 from ppotune.models.source import Source
-from ppotune.rewards.context import RewardContext
 from ppotune.rollouts import Rollout
 from ppotune.types import Tokens
 from ppotune.validation import Count, check_value
@@ -90,10 +89,10 @@ class RewardModel:
             scores.update(zip(chosen, self._score([rows[row] for row in chosen]), strict=True))
         return [scores[row] for row in range(len(rows))]
 
-    def judge(self, rollouts: Sequence[Rollout], context: RewardContext) -> list[float]:
+    def judge(self, rollouts: Sequence[Rollout]) -> list[float]:
         def whole(rollout: Rollout) -> str | Messages:
             if isinstance(rollout.row.content, str) or not self._tokenizer.chat_template:
-                return context.joined(rollout.prompt, rollout.response)
+                return rollout.joined(rollout.prompt, rollout.response)
             new = rollout.messages or [{"role": "assistant", "content": rollout.response}]
             if "continue_final_message" in rollout.row.template_options:
                 return continued(rollout.row.content, new)
@@ -153,11 +152,11 @@ def _load(name: str, tokenizer: Any, options: dict[str, Any]) -> tuple[Any, Any]
 
 
 def _load_whole(source: Source, options: dict[str, Any]) -> Any:
-    model, strays = load_pretrained(
+    model, loading_info = load_pretrained(
         AutoModelForSequenceClassification, source, options, is_trainable=False
     )
-    if strays["missing_keys"]:
-        raise _untrained(source, min(strays["missing_keys"]))
+    if loading_info["missing_keys"]:
+        raise _untrained(source, min(loading_info["missing_keys"]))
     return model
 
 

@@ -70,7 +70,7 @@ class Checkpoints:
             reporter,
             logger,
         )
-        self._prompts_an_iteration = self._settings.global_batch_size // self._settings.group_size
+        self._prompts_per_iteration = self._settings.global_batch_size // self._settings.group_size
         self._written_at, self._seconds_to_write = time.monotonic(), 0.0
         self._last_step, self._is_consistent = 0, True
 
@@ -154,7 +154,7 @@ class Checkpoints:
 
     def _save_model(self, folder: Path) -> None:
         with without_progress_bars():
-            self._comm.together("saving", lambda: self._parts.policy.save_pretrained(folder))
+            self._comm.on_each_rank("saving", lambda: self._parts.policy.save_pretrained(folder))
 
     def _write(self, progress: Progress, step: int, *, is_autosave: bool = False) -> None:
         if not self._parts.writes_checkpoints:
@@ -164,7 +164,7 @@ class Checkpoints:
             "log_sizes": self._comm.on_main("logs", output.synced_log_sizes),
             "inputs": progress.inputs | {"trained": inputs.model_identity(self._parts)},
             "autosave_at": step if is_autosave else None,
-            "prompts_an_iteration": self._prompts_an_iteration,
+            "prompts_an_iteration": self._prompts_per_iteration,
             "prompts_version": upgrade.PROMPTS_VERSION,
         }
         for listener in self._parts.listeners:
@@ -238,7 +238,7 @@ class Checkpoints:
         kept = stored.keys() & {each.name for each in fields(Progress)} - {"counts_updates"}
         progress = replace(fresh, **{name: stored[name] for name in kept})
         # If the number of ranks has changed, keep the place in the order of the prompts.
-        now = self._prompts_an_iteration
+        now = self._prompts_per_iteration
         progress.replaced_groups += progress.iterations * (
             stored.get("prompts_an_iteration", now) - now
         )

@@ -58,7 +58,6 @@ class RunComponents:
             tokenizer=self.tokenizer,
             columns=self.prompts.columns | (held_out.columns if held_out else frozenset()),
             stop_sequences=self.settings.stop_sequences,
-            is_causal=not self.policy.is_encoder_decoder,
             is_training=is_training,
             global_step=global_step,
             max_steps=self.settings.length,

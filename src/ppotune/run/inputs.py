@@ -117,7 +117,7 @@ def _weights_checksum(parameters: Iterable[nn.Parameter]) -> int:
 
 
 def _reward_model(part: Any) -> RewardModel | None:
-    owner = getattr(part.judge, "__self__", None)
+    owner = getattr(part.score, "__self__", None)
     return owner if isinstance(owner, RewardModel) else None
 
 

@@ -65,7 +65,7 @@ class TrainLoop:
         progress, settings = self.progress, self.settings
         # Seed each iteration by its number, so that an interrupted one repeats exactly.
         seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
-        set_seed(self.comm.own_seed(int(seed)))
+        set_seed(self.comm.rank_seed(int(seed)))
         timed = Stopwatch("sample", "reward", *["sync"] * bool(settings.sampler_url))
 
         if self._next_job is None:
@@ -138,7 +138,7 @@ class TrainLoop:
         if not (tokens := mean_trained_tokens(rollouts)):
             return {}
         steering = self.parts.scheduler if self.settings.steers_rate else None
-        with self.engine.step(*scoring.own_rows(self.parts, self.comm, rollouts)) as step:
+        with self.engine.step(*scoring.local_rows(self.parts, self.comm, rollouts)) as step:
             for listener in self.listeners:
                 listener.on_batch(step)
             for _ in step.updates:

@@ -15,7 +15,7 @@ from ppotune.models import folders, manifest
 from ppotune.models.adapters import load_adapter
 from ppotune.models.loading import explained_failures, load_pretrained, model_config
 from ppotune.models.manifest import CARD_FILE
-from ppotune.models.model_utils import LanguageModel, run_briefly
+from ppotune.models.model_utils import LanguageModel, dummy_forward
 from ppotune.models.source import Source
 from ppotune.models.wrappers import wrapper_for
 from ppotune.run.output_dir import OutputDir, check_losses
@@ -121,7 +121,7 @@ def _merged(base: LanguageModel, adapter: Source) -> LanguageModel:
         model = load_adapter(
             base, adapter.name, adapter.hub_options, is_trainable=False, offload_folder=None
         )
-        expected = run_briefly(model).logits
+        expected = dummy_forward(model).logits
         _untie_adapted_weights(model)
         merged = model.merge_and_unload(safe_merge=True)
     except (ValueError, RuntimeError, SafetensorError) as refusal:
@@ -129,7 +129,7 @@ def _merged(base: LanguageModel, adapter: Source) -> LanguageModel:
             f"PEFT cannot merge {adapter.name} into {base.name_or_path}. Check that this is its "
             f"base. The cause: {str(refusal)[:400]}"
         ) from refusal
-    if (run_briefly(merged).logits - expected).abs().max() > _TOLERANCE * expected.abs().max():
+    if (dummy_forward(merged).logits - expected).abs().max() > _TOLERANCE * expected.abs().max():
         raise InputError(f"Merging changes what {adapter.name} computes. Use it through PEFT.")
     return merged
 

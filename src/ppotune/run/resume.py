@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ppotune import upgrade
+from ppotune.config import BUILT_IN_FUNCTIONS
 from ppotune.errors import InputError
-from ppotune.ppo_config import BUILT_IN_FUNCTIONS
 from ppotune.redaction import without_secrets
 from ppotune.run.settings import LOADING, RunSettings
 from ppotune.run.settings_file import SETTINGS_FILE, read_settings, stored_values

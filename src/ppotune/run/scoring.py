@@ -26,7 +26,7 @@ def compute_rewards(
     is_training: bool,
 ) -> list[Rollout]:
     """Each rank scores its share, or the main rank scores everything. All ranks get all scores."""
-    own = rollouts if parts.settings.reward_on_main else rollouts[comm.share(len(rollouts))]
+    own = rollouts if parts.settings.reward_on_main else rollouts[comm.local_slice(len(rollouts))]
     context = parts.reward_context(global_step, is_training=is_training)
 
     def own_scores() -> list[Score]:
@@ -35,7 +35,7 @@ def compute_rewards(
         with interrupts.allowed():
             return parts.reward(own, context)
 
-    scores = chain(*comm.together("the reward", own_scores))
+    scores = chain(*comm.on_each_rank("the reward", own_scores))
     return [replace(each, score=score) for each, score in zip(rollouts, scores, strict=True)]
 
 
@@ -74,13 +74,13 @@ def warn_if_untrainable(rollouts: Sequence[Rollout], history: History, notices: 
         )
 
 
-def own_rows(
+def local_rows(
     parts: RunComponents, comm: Comm, rollouts: Sequence[Rollout]
 ) -> tuple[list[Trajectory], list[list[float]], list[Hashable]]:
     """This rank's trajectories, scores and groups, as `Engine.step` takes them."""
     given = {row: x for row, each in enumerate(rollouts) if (x := each.score.by_token) is not None}
     scores = dict(zip(given, parts.transform_scores(list(given.values())), strict=True))
-    own = range(len(rollouts))[comm.share(len(rollouts))]
+    own = range(len(rollouts))[comm.local_slice(len(rollouts))]
     return (
         [rollouts[row].trajectory for row in own],
         # A row without a score is masked, so its zero is never read.

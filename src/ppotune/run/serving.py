@@ -67,7 +67,7 @@ class ServedPolicy:
         # No rank may still be waiting for a response.
         comm.all_gather("the start of a sync", None)
         with without_progress_bars():
-            comm.together("syncing the server", lambda: sampler.sync_weights(version))
+            comm.on_each_rank("syncing the server", lambda: sampler.sync_weights(version))
         row = comm.on_main("a row from the server", self._checked_row)
         ours, again = self._log_probs(row), self._log_probs(row)
         comm.on_main("checking the server", lambda: self._compare(row, ours, _gap(ours, again)))

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 
 from annotated_types import Le
 
-from ppotune.config import NF4, EngineConfig, OptimizerName
+from ppotune.config import PPOConfig
+from ppotune.engine_config import NF4, EngineConfig, OptimizerName
 from ppotune.errors import InputError
-from ppotune.ppo_config import PPOConfig
 from ppotune.validation import Count, Options, Positive, Weight, Whole, check_value
 
 Side = Literal["left", "right"]

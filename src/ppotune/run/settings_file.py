@@ -10,10 +10,10 @@ from typing import Any
 import yaml
 
 from ppotune import upgrade
+from ppotune.config import BUILT_IN_FUNCTIONS, function_name
 from ppotune.data.text_files import read_text
 from ppotune.data.yaml_text import Dumper, parse_yaml
 from ppotune.errors import InputError
-from ppotune.ppo_config import BUILT_IN_FUNCTIONS, function_name
 from ppotune.redaction import without_secrets
 from ppotune.run.settings import FOR_SCRIPTS, RunSettings
 from ppotune.user_code.loading import names_function

@@ -107,11 +107,11 @@ def load_sampling_components(
         metric_fn = UserFunction(metric_fn, "metric_fn", offered, settings.keep_special_tokens)
     tokenizer = cache(partial(tokenizer_for, given["model"], given["tokenizer"], settings))
     check_chats(prompts, eval_prompts, tokenizer, has_begun=has_begun)
-    is_judge = comm.is_main or not settings.reward_on_main
+    scores_here = comm.is_main or not settings.reward_on_main
     reward_settings = RewardConfig.of(settings)
     environment = _environment(settings, given, columns, tokenizer, comm.world_size)
     reward = None
-    if is_judge:
+    if scores_here:
         reward = Reward.build(given["reward"], reward_settings, columns, environment=environment)
 
     set_seed(settings.seed)

@@ -58,12 +58,12 @@ def run_training(parts: RunComponents, runtime: Runtime, output: OutputDir) -> H
             )
         server = contexts.enter_context(served_policy(settings, engine, output.path))
         worker = RolloutWorker(parts, encoder, engine.sampler, server)
-        comm.together("a dry run", worker.dry_run)
+        comm.on_each_rank("a dry run", worker.dry_run)
 
         contexts.enter_context(interrupts.caught())
         for listener in listeners:
             contexts.enter_context(listener.during_run(progress.global_step))
-        contexts.callback(encoder.report_cuts)
+        contexts.callback(encoder.warn_of_truncation)
         with checkpoints.saving_on_failure(progress), comm.sharing_failures(may_block_others=False):
             if progress.global_step:
                 logger.begin(progress.log_sizes)

@@ -63,7 +63,7 @@ class RolloutWorker:
         with self._sampling():
             params = self._params(is_training)
             kind = self._kind(params)
-            episodes = kind.open(rows[self.comm.share(len(rows))])
+            episodes = kind.open(rows[self.comm.local_slice(len(rows))])
             job = Job(rows, params, kind, episodes, self._submit_first_turns(episodes, params))
         # Learn of another rank's failure here, and not in the middle of an update.
         self.comm.all_gather("the start of sampling", None)

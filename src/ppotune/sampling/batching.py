@@ -7,8 +7,8 @@ from functools import partial
 import numpy as np
 import torch
 
-from ppotune.config import FastPath
 from ppotune.devices import Hardware, free_bytes
+from ppotune.engine_config import FastPath
 from ppotune.errors import InputError
 from ppotune.forward.cpu import PackedWeights
 from ppotune.forward.runner import ModelRunner

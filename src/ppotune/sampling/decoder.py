@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppotune.config import FastPath
 from ppotune.devices import to_device
+from ppotune.engine_config import FastPath
 from ppotune.forward.packing import Layout, new_tokens
 from ppotune.forward.runner import ForwardOutput, ModelRunner
 from ppotune.sampling.kv_cache import GatheringDecode, KernelDecode, KVCache, Prefill

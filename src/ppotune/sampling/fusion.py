@@ -17,7 +17,7 @@ from torch.nn.functional import linear
 
 from ppotune.forward.lora import plain_adapter
 from ppotune.forward.patches import mixed_in
-from ppotune.models.model_utils import LanguageModel, block_stacks, run_briefly
+from ppotune.models.model_utils import LanguageModel, block_stacks, dummy_forward
 
 
 class FusedLinear(nn.Module):
@@ -135,7 +135,7 @@ def fused_layers(model: LanguageModel, dtype: torch.dtype) -> list[FusedLinear]:
                     layer
                 ):
                     hooks.enter_context(layer.register_forward_pre_hook(partial(note, parent)))
-        run_briefly(model)
+        dummy_forward(model)
     if len({layer for _, layer, _ in calls}) < len(calls):
         return []
     siblings = defaultdict(list)

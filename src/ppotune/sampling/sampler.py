@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import torch
 
-from ppotune.config import FastPath
 from ppotune.devices import Hardware, free_bytes, is_out_of_memory
+from ppotune.engine_config import FastPath
 from ppotune.errors import InputError, Notices, warn
 from ppotune.forward.choice import Paths, choose
 from ppotune.forward.patches import nonzero_adapters
@@ -172,7 +172,7 @@ def prompts_at_once(device: torch.device) -> int:
     return 512 if Hardware.of(device).is_cuda else 64
 
 
-def chosen_sampler_paths(runner: ModelRunner, wanted: Paths, *, is_sharded: bool) -> ModelRunner:
+def choose_sampler_paths(runner: ModelRunner, wanted: Paths, *, is_sharded: bool) -> ModelRunner:
     """The runner with each wanted sampling path that applies and passes its probe."""
     model, device = runner.model, runner.device
     is_whole = all(p.device == device for p in model.parameters())

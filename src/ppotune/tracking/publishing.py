@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from ppotune.config import PPOConfig
 from ppotune.distributed.comm import Comm
 from ppotune.errors import InputError, warn
 from ppotune.models.hub import PushError
 from ppotune.models.wrappers import PreTrainedModelWrapper
-from ppotune.ppo_config import PPOConfig
 
 
 @dataclass
@@ -37,7 +37,7 @@ class BestPublisher:
         options: dict[str, Any] = self.config.push_to_hub_if_best_kwargs
         if not options or steps_done % self.config.compare_steps or mean_score <= self.best_score:
             return
-        if all(self.comm.together("a push", lambda: self._pushed(options, mean_score))):
+        if all(self.comm.on_each_rank("a push", lambda: self._pushed(options, mean_score))):
             self.best_score = mean_score
 
     def _pushed(self, options: dict[str, Any], score: float) -> bool:

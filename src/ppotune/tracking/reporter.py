@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ppotune.config import BUILT_IN_FUNCTIONS, PPOConfig, function_name
 from ppotune.core import stats_to_np
 from ppotune.errors import InputError, Notices, optional_import
 from ppotune.models.card import TrainingNotes
-from ppotune.ppo_config import BUILT_IN_FUNCTIONS, PPOConfig, function_name
 from ppotune.redaction import without_secrets
 from ppotune.tracking.publishing import BestPublisher
 from ppotune.tracking.trackers import Table, Tracker, tracker_for

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppotune.config import EngineConfig, FastPath
 from ppotune.distributed.balance import balanced_ranks
 from ppotune.distributed.comm import Comm
+from ppotune.engine_config import EngineConfig, FastPath
 from ppotune.errors import InputError
 from ppotune.training.stages import Stages
 from ppotune.types import TrainBatch, Trajectory, stacked
@@ -74,7 +74,7 @@ def _require_groups_of_two(estimator: str, by_rank: list[list[Hashable]]) -> Non
                 )
 
 
-def own_rows(batch: TrainBatch, stages: Stages, comm: Comm, *parts: list[int]) -> list[list[int]]:
+def local_rows(batch: TrainBatch, stages: Stages, comm: Comm, *parts: list[int]) -> list[list[int]]:
     """This rank's rows of each part, balanced by token count. Every rank must call it."""
     if comm.world_size == 1:
         return list(parts)

@@ -8,9 +8,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ppotune.config import PerformanceConfig
 from ppotune.devices import Hardware, free_bytes, is_out_of_memory
 from ppotune.distributed.backend import Backend
+from ppotune.engine_config import PerformanceConfig
 from ppotune.errors import InputError, warn
 from ppotune.forward.head import logits_per_chunk
 from ppotune.forward.runner import ModelRunner
@@ -60,11 +60,11 @@ class BlockShape:
             getattr(config, "hidden_size", None) or hidden_size(model), width / max(len(blocks), 1)
         )
 
-    def bytes_a_token(self, blocks: int, size: int, *, is_checkpointed: bool) -> float:
+    def bytes_per_token(self, blocks: int, size: int, *, is_checkpointed: bool) -> float:
         """Activation memory per token, at `size` bytes a value. Norms and residuals are fp32."""
-        a_block = size * self.width + 4 * 6 * self.hidden
+        per_block = size * self.width + 4 * 6 * self.hidden
         # The block being recomputed needs its activations, and as much again for gradients.
-        return 4 * self.hidden * blocks + 2 * a_block if is_checkpointed else a_block * blocks
+        return 4 * self.hidden * blocks + 2 * per_block if is_checkpointed else per_block * blocks
 
 
 def _whole_shape(weight: Any) -> Sequence[int]:
@@ -98,7 +98,7 @@ class Budget:
         # Gradients, Adam's two moments, and half-precision copies for the passes and the sampler.
         # ZeRO 3, which may offload them, leaves empty stubs as parameters, and those do not count.
         counted = [p for p in backend.learner.parameters() if p.requires_grad and p.numel()]
-        state = 16 * sum(backend.local_part(p).numel() for p in counted)
+        state = 16 * sum(backend.local_shard(p).numel() for p in counted)
         # Sharded ranks must agree on checkpointing, since a recomputed block gathers its weights.
         free = min(backend.comm.all_gather("planning memory", free_bytes(policy.device) - state))
         room = ACTIVATIONS_SHARE_OF_FREE_MEMORY * free
@@ -182,17 +182,17 @@ def _default_tokens(device: torch.device, most: int) -> int:
 
 
 def _capacity(trained: Sequence[ModelRunner], room: float, *, is_checkpointed: bool) -> int:
-    policy, a_token = trained[0], 0.0
+    policy, per_token = trained[0], 0.0
     size = (policy.autocast or policy.model.get_input_embeddings().weight.dtype).itemsize
     for runner in trained:
         frozen = runner.trunk.depth if runner.trunk else 0
         blocks = sum(map(len, block_stacks(runner.model))) - frozen
         shape = BlockShape.of(runner.model)
-        a_token += shape.bytes_a_token(blocks, size, is_checkpointed=is_checkpointed)
+        per_token += shape.bytes_per_token(blocks, size, is_checkpointed=is_checkpointed)
     # The logits grow with the tokens until they fill a chunk, and their temporaries take as much.
     logits = 2 * size * vocabulary_size(policy.model)
     chunk = 2 * size * logits_per_chunk(policy.device)
-    return int(max(room / (a_token + logits), (room - chunk) / max(a_token, 1), 0))
+    return int(max(room / (per_token + logits), (room - chunk) / max(per_token, 1), 0))
 
 
 def _smaller_model(model: LanguageModel) -> str:

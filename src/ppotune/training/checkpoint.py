@@ -59,7 +59,7 @@ class Checkpoint:
         partial = sibling(directory, "partial")
         try:
             comm.on_main("a checkpoint", lambda: _begin(directory, partial))
-            sums = comm.together("a checkpoint", lambda: self._write_files(partial, comm))
+            sums = comm.on_each_rank("a checkpoint", lambda: self._write_files(partial, comm))
             manifest = {
                 "format_version": FORMAT_VERSION if self._has_shards else 1,
                 "processes": self.processes,

@@ -13,14 +13,14 @@ from torch import nn
 
 from ppotune.algorithm.kl import AdaptiveKLController, FixedKLController
 from ppotune.algorithm.scores import RunningMoments, scaled_scores
-from ppotune.config import EngineConfig, FastPath
 from ppotune.core import release_device_memory, set_seed
 from ppotune.distributed.runtime import Runtime
+from ppotune.engine_config import EngineConfig, FastPath
 from ppotune.errors import Notices
 from ppotune.models.value_head import Standardisation, ValueHead
 from ppotune.stopwatch import Stopwatch
 from ppotune.training import measuring, metrics, prepare_models, state
-from ppotune.training.batch import gathered, joined_batch, own_rows, require_finite
+from ppotune.training.batch import gathered, joined_batch, local_rows, require_finite
 from ppotune.training.checkpoint import Checkpoint
 from ppotune.training.guard import Guard
 from ppotune.training.optimizer import add_value_layers, build_optimizer, check_optimizer
@@ -49,7 +49,7 @@ class Engine:
         check_optimizer(config, optimizer, scheduler, model, value_model)
         self.config, self.scheduler, self.notices = config, scheduler, Notices()
         self.accelerator, self.comm, self.device = runtime.accelerator, runtime.comm, runtime.device
-        set_seed(self.comm.own_seed(config.seed))
+        set_seed(self.comm.rank_seed(config.seed))
 
         learner = prepare_models.build_learner(
             config, runtime, model, ref_model, value_model, num_shared_layers
@@ -61,7 +61,7 @@ class Engine:
         self.backend = runtime.backend(config, learner, optimizer)
         self.models = prepare_models.build_models(config, self.backend, runtime.autocast)
         self.sampler = PolicySampler(config.performance, self.models, self.comm, self.backend)
-        self.backend.settle()
+        self.backend.drop_gathered_weights()
 
         kl = config.kl
         self.kl_controller: AdaptiveKLController | FixedKLController = (
@@ -168,7 +168,7 @@ class Engine:
     def _with_log_probs(self, batch: TrainBatch, stages: Stages, plan: StepPlan) -> TrainBatch:
         """The passes without gradient. Each rank makes them on its share of the rows."""
         models, backend, own = self.models, self.backend, None
-        (rows,) = own_rows(batch, stages, self.comm, list(range(len(batch.trajectories))))
+        (rows,) = local_rows(batch, stages, self.comm, list(range(len(batch.trajectories))))
         heads = [part for part in backend.learner.modules() if isinstance(part, ValueHead)]
         whole = nn.ModuleList([*heads, *filter(None, [models.value_head])])
         with backend.reading([runner.model for runner in models.runners.values()], [whole]):

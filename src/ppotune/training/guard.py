@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, replace
 
-from ppotune.config import FastPath
 from ppotune.devices import is_out_of_memory
+from ppotune.engine_config import FastPath
 from ppotune.errors import warn
 from ppotune.forward.probe import Probe
 from ppotune.forward.runner import ModelRunner

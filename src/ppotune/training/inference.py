@@ -2,11 +2,11 @@
 
 from dataclasses import replace
 
-from ppotune.config import FastPath, PerformanceConfig
 from ppotune.devices import Hardware
 from ppotune.distributed.runtime import Runtime
+from ppotune.engine_config import FastPath, PerformanceConfig
 from ppotune.errors import InputError
-from ppotune.forward.choice import chosen_runner
+from ppotune.forward.choice import choose_runner
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.model_utils import is_sharded
 from ppotune.models.placement import is_placed
@@ -36,7 +36,7 @@ def inference_sampler(
     wanted = config.fast_paths - {FastPath.SAMPLE_REUSE, FastPath.IN_PLACE_GRADIENTS}
     config = replace(config, fast_paths=wanted, planned_steps=1)
     plain = ModelRunner.of(model.pretrained_model, runtime.autocast)
-    runner = chosen_runner(plain, wanted, None, is_sharded=False, trains=False)
+    runner = choose_runner(plain, wanted, None, is_sharded=False, trains=False)
     tokens = CPU_TOKEN_BUDGET if Hardware.of(runtime.device).is_cpu else _GPU_TOKEN_BUDGET
     models = Models(runner, None, None, None, Budget(config, config.token_budget or tokens))
     return PolicySampler(config, models, runtime.comm)

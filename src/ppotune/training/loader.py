@@ -63,7 +63,7 @@ class Loader:
 
     def _remaining_batches(self) -> Iterator[Any]:
         size = self.batch_size * self._comm.world_size
-        own = self._comm.share(size)
+        own = self._comm.local_slice(size)
         # Its own generator keeps DataLoader from drawing on the global random state.
         options: Any = {"drop_last": True, "generator": torch.Generator()}
         if self._is_stream:

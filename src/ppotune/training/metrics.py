@@ -9,7 +9,7 @@ from torch import Tensor
 from ppotune.algorithm.advantages import equal_groups
 from ppotune.algorithm.losses import Losses, LossInputs
 from ppotune.algorithm.masked import masked_mean, masked_sum, masked_var, variance
-from ppotune.config import EngineConfig
+from ppotune.engine_config import EngineConfig
 from ppotune.errors import Notices
 from ppotune.sampling.params import UNSAMPLED
 from ppotune.types import Metrics, TrainBatch

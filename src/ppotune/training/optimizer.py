@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ppotune.config import EngineConfig, FastPath
+from ppotune.engine_config import EngineConfig, FastPath
 from ppotune.errors import InputError, optional_import, warn
 from ppotune.models.critic import own_parameters
 from ppotune.models.wrappers import PreTrainedModelWrapper

@@ -7,11 +7,11 @@ import torch
 from torch import nn
 from transformers import PreTrainedModel
 
-from ppotune.config import EngineConfig, FastPath
 from ppotune.distributed.backend import Backend, Learner
 from ppotune.distributed.runtime import Runtime
+from ppotune.engine_config import EngineConfig, FastPath
 from ppotune.errors import InputError, warn
-from ppotune.forward.choice import chosen_runner
+from ppotune.forward.choice import choose_runner
 from ppotune.forward.compiler import Compiler
 from ppotune.forward.probe import require_gradients
 from ppotune.forward.runner import ModelRunner
@@ -202,7 +202,7 @@ class ReferenceMatch:
         backend, learner = self._backend, self._backend.learner
         if learner.reference is not None and not self._has_left:
             policy, reference = map(language_model, (learner.policy, learner.reference))
-            is_same = has_same_weights(policy, reference, backend.local_part)
+            is_same = has_same_weights(policy, reference, backend.local_shard)
             self._has_left = not all(backend.comm.all_gather("comparing weights", is_same))
         return not self._has_left
 
@@ -210,7 +210,7 @@ class ReferenceMatch:
 def build_models(config: EngineConfig, backend: Backend, autocast: torch.dtype | None) -> Models:
     """A runner for each model, with every wanted fast path that it passes."""
     learner: Any = backend.learner
-    wanted, compiler = config.performance.fast_paths - backend.barred_paths, Compiler()
+    wanted, compiler = config.performance.fast_paths - backend.unsupported_fast_paths, Compiler()
     model = learner.policy.pretrained_model
     fixed = language_model(learner.reference) if config.kl.has_reference else None
     if balancing := router_coef(config.loss, model):
@@ -226,7 +226,7 @@ def build_models(config: EngineConfig, backend: Backend, autocast: torch.dtype |
         if trains and not backend.shards_weights:
             require_gradients(plain)
         with backend.reading([], whole=[]):
-            return chosen_runner(
+            return choose_runner(
                 plain, wanted, trunk, is_sharded=backend.shards_weights, trains=trains
             )
 

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppotune.config import LossConfig
 from ppotune.devices import to_device
+from ppotune.engine_config import LossConfig
 from ppotune.errors import InputError, warn
 from ppotune.forward.packing import MicroBatch
 from ppotune.forward.runner import ForwardOutput, ModelRunner
@@ -50,9 +50,11 @@ def forward_with_imbalance(runner: ModelRunner, batch: MicroBatch) -> tuple[Forw
         output = runner.run(replace(layout, inputs=layout.inputs | {"output_router_logits": True}))
 
     grid, device = layout.placements[-1], output.states.device
-    (lanes, width), top_k = grid.shape, text_config(runner.model).num_experts_per_tok
+    (sequences, width), top_k = grid.shape, text_config(runner.model).num_experts_per_tok
     # Prompt tuning puts virtual tokens in front.
-    by_block = (each.to(device).reshape(lanes, -1, each.shape[-1])[:, -width:] for each in logits)
+    by_block = (
+        each.to(device).reshape(sequences, -1, each.shape[-1])[:, -width:] for each in logits
+    )
     routing = torch.stack([_routing(each.flatten(0, 1), top_k) for each in by_block]).mean(0)
 
     lengths = np.array([each.length - 1 for each in batch.trajectories])

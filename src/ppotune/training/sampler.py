@@ -7,18 +7,18 @@ from functools import cached_property
 
 import torch
 
-from ppotune.config import FastPath, PerformanceConfig
 from ppotune.devices import Hardware
 from ppotune.distributed.backend import Backend
 from ppotune.distributed.comm import Comm
-from ppotune.distributed.sampler import ShardedSampler, probed_when_sharded
+from ppotune.distributed.sampler import ShardedSampler, choose_sharded_sampler_paths
 from ppotune.distributed.sharded import Sharded
+from ppotune.engine_config import FastPath, PerformanceConfig
 from ppotune.errors import InputError, warn
 from ppotune.forward.compiler import repays_compiling
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.model_utils import block_stacks
 from ppotune.sampling.params import Request, SamplingParams
-from ppotune.sampling.sampler import LocalSampler, chosen_sampler_paths
+from ppotune.sampling.sampler import LocalSampler, choose_sampler_paths
 from ppotune.training.models import Models
 from ppotune.types import Trajectory
 
@@ -35,7 +35,9 @@ class PolicySampler:
         self.config, self.models, self.comm = config, models, comm
         self._sharded = backend if isinstance(backend, Sharded) else None
         self.is_collective = self._sharded is not None
-        self._wanted = config.fast_paths - (backend.barred_paths if backend else frozenset())
+        self._wanted = config.fast_paths - (
+            backend.unsupported_fast_paths if backend else frozenset()
+        )
         self._policy = self._sampler(self._probed(models.policy, self._wanted))
         self._synced_version = models.version
         if config.compile and self._sharded:
@@ -110,8 +112,8 @@ class PolicySampler:
 
     def _probed(self, runner: ModelRunner, wanted: frozenset[FastPath]) -> ModelRunner:
         if self._sharded:
-            return probed_when_sharded(runner, wanted, self._sharded)
-        return chosen_sampler_paths(runner, wanted, is_sharded=False)
+            return choose_sharded_sampler_paths(runner, wanted, self._sharded)
+        return choose_sampler_paths(runner, wanted, is_sharded=False)
 
     def _sampler(self, runner: ModelRunner) -> LocalSampler | ShardedSampler:
         models = self.models

@@ -16,9 +16,9 @@ from ppotune.algorithm.advantages import importance_weights, token_rewards
 from ppotune.algorithm.estimators import AdvantageInputs, estimate
 from ppotune.algorithm.kl import SAMPLED_PENALTIES
 from ppotune.algorithm.losses import LossInputs, compute_losses
-from ppotune.config import EngineConfig, FastPath
 from ppotune.devices import to_device
 from ppotune.distributed.comm import Comm
+from ppotune.engine_config import EngineConfig, FastPath
 from ppotune.forward.packing import MicroBatch
 from ppotune.training.metrics import loss_sums, sampler_gap_sums
 from ppotune.training.models import Models
@@ -169,7 +169,7 @@ class Stages:
             sums |= {"ppo/loss/router": imbalance.detach(), "ppo/loss/total": loss.detach()}
         return loss, LossOutput(sums, (indices[0], indices[1]), logprobs)
 
-    def idle_loss(self) -> Tensor:
+    def dummy_loss(self) -> Tensor:
         """A pass whose gradient is zero, so that all ranks run equal numbers of collectives."""
         filler = MicroBatch([0], [Trajectory((1,), (1,))])
         logprobs, _, values, imbalance = self.models.forward(filler, trains_entropy=False)

@@ -21,7 +21,7 @@ _OPTIMIZER = "optimizer."
 
 def capture(backend: Backend, scheduler: Any, shared: dict[str, Any], extra: Any) -> Checkpoint:
     """`shared` is the same on all ranks, and `extra` this rank's own."""
-    backend.settle()
+    backend.drop_gathered_weights()
     own = {"make": _signature(backend, scheduler), "random": random_states(), "extra": extra}
     weights, optimizer = _weights_to_store(backend), backend.optimizer_state()
     if backend.reshards_checkpoints:
@@ -66,7 +66,7 @@ def check_fit(backend: Backend, scheduler: Any, checkpoint: Checkpoint) -> None:
 
 def restore(backend: Backend, checkpoint: Checkpoint) -> None:
     state, comm = checkpoint.state | checkpoint.own, backend.comm
-    backend.settle()
+    backend.drop_gathered_weights()
     weights, optimizer = _weights_to_store(backend), state["optimizer"]
     if checkpoint.shards:
         # There may be no room for the present state beside the new one.
@@ -142,7 +142,7 @@ def _weights_to_store(backend: Backend) -> dict[str, Tensor]:
 
 
 def _as_stored(backend: Backend, parameter: Tensor) -> Tensor:
-    return parameter.detach() if backend.reshards_checkpoints else backend.local_part(parameter)
+    return parameter.detach() if backend.reshards_checkpoints else backend.local_shard(parameter)
 
 
 def _is_plain(parameter: Tensor) -> bool:

@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 
 from ppotune.algorithm.losses import token_weights
-from ppotune.config import FastPath
 from ppotune.distributed.backend import Backend
+from ppotune.engine_config import FastPath
 from ppotune.errors import warn
 from ppotune.forward.cpu import in_place_gradients
 from ppotune.forward.patches import checkpointed_blocks
 from ppotune.training import measuring
-from ppotune.training.batch import own_rows
+from ppotune.training.batch import local_rows
 from ppotune.training.metrics import MEAN_RATIO, TokenRecord, Update, variances
 from ppotune.training.prepare_models import ReferenceMatch
 from ppotune.training.stages import LossOutput, MiniBatch, Stages, StepPlan
@@ -115,14 +115,14 @@ class Step:
     def _accumulate(self, mini_batch: MiniBatch, prepare: Callable[[], None]) -> list[LossOutput]:
         """Add up this rank's part of the gradient, one micro-batch at a time."""
         stages, backend, batch = self.stages, self._backend, self.batch
-        trained, skipped = own_rows(batch, stages, backend.comm, *self._by_gradient(mini_batch))
+        trained, skipped = local_rows(batch, stages, backend.comm, *self._by_gradient(mini_batch))
         backend.zero_grad()
         prepare()
         with self._differentiating():
             micro_batches = stages.micro_batches(batch, trained)
             # The back end calls each pass, since under DDP only the last may all-reduce gradients.
             passes = [partial(stages.loss, mini_batch, each) for each in micro_batches]
-            outputs = backend.backward(passes, stages.idle_loss)
+            outputs = backend.backward(passes, stages.dummy_loss)
             # The metrics still cover every row.
             with torch.no_grad():
                 micro_batches = stages.micro_batches(batch, skipped)

@@ -57,7 +57,7 @@ def sampling_from_a_copy(folder):
     ppo.step(*tiny.batch())
     # An edit of one rank's shard reaches all.
     before = tokens()
-    backend.local_part(ppo.model.pretrained_model.lm_head.weight).mul_(-1 if RANK else 1)
+    backend.local_shard(ppo.model.pretrained_model.lm_head.weight).mul_(-1 if RANK else 1)
     edited = tokens()
     ppo.save_pretrained(folder)
     plain = AutoModelForCausalLM.from_pretrained(folder)

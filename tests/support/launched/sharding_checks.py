@@ -44,8 +44,8 @@ def saving_in_parts(folder):
         with patch.object(saving, "_PARAMETERS_IN_A_PART", 1):
             ppo.save_pretrained(folder)
         assert len(list(folder.glob("*.safetensors"))) == 3
-        model, strays = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
-        assert not any(strays.values())
+        model, loading_info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+        assert not any(loading_info.values())
         assert tiny.weights(model).equal(tiny.weights(tiny.language_model(architecture)))
 
 

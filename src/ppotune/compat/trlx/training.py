@@ -15,14 +15,14 @@ from transformers import PreTrainedConfig
 
 from ppotune.compat.trlx import translation
 from ppotune.compat.trlx.configs import TRLConfig, default_ppo_config
-from ppotune.compat.trlx.schedule import ModelAtEachCheckpoint, ScoreScaling
+from ppotune.compat.trlx.listeners import ModelAtEachCheckpoint, ScoreScaling
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
 from ppotune.errors import InputError, warn
 from ppotune.launch import start_runtime
 from ppotune.models.model_utils import evaluating
-from ppotune.models.options import current_options, with_default_dtype
+from ppotune.models.options import translate_legacy_options, with_default_dtype
 from ppotune.models.wrappers import PreTrainedModelWrapper, wrapper_for
 from ppotune.rewards.combined import Reward, RewardConfig
 from ppotune.rewards.context import RewardContext
@@ -174,7 +174,9 @@ def _policy(config: TRLConfig, settings: RunSettings) -> PreTrainedModelWrapper:
     source, options, adapter = model.model_path, model.model_extra_configs, model.peft_config
     if isinstance(source, PreTrainedConfig):
         kind = wrapper_for(is_encoder_decoder=source.is_encoder_decoder).transformers_parent_class
-        options = {"trust_remote_code": False} | with_default_dtype(current_options(options))
+        options = {"trust_remote_code": False} | with_default_dtype(
+            translate_legacy_options(options)
+        )
         source, options = kind.from_config(source, **options).eval(), {}
     if isinstance(adapter, dict):
         adapter = get_peft_config({"peft_type": "LORA"} | adapter)

@@ -12,8 +12,8 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from ppotune.config import FastPath
 from ppotune.devices import is_out_of_memory
+from ppotune.engine_config import FastPath
 from ppotune.envs.episodes import shortened
 from ppotune.errors import InputError, PPOWarning
 from ppotune.launch import start_runtime
@@ -90,7 +90,7 @@ class _Check:
                 for i in range(0, len(components.prompts), step)
             ]
             lengths = Lengths(fmean(sizes), max(sizes), settings.max_new_tokens)
-            encoder.report_cuts()
+            encoder.warn_of_truncation()
             suits = self._show_server(components, max(sizes))
             if loads:
                 return (

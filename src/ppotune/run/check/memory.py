@@ -11,8 +11,8 @@ import torch
 import transformers as hf
 from peft import PeftModel
 
-from ppotune.config import FastPath
 from ppotune.devices import Hardware, free_bytes
+from ppotune.engine_config import FastPath
 from ppotune.errors import InputError
 from ppotune.forward.cpu import MOST_PACKED_WEIGHTS
 from ppotune.forward.head import logits_per_chunk
@@ -119,7 +119,7 @@ class Estimator:
         tokens = max(min(budget, settings.backward_batch_size * row), longest)
         trunks = (policy.block, depth), ((self._critic or policy).block, critic_depth)
         plain, checkpointed = (
-            sum(shape.bytes_a_token(n, size, is_checkpointed=each) for shape, n in trunks if n)
+            sum(shape.bytes_per_token(n, size, is_checkpointed=each) for shape, n in trunks if n)
             for each in (False, True)
         )
         left = self.free - sum(lasting.values()) - 4 * (trained + own)
@@ -134,11 +134,11 @@ class Estimator:
         update = {"gradients": 4 * (trained + own), "activations": activations}
 
         # The sampler runs fewer rows at once where their cache would not fit.
-        rows, a_token = rows_at_once(settings, self._device), size * policy.cached
-        cache = a_token * rows * (lengths.mean_prompt / settings.group_size + lengths.response)
+        rows, per_token = rows_at_once(settings, self._device), size * policy.cached
+        cache = per_token * rows * (lengths.mean_prompt / settings.group_size + lengths.response)
         room = CACHES_SHARE_OF_FREE_MEMORY * (_USABLE_SHARE * self.free - sum(lasting.values()))
         sampling = {
-            "KV cache": max(min(cache, room), a_token * longest),
+            "KV cache": max(min(cache, room), per_token * longest),
             "logits": 4 * 4.0 * rows * policy.vocabulary,
         }
         return lasting | max(update, sampling, key=lambda parts: sum(parts.values()))
@@ -183,7 +183,7 @@ class Estimator:
         if self._critic is not None:
             return self._critic.parameters, self._critic.blocks
         blocks = settings.num_value_layers
-        return blocks * (self.adapter(settings) or self._policy.own).in_a_block, blocks
+        return blocks * (self.adapter(settings) or self._policy.own).per_block, blocks
 
     def _size(self, settings: RunSettings, shape: Shape) -> int:
         """Bytes for each weight of the policy or the reference, as it is loaded."""
@@ -200,7 +200,7 @@ class Estimator:
 def _plain_and_quantised(settings: RunSettings, shape: Shape) -> tuple[float, float]:
     """The number of weights that are not quantised, and the bytes of those that are."""
     bits = 4 if settings.load_in_4bit else 8 if settings.load_in_8bit else shape.bits
-    count = shape.blocks * shape.own.in_a_block if bits else 0
+    count = shape.blocks * shape.own.per_block if bits else 0
     # With their scales, they take about half a bit more.
     return shape.parameters - count, count * (bits + 0.5) / 8
 

@@ -51,7 +51,7 @@ def meta_policy(settings: RunSettings) -> LanguageModel:
 class Trainable:
     """The parameters that can train, as counts."""
 
-    in_a_block: float
+    per_block: float
     elsewhere: int
     """Those outside the blocks that still train when the lower blocks are frozen."""
 
@@ -65,7 +65,7 @@ class Trainable:
         return cls(inside / len(blocks), whole - inside)
 
     def in_top(self, blocks: int) -> float:
-        return blocks * self.in_a_block + self.elsewhere
+        return blocks * self.per_block + self.elsewhere
 
 
 @dataclass(frozen=True)

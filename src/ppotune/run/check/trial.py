@@ -10,9 +10,9 @@ from typing import Any
 
 import torch
 
-from ppotune.config import FastPath
 from ppotune.data.tokenization import PromptEncoder
 from ppotune.distributed.runtime import Runtime
+from ppotune.engine_config import FastPath
 from ppotune.errors import PPOWarning
 from ppotune.launch import build_engine
 from ppotune.rollouts import Rollout
@@ -79,8 +79,8 @@ class Trial:
             # So few rows are one update, which might do without the old policy's pass.
             settings.disabled_fast_paths = [*settings.disabled_fast_paths, FastPath.SINGLE_PASS]
             self.engine.reconfigure(settings.engine_config())
-        a_row = _tokens(rows) / len(rows)
-        count = min(math.ceil(self.token_budget / a_row), settings.backward_batch_size)
+        per_row = _tokens(rows) / len(rows)
+        count = min(math.ceil(self.token_budget / per_row), settings.backward_batch_size)
         some = rows[: max(count, 2)]
         with _stepping_a_part(self.engine.backend.bare_optimizer, self.engine.device) as steps:
             # The first step also checks the fast paths, on its longest row.
@@ -91,7 +91,7 @@ class Trial:
         part, whole = steps[0] if steps else (0, 0)
         passes = (stats["time/ppo/optimize_step"] - part) * len(some) / min(count, len(some))
         before = stats["time/ppo/total"] - stats["time/ppo/optimize_step"]
-        scale = settings.batch_size * a_row / _tokens(some)
+        scale = settings.batch_size * per_row / _tokens(some)
         an_epoch = scale * passes + whole * settings.batch_size / settings.backward_batch_size
         after = (
             stats["time/steering"] * measured_rows(settings.batch_size) / measured_rows(len(some))

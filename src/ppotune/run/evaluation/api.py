@@ -139,7 +139,7 @@ def _evaluate_one(parts: RunComponents, title: str) -> tuple[Record, Grid]:
     )
     worker = RolloutWorker(parts, encoder, sampler)
     metrics, rollouts = held_out.evaluate(parts, worker, parts.prompts, chunks=chunks)
-    encoder.report_cuts()
+    encoder.warn_of_truncation()
     scores, by_reward = by_prompt([r.reward for r in rollouts], size), scores_by_reward(rollouts)
     passed = {"": scores}
     if len(by_reward) > 1 or not is_binary(scores):

@@ -38,7 +38,7 @@ def evaluate(
     size, comm, rollouts = parts.settings.eval_samples_per_prompt, worker.comm, list[Rollout]()
     with own_random_states():
         worker.sync()
-        set_seed(comm.own_seed(parts.settings.seed))
+        set_seed(comm.rank_seed(parts.settings.seed))
         for chunk in chunks or [range(len(prompts))]:
             rows = [prompts[index] for index in chunk for _ in range(size)]
             drawn = worker.result(worker.submit(rows, is_training=False))

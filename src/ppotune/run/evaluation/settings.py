@@ -5,7 +5,7 @@ from collections.abc import Collection
 from dataclasses import fields
 from typing import Any
 
-from ppotune.config import NF4
+from ppotune.engine_config import NF4
 from ppotune.errors import InputError
 from ppotune.run.settings import LOADING, RunSettings
 from ppotune.run.settings_file import build_settings, read_settings, require_known

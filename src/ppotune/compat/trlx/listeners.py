@@ -53,4 +53,4 @@ class ModelAtEachCheckpoint(Listener):
         if every and (global_step % every == 0 or global_step >= self.settings.length):
             folder = self.output.checkpoint(global_step) / "hf_model"
             with without_progress_bars():
-                self.comm.together("saving", lambda: self.policy.save_pretrained(folder))
+                self.comm.on_each_rank("saving", lambda: self.policy.save_pretrained(folder))
