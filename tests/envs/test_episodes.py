@@ -325,12 +325,11 @@ RESUMABLE = {
 KILLED = """
 import os, signal, agents, test_episodes
 from ppotune.run.report import page
-from ppotune.training.engine import Engine
 from ppotune.training.sampler import PolicySampler
 
 page.CHARTS, sample = {}, PolicySampler.sample
 def dying(self, requests, params):
-    if self.steps == 3 and requests[0].prompt.count(agents.IDS["<assistant>"]) > 1:
+    if self.models.version >= 3 and requests[0].prompt.count(agents.IDS["<assistant>"]) > 1:
         os.kill(os.getpid(), signal.SIGKILL)
     return sample(self, requests, params)
 PolicySampler.sample = dying
