@@ -10,7 +10,7 @@ import tiny
 
 from ppotune import InputError, PPOWarning, RewardModel
 from ppotune.cli import train as command
-from ppotune.data.chats import ChatRenderer
+from ppotune.data.chat_template import ChatRenderer
 from ppotune.data.rows import RowReader
 from ppotune.data.tokenization import PromptEncoder
 

@@ -9,7 +9,7 @@ from agents import add
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers.utils import get_json_schema
 
-from ppotune.data.chats import ChatRenderer
+from ppotune.data.chat_template import ChatRenderer
 from ppotune.envs.chat_format import ChatFormat
 from ppotune.errors import InputError
 from ppotune.types import Trajectory

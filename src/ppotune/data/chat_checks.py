@@ -5,7 +5,7 @@ import warnings
 from collections.abc import Callable
 from typing import Any
 
-from ppotune.data.chats import ChatRenderer
+from ppotune.data.chat_template import ChatRenderer
 from ppotune.data.prompt_set import PromptSet
 from ppotune.errors import InputError, PPOWarning, warn
 

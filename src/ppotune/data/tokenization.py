@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterable
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
-from ppotune.data.chats import ChatRenderer, Messages, texts_of, with_texts
+from ppotune.data.chat_template import ChatRenderer
+from ppotune.data.chats import Messages, texts_of, with_texts
 from ppotune.data.rows import Prompt
 from ppotune.errors import InputError, warn
 

@@ -6,7 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from ppotune.data.chats import ChatRenderer, Messages
+from ppotune.data.chat_template import ChatRenderer
+from ppotune.data.chats import Messages
 from ppotune.data.tokenization import any_of, bare_ids, special_tokens
 from ppotune.errors import InputError
 from ppotune.rollouts import decoded

@@ -8,7 +8,8 @@ import torch
 from peft.utils import load_peft_weights
 from transformers import AutoModelForSequenceClassification
 
-from ppotune.data.chats import ChatRenderer, Messages, continued
+from ppotune.data.chat_template import ChatRenderer
+from ppotune.data.chats import Messages, continued
 from ppotune.data.rows import Prompt
 from ppotune.data.tokenization import PromptEncoder
 from ppotune.devices import without_cudnn_attention

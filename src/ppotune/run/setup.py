@@ -8,7 +8,7 @@ from typing import Any
 
 from ppotune.core import set_seed
 from ppotune.data.chat_checks import check_chats, mention_plain_text
-from ppotune.data.chats import ChatRenderer
+from ppotune.data.chat_template import ChatRenderer
 from ppotune.data.prompt_set import PromptSet, load_prompt_sets
 from ppotune.data.rows import RowReader
 from ppotune.distributed.comm import Comm
