@@ -195,10 +195,11 @@ def test_a_model_too_large_to_load_keeps_its_revision_and_tokenizer(check, hub, 
 def test_the_trial_has_the_runs_reference_and_respects_a_fixed_length(check, monkeypatch):
     depths = []
 
-    def time_training(trial, _):
+    def seconds(trial, _):
         depths.append(trial.engine.models.reference.model.config.num_hidden_layers)
+        return {"sampling": 1.0, "rewards": 1.0, "training": 1.0}
 
-    monkeypatch.setattr(Trial, "time_training", time_training)
+    monkeypatch.setattr(Trial, "seconds", seconds)
     reference = tiny.saved(tiny.language_model("llama", layers=1), "reference")
     flags = '--reward r.py:length --no-fast-paths --generation-kwargs {"eos_token_id":-1}'
     _, problems, _ = check(f"{flags} --ref-model {reference}")
@@ -271,7 +272,7 @@ def test_the_time_is_scaled_up_from_a_part_of_one_update(check, monkeypatch):
 
 def test_the_time_counts_every_response_of_an_evaluation(check, monkeypatch):
     seconds = {"sampling": 9.0, "rewards": 1.0, "training": 0.0}
-    monkeypatch.setattr(Trial, "time_training", lambda trial, _: trial.seconds.update(seconds))
+    monkeypatch.setattr(Trial, "seconds", lambda *_: seconds)
     findings, _, _ = check(
         "--reward r.py:length --no-fast-paths --iterations 1 --eval-size 8 "
         "--eval-samples-per-prompt 3"
