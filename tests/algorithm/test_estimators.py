@@ -263,7 +263,7 @@ def test_a_toy_model_learns_from_an_older_policy():
     ids=["signed", "stars"],
 )
 def test_one_rating_at_a_time(rate):
-    config = PPOConfig(batch_size=1, learning_rate=1e-3, init_kl_coef=0.01)
+    config = PPOConfig(batch_size=1, learning_rate=4e-4, init_kl_coef=0.01)
     ppo = PPOTrainer(config, toy())
     for _ in range(400):
         (response,) = draw(ppo, [[1, 2]])
