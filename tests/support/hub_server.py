@@ -39,7 +39,7 @@ class Handler(BaseHTTPRequestHandler):
             self.wfile.write(body)
 
     def route(self):
-        path = unquote(urlsplit(self.path).path)
+        path = unquote(urlsplit(self.path).path.replace("refs%2Fpr%2F", "pr-"))
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         is_known = self.headers.get("Authorization") == f"Bearer {TOKEN}"
         if path == "/api/validate-yaml":
@@ -70,6 +70,13 @@ class Handler(BaseHTTPRequestHandler):
         repository.private = bool(request.get("private") or request.get("visibility") == "private")
         self.reply({})
 
+    def on_branch(self, name, repository, file, body):
+        is_pull_request = "refs%2Fpr" in self.path
+        self.reply(
+            {"error": "Invalid reference for a branch"} if is_pull_request else {},
+            400 if is_pull_request else 200,
+        )
+
     def on_preupload(self, name, repository, file, body):
         mode = {"uploadMode": "regular", "shouldIgnore": False}
         self.reply({"files": [{"path": f["path"]} | mode for f in json.loads(body)["files"]]})
@@ -83,6 +90,7 @@ class Handler(BaseHTTPRequestHandler):
             elif line["key"] == "deletedFile":
                 del repository.files[line["value"]["path"]]
         repository.commits += 1
+        self.server.last_commit = unquote(self.path)
         address = f"{self.server.address}/{name}/commit/{repository.sha}"
         return self.reply({"commitUrl": address, "commitOid": repository.sha})
 

@@ -55,9 +55,11 @@ def push(
         if private:
             # create_repo leaves an existing repository as it is, which may be public.
             api.update_repo_settings(repo_id, private=True)
-        if branch := commit.get("revision"):
+        # A pull request's ref is no branch: it can be pushed to, but not created.
+        is_pull_request = str(branch := commit.get("revision")).startswith("refs/pr/")
+        if branch and not is_pull_request:
             api.create_branch(repo_id, branch=branch, exist_ok=True)
-        stale, kept = _compare(api, repo_id, branch, folder, bool(commit.get("create_pr")))
+        stale, kept = _compare(api, repo_id, branch, folder, is_pull_request or commit["create_pr"])
         manifest.write_manifest(folder, without=kept)
         info = api.upload_folder(
             repo_id=repo_id,
