@@ -165,3 +165,29 @@ def test_a_key_is_sent_and_never_shown(server, connect, monkeypatch):
         with pytest.raises(error, match="VLLM_API_KEY") as failure:
             connect()
         assert "wrong-key" not in str(failure.value)
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"use_dora": True},
+        {"modules_to_save": ["lm_head"]},
+        {"bias": "all"},
+        {"init_lora_weights": "pissa"},
+        {"trainable_token_indices": [1]},
+    ],
+)
+def test_an_adapter_that_vllm_cannot_serve_is_refused_at_the_start(option, connect, server):
+    server.lora = True
+    with pytest.raises(InputError, match=f"cannot serve an adapter with {next(iter(option))}"):
+        connect(tiny.policy("llama", peft_config=tiny.lora(**option)))
+
+
+def test_an_adapter_on_experts_needs_a_server_that_reads_them_fused(connect, server):
+    model = tiny.policy("mixtral", peft_config=tiny.lora(target_modules=["w1", "w3", "q_proj"]))
+    tiny.jitter(model)
+    server.models["base"], server.lora = tiny.language_model("mixtral"), True
+    with pytest.raises(InputError, match="--enable-mixed-moe-lora-format"):
+        connect(model)
+    server.lora = "mixed"
+    assert_plain_logprobs(model, connect(model).sample([ROW], DRAW))

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import tiny
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
@@ -78,16 +79,23 @@ class Server(ThreadingHTTPServer):
     def on_server_info(self):
         model = {"max_model_len": self.context, "logprobs_mode": self.mode, "quantization": None}
         model["dtype"] = str(self.models["base"].dtype)
-        lora = {"max_lora_rank": 16} if self.lora else None
+        lora = {"max_lora_rank": 16, "enable_mixed_moe_lora_format": self.lora == "mixed"}
+        lora = lora if self.lora else None
         return 200, {"vllm_config": {"model_config": model, "lora_config": lora}}
 
-    def on_load_lora_adapter(self, lora_name, lora_path):
+    def on_load_lora_adapter(self, lora_name, lora_path, is_3d_lora_weight=False):
         assert self.lora
         if lora_name in self.models:
             return 400, {"error": f"The lora adapter '{lora_name}' has already been loaded."}
         assert lora_name not in self.loaded, "vLLM's prefix cache would be stale"
         config = json.loads(Path(lora_path, "adapter_config.json").read_text())
         weights = load_file(Path(lora_path, "adapter_model.safetensors"))
+        if any(".experts." in key for key in weights):
+            assert is_3d_lora_weight, "vLLM would look for a weight for each expert"
+            self.models[lora_name] = PeftModel.from_pretrained(
+                deepcopy(self.models["base"]), lora_path
+            )
+            return None
         self.models[lora_name] = model = deepcopy(self.models["base"])
         for key in (key for key in weights if "lora_A" in key):
             layer = model.get_submodule(key.removeprefix("base_model.model.").split(".lora_A")[0])

@@ -25,6 +25,11 @@ _LOWEST_TEMPERATURE = 0.01
 _MOST_STOP_STRINGS = 4
 _HOW_TO_START = "It must be vLLM 0.16 or later, started with VLLM_SERVER_DEV_MODE=1."
 _MUST_READ = "It must be able to read {} under that very path; sampler_dir chooses the place."
+_NOT_ON_A_SERVER = (
+    *("use_dora", "modules_to_save", "lora_bias", "trainable_token_indices"),
+    *("layer_replication", "alora_invocation_tokens"),
+)
+_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _RAW, _PROCESSED = "raw_logprobs", "processed_logprobs"
 
 
@@ -39,6 +44,8 @@ class ServerInfo:
     max_lora_rank: int
     """Zero if the server was started without --enable-lora."""
     watermarks: bool
+    reads_fused_experts: bool
+    """Whether it can be told that an adapter has its experts fused, as PEFT saves them."""
 
     @classmethod
     async def of(cls, client: Client) -> "ServerInfo":
@@ -55,6 +62,9 @@ class ServerInfo:
                 max_lora_rank=config["lora_config"]["max_lora_rank"]
                 if config["lora_config"]
                 else 0,
+                reads_fused_experts=bool(
+                    (config["lora_config"] or {}).get("enable_mixed_moe_lora_format")
+                ),
                 watermarks=bool(config.get("watermark_config")),
             )
         except (ValueError, LookupError, TypeError) as failure:
@@ -70,6 +80,12 @@ class ServerInfo:
             raise InputError(
                 f"This run trains an adapter of rank {lora_rank}. Start the server with "
                 "--enable-lora, and a --max-lora-rank of at least that."
+            )
+        if lora_rank and _adapts_experts(policy) and not self.reads_fused_experts:
+            raise InputError(
+                "This run's adapter covers a mixture of experts. Start a server that has "
+                "--enable-mixed-moe-lora-format with that flag, or adapt only the attention, as "
+                "with lora_targets q_proj k_proj v_proj o_proj."
             )
         if self.max_lora_rank and not lora_rank:
             raise InputError(
@@ -184,7 +200,8 @@ class VllmSampler:
     async def _load_adapter(self, path: Path) -> None:
         remedy = f"It needs VLLM_ALLOW_RUNTIME_LORA_UPDATING=1. {_MUST_READ.format(path)}"
         # Not `load_inplace`, with which vLLM 0.16 would read the files again for every request.
-        body = {"lora_name": path.name, "lora_path": str(path)}
+        body: dict[str, Any] = {"lora_name": path.name, "lora_path": str(path)}
+        body |= {"is_3d_lora_weight": True} if _adapts_experts(self._policy) else {}
         try:
             await self._client.call("/v1/load_lora_adapter", body, remedy=remedy)
         except ServerError as failure:
@@ -278,4 +295,16 @@ def adapter_rank(policy: PreTrainedModelWrapper) -> int:
         raise InputError(
             "A server takes no adapter but LoRA. Train that, or leave sampler_url out."
         )
+    init = config.init_lora_weights
+    unsupported = [name for name in _NOT_ON_A_SERVER if getattr(config, name, None)]
+    unsupported += ["bias"] * (config.bias != "none")
+    unsupported += [f'init_lora_weights="{init}"'] * str(init).startswith(_CHANGE_THE_BASE)
+    if unsupported:
+        raise InputError(
+            f"vLLM cannot serve an adapter with {unsupported[0]}. Leave that out, or sampler_url."
+        )
     return int(max([config.r, *(config.rank_pattern or {}).values()]))
+
+
+def _adapts_experts(policy: PreTrainedModelWrapper) -> bool:
+    return any(".experts." in name for name in policy.pretrained_model.targeted_parameter_names)
