@@ -1,15 +1,11 @@
-"""Reads CSV, TSV and spreadsheet files that have a header row. Every cell becomes text."""
+"""Reads tables that have a header row, such as CSV and TSV files. Every cell becomes text."""
 
 import csv
-import io
 import re
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
-
-from ppotune.data.table import MAX_ROW_CHARACTERS, Table, column_key
-from ppotune.data.text_files import read_bytes
+from ppotune.data.table import ANY_COLUMN, MAX_ROW_CHARACTERS, Table, column_key
 from ppotune.errors import InputError, warn
 
 # U+FFFF never occurs in text. It stands for a single column, whose commas need no quotes.
@@ -18,7 +14,7 @@ _HEADER_SEARCH_ROWS = 50
 _TITLE_ROWS = 5
 _TOTALS_LABEL = re.compile(r"(grand |sub-?)?totals?:?|sum:?|average:?", re.IGNORECASE)
 
-_Grid = list[list[str]]
+Grid = list[list[str]]
 
 
 def read_delimited(text: str, path: Path, columns: tuple[str, ...]) -> Table:
@@ -27,7 +23,7 @@ def read_delimited(text: str, path: Path, columns: tuple[str, ...]) -> Table:
     with ExitStack() as restore:
         restore.callback(csv.field_size_limit, csv.field_size_limit(MAX_ROW_CHARACTERS))
         grids = {d: [next(csv.reader([x], delimiter=d), []) for x in top] for d in _DELIMITERS}
-        heads = _heads(grids, columns, f"{path}, line 1", f"It begins {text.lstrip()[:80]!r}")
+        heads = header_rows(grids, columns, f"{path}, line 1", f"It begins {text.lstrip()[:80]!r}")
         widest = max(len(head[-1]) for head in heads.values())
         *others, last = [d for d, head in heads.items() if len(head[-1]) == widest]
         for delimiter in others:
@@ -36,33 +32,13 @@ def read_delimited(text: str, path: Path, columns: tuple[str, ...]) -> Table:
         return _read_rows(lines, path, last, heads[last])
 
 
-def read_workbook(path: Path, columns: tuple[str, ...]) -> Table:
-    """Read the first visible sheet that has a header."""
-    try:
-        book = CalamineWorkbook.from_filelike(io.BytesIO(read_bytes(path)))
-        shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-        sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in shown}
-    except CalamineError as failure:
-        raise InputError(f"Cannot read {path} as a workbook: {failure}. Save it anew.") from failure
-    # A workbook stores 12 as 12.0, and shows 15 digits.
-    grids = {
-        name: [[f"{x:.15g}" if isinstance(x, float) else str(x) for x in row] for row in rows]
-        for name, rows in sheets.items()
-    }
-    (name, head), *others = _heads(grids, columns, str(path), f"Its sheets are {shown}").items()
-    if others:
-        warn(f"{path}: only the sheet {name!r} is read, though {others[0][0]!r} has prompts too.")
-    body = dict(enumerate(grids[name][len(head) :], len(head) + 1))
-    return _table(head, body, f"{path}, sheet {name}, row")
-
-
 def _names(cells: list[str]) -> list[str]:
     return [column_key(cell.strip().strip('"')) for cell in cells]
 
 
-def _heads(
-    grids: dict[str, _Grid], columns: tuple[str, ...], place: str, hint: str
-) -> dict[str, _Grid]:
+def header_rows(
+    grids: dict[str, Grid], columns: tuple[str, ...], place: str, hint: str
+) -> dict[str, Grid]:
     """For each grid that has a header, its rows up to and including the header."""
     heads = {key: grid[: _header_number(grid, columns)] for key, grid in grids.items()}
     if not any(heads.values()):
@@ -73,19 +49,31 @@ def _heads(
     return {key: head for key, head in heads.items() if head}
 
 
-def _header_number(grid: _Grid, columns: tuple[str, ...]) -> int:
-    """The header's row number, or 0: the first row naming a prompt column, unless it is a title."""
+def _header_number(grid: Grid, columns: tuple[str, ...]) -> int:
+    """The header's row number, or 0. It is the first row, unless that is a title or a preamble."""
     rows = dict(enumerate(map(_names, grid[:_HEADER_SEARCH_ROWS]), 1))
-    filled = {n: [i for i, x in enumerate(rows[n]) if x] for n in rows if {*rows[n]} & {*columns}}
-    first = min(filled, default=0)
-    if not first or len(filled[first]) > 1:
+    filled = {n: [i for i, x in enumerate(rows[n]) if x] for n in rows if any(rows[n])}
+
+    def may_be_header(number: int) -> bool:
+        """A row of data is as wide as the header above it, whatever words it holds."""
+        above = [filled[n] for n in filled if n < number]
+        is_widest = all(cells[-1] < filled[number][-1] for cells in above)
+        is_under_titles = all(cells == filled[number][:1] for cells in above) and (
+            len(filled[number]) > 1 or columns[0] in rows[number]
+        )
+        return is_widest or is_under_titles or number - 1 not in filled
+
+    named = [n for n in filled if {*rows[n]} & {*columns} and may_be_header(n)]
+    if not named:
+        return min(filled, default=0) if ANY_COLUMN in columns else 0
+    if len(filled[first := named[0]]) > 1:
         return first
     # pandas' header ",prompt" is no title: the rows below it begin further left.
-    near = [n for n in filled if n <= first + _TITLE_ROWS and filled[n][0] >= filled[first][0]]
+    near = [n for n in named if n <= first + _TITLE_ROWS and filled[n][0] >= filled[first][0]]
     return max(near, key=lambda n: (len(filled[n]), [name in rows[n] for name in columns]))
 
 
-def _read_rows(lines: list[str], path: Path, delimiter: str, head: _Grid) -> Table:
+def _read_rows(lines: list[str], path: Path, delimiter: str, head: Grid) -> Table:
     width, start, body = len(head[-1]), len(head) + 1, lines[len(head) :]
     is_spaced = width > 1 and all(cell.startswith(" ") for cell in head[-1][1:])
     ended = (line + "\n" for line in body)
@@ -103,7 +91,7 @@ def _read_rows(lines: list[str], path: Path, delimiter: str, head: _Grid) -> Tab
         joined = [cells for n, cells in plain.items() if not {n, n + 1} <= starts]
         if joined and all(len(cells) == width and cells[0] for cells in joined):
             warn(f"{path}: its quotes do not enclose cells, so they are read as part of the text.")
-            return _table(head, plain, f"{path}, line")
+            return table_of(head, plain, f"{path}, line")
     if fault:
         raise InputError(
             f"{path}, line {number}: {fault}. Close each quote, double any quote inside a quoted "
@@ -113,10 +101,10 @@ def _read_rows(lines: list[str], path: Path, delimiter: str, head: _Grid) -> Tab
         rows = {n: cells for n, cells in rows.items() if lines[n - 1].strip(",")}
         if ".tsv" in path.name.lower() and (at := [n for n in rows if "\n" in "".join(rows[n])]):
             warn(f"{path}, line {at[0]}: quotes join lines into one prompt. If wrong, use .txt.")
-    return _table(head, rows, f"{path}, line")
+    return table_of(head, rows, f"{path}, line")
 
 
-def _table(head: _Grid, body: dict[int, list[str]], place: str) -> Table:
+def table_of(head: Grid, body: dict[int, list[str]], place: str) -> Table:
     """Check the rows against the header, and build the table. `body` is keyed by row number."""
     *above, header = head
     names = [name or f"column_{i}" for i, name in enumerate(_names(header), 1)]

@@ -4,10 +4,11 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from ppotune.data.delimited import read_delimited, read_workbook
+from ppotune.data.delimited import read_delimited
 from ppotune.data.json_rows import read_json, unpack
 from ppotune.data.table import Table, column_key
-from ppotune.data.text_files import DECOMPRESSORS, read_bytes, read_text
+from ppotune.data.text_files import DECOMPRESSORS, read_bytes, read_text, require_size
+from ppotune.data.workbooks import read_workbook
 from ppotune.data.yaml_text import parse_yaml
 from ppotune.errors import InputError, optional_import, warn
 
@@ -25,6 +26,7 @@ _REFUSED_CONTENTS = {
     rb"(?i)<!doctype html[^>]*>\s*(<html|$)": f"an HTML page. {_CONVERT}",
     rb"<\?xml ": f"an XML document. {_CONVERT}",
 }
+_LINES_THAT_SHOW_A_TABLE = 20
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _COLUMNAR = {".parquet": "Parquet", ".pq": "Parquet", ".arrow": "Arrow", ".feather": "Arrow"}
 
@@ -49,8 +51,11 @@ def read_file(path: Path, columns: tuple[str, ...], encoding: str | None) -> Tab
             start = file.read(200).lstrip()
             if kinds := [kind for mark, kind in _REFUSED_CONTENTS.items() if re.match(mark, start)]:
                 raise InputError(f"{path} is {kinds[0]}.")
-    if not is_text(path):
-        return read_workbook(path, columns) if suffix in _WORKBOOKS else _read_columnar(path)
+        require_size(path, path.stat().st_size)
+    if suffix in _WORKBOOKS:
+        return read_workbook(path, suffix, columns)
+    if suffix in _COLUMNAR:
+        return _read_columnar(path)
     remedy = "Save the file as UTF-8 text, or name its encoding with --encoding."
     text = read_text(path, encoding, remedy)
     if re.fullmatch(r"(?s)\s*```\w*\n.*\n```\s*", text):
@@ -82,7 +87,7 @@ def _read_yaml(text: str, path: Path, columns: tuple[str, ...]) -> Table:
 
 
 def _read_lines(text: str, path: Path, columns: tuple[str, ...]) -> Table:
-    """One prompt a line, unless the file is JSON under another name."""
+    """One prompt a line, unless the file is JSON or a table under another name."""
     numbered = [(n, line) for n, line in enumerate(text.split("\n"), 1) if line.strip()]
     lines = [line for _, line in numbered]
     first = lines[0].strip() if lines else ""
@@ -97,13 +102,38 @@ def _read_lines(text: str, path: Path, columns: tuple[str, ...]) -> Table:
             if len(table.rows) != len(lines) or {*map(column_key, names)} & {*columns}:
                 return table
     is_list = len(lines) > 1 and all(line.startswith(("- ", "  ", "---")) for line in lines)
-    cells = {*map(column_key, re.split(r"[,;\t]", first)[:1] + first.split("|")[1:])}
-    if looks_like_json or (is_list and first.startswith("-")) or cells & {*columns}:
+    if not looks_like_json and _is_table(lines, path, columns):
+        return read_delimited(text, path, columns)
+    if looks_like_json or (is_list and first.startswith("-")):
         warn(
             f"{path} is read as one prompt a line, though it begins with {first[:40]!r}. If it "
-            "is a table, JSON or YAML, end its name in .csv, .jsonl or .yaml."
+            "is JSON or YAML, end its name in .jsonl or .yaml."
         )
     return Table(lines, lambda row: f"{path}, line {numbered[row][0]}")
+
+
+def _is_table(lines: list[str], path: Path, columns: tuple[str, ...]) -> bool:
+    """Whole lines of a table must not become prompts, since they would hold the answers."""
+    if len(lines) > 1 and re.fullmatch(r"[\s|:]*-[\s:-]*\|[\s|:-]*", lines[1]):
+        raise InputError(f"{path} is a Markdown table. {_CONVERT}.")
+    for delimiter in ",;\t|":
+        rows = [line.strip().split(delimiter) for line in lines[:_LINES_THAT_SHOW_A_TABLE]]
+        # A title may stand above the header, and has no delimiter.
+        header = next((row for row in rows[:3] if len(row) > 1), rows[0] if rows else [])
+        names = [column_key(cell.strip(' "')) for cell in header]
+        are_names = all(re.fullmatch(r"[\w.#()]{0,30}", name) for name in names)
+        if are_names and {*names} & {*columns}:
+            return True
+        # Prose has a space after a comma, and no tab inside every line.
+        is_tight = are_names and " " not in "".join(header) and not "".join(names).isdigit()
+        is_even = len(rows) > 1 and all(len(row) == len(header) > 1 for row in rows)
+        if is_even and (delimiter == "\t" or (is_tight and len(rows) > 2)):
+            raise InputError(
+                f"{path} is a table, but its first line, {lines[0][:60]!r}, names no prompt "
+                "column. Give it a header and name the column with --prompt-column. If each whole "
+                "line is a prompt, save them as JSON."
+            )
+    return False
 
 
 _TEXT_READERS = {

@@ -7,6 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 MAX_ROW_CHARACTERS = 1_000_000
+ANY_COLUMN = "*"
+"""Among the columns that may hold the prompt, it means that a row needs none of them."""
 
 
 @dataclass(frozen=True)

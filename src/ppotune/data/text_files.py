@@ -27,18 +27,24 @@ def read_bytes(path: Path) -> bytes:
     except (OSError, EOFError, lzma.LZMAError, zlib.error) as failure:
         cause = getattr(failure, "strerror", None) or failure
         raise InputError(f"Cannot read {path}: {cause}. Check the path and the file.") from failure
-    if len(data) > MAX_FILE_BYTES:
+    require_size(path, len(data))
+    return bytes(data)
+
+
+def require_size(path: Path, size: int) -> None:
+    if size > MAX_FILE_BYTES:
         raise InputError(
             f"{path} is larger than {MAX_FILE_BYTES // 2**30} GiB. Load it with `datasets`, "
             "which does not hold it in memory, and pass the data set to ppotune.train."
         )
-    return bytes(data)
 
 
 def read_text(path: Path, encoding: str | None, remedy: str) -> str:
     """The text, with every line ending as "\\n"."""
     data, era = read_bytes(path), chardet.EncodingEra.MODERN_WEB
     name = encoding or chardet.detect(data, encoding_era=era, max_bytes=len(data) + 1)["encoding"]
+    if not encoding and _is_partly_utf8(data):
+        name = "utf-8"
     try:
         # chardet returns None for text that starts with a binary signature, such as "GIF89a".
         text = data.decode(name := name or "utf-8").replace("\r\n", "\n").replace("\r", "\n")
@@ -56,3 +62,11 @@ def read_text(path: Path, encoding: str | None, remedy: str) -> str:
         warn(f"{path} is read as {name}: {example[0]!r}. Is that wrong? {remedy}")
     # Concatenated files have BOMs at the starts of lines, and DOS ends a file with Ctrl-Z.
     return text.replace("\n\ufeff", "\n").lstrip("\ufeff").removesuffix("\x1a")
+
+
+def _is_partly_utf8(data: bytes) -> bool:
+    """Whether to name a stray byte's line, where any other encoding would garble the good lines."""
+    # In another encoding, few runs of high bytes are valid UTF-8 by chance.
+    runs = [run.decode(errors="replace") for run in re.findall(rb"[\x80-\xff]+", data)]
+    good = sum(len(run) for run in runs if "\ufffd" not in run)
+    return b"\0" not in data and 2 * good > sum(len(run) for run in runs if "\ufffd" in run)
