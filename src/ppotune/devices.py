@@ -1,7 +1,7 @@
 """What a device can do, how much memory it has left, and how data gets there."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import psutil
@@ -90,3 +90,8 @@ def without_cudnn_attention() -> Iterator[None]:
         yield
     finally:
         torch.backends.cuda.enable_cudnn_sdp(was_on)
+
+
+def on_device(device: torch.device) -> AbstractContextManager[Any]:
+    """Make `device` the current one, which each thread has for itself."""
+    return nullcontext() if device.type == "cpu" else torch.accelerator.device_index(device.index)

@@ -13,6 +13,7 @@ from ppotune.errors import InputError
 
 KLPenalty = Literal["kl", "abs", "mse", "k3", "full"]
 LossAveraging = Literal["token", "sequence", "constant"]
+ModelClass = Literal["checkpoint", "causal_lm"]
 OptimizerName = Literal["adam", "adamw", "adam_8bit", "adamw_8bit", "lion", "sgd"]
 NF4: dict[str, Any] = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
 """What `load_in_4bit` means, as in the QLoRA paper."""
@@ -117,7 +118,7 @@ class KLConfig:
 
     def check_horizon(self, rows: int) -> None:
         """Raise if one step on this many rows could take the coefficient to zero or below."""
-        if self.target is not None and self.horizon <= 0.2 * rows:
+        if self.initial_coef and self.target is not None and self.horizon <= 0.2 * rows:
             raise InputError(
                 f"horizon ({self.horizon:g}) is so short that a step on {rows} rows could make "
                 f"the KL coefficient negative. Set it above {0.2 * rows:g}."

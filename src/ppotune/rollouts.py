@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ppotune.data.rows import Prompt
-from ppotune.types import Trajectory
+from ppotune.types import Tokens, Trajectory
 
 TokenScores = np.ndarray[Any, Any]
 """A score for each token of a response."""
@@ -36,6 +36,7 @@ class Rollout:
     """A row of the prompts, with one response or one whole episode."""
 
     row: Prompt
+    """With whatever an environment's `reset` has added to the prompt."""
     trajectory: Trajectory
     """The token ids as they were sampled. Training uses these, and never tokenises the text."""
     prompt: str
@@ -47,13 +48,17 @@ class Rollout:
     is_causal: bool = True
     """Whether the response continues the prompt. An encoder-decoder's is a text of its own."""
     score: Score = _UNSCORED
+    parsed_response: dict[str, Any] | None = None
+    """The response as a message, with its reasoning apart, if the tokenizer can parse it."""
 
     messages: list[dict[str, Any]] | None = None
     """What an episode added to the chat. `response` is then the text of its last turn."""
     environment: Any = None
     """An episode's own instance. It stays on the rank that played the episode."""
-    environment_scores: Sequence[float] = ()
-    """The environment's reward at each token of the response."""
+    environment_scores: Mapping[str, Sequence[float]] = field(default_factory=dict)
+    """The environment's reward at each token of the response, under the name of its class."""
+    earlier_turns: Sequence[Tokens] = ()
+    """The ids that were sampled in each turn before the last."""
     last_turn_start: int = 0
     tool_errors: int = 0
 
@@ -84,9 +89,19 @@ class Rollout:
         return list(self.trajectory.response)
 
     @property
+    def turns(self) -> list[list[int]]:
+        return [*map(list, self.earlier_turns), self.response_ids[self.last_turn_start :]]
+
+    @property
     def reward(self) -> float:
         """The total, or NaN if no reward applies."""
         return math.nan if self.score.by_token is None else float(self.score.by_token.sum())
+
+    @property
+    def new_messages(self) -> list[dict[str, Any]]:
+        """What the response or the episode adds to a chat."""
+        plain = {"role": "assistant", "content": self.response}
+        return self.messages or [self.parsed_response or plain]
 
     @property
     def trained_tokens(self) -> int:
@@ -103,7 +118,13 @@ class Rollout:
     def for_other_ranks(self) -> "Rollout":
         """A copy to send. Other ranks have the row, and an environment may not be picklable."""
         trajectory = self.trajectory.without_states()
-        return replace(self, row=Prompt("", {}), trajectory=trajectory, environment=None)
+        return replace(
+            self, row=Prompt(self.row.content, {}), trajectory=trajectory, environment=None
+        )
+
+    def of_row(self, row: Prompt) -> "Rollout":
+        """A copy with the row's columns and options, which `for_other_ranks` leaves out."""
+        return replace(self, row=replace(row, content=self.row.content))
 
 
 def mean_trained_tokens(rollouts: Sequence[Rollout]) -> float:

@@ -21,6 +21,7 @@ from ppotune.tracking.reporter import Reporter, tracker_names
 from ppotune.training.generation_cache import GenerationCache, fingerprint
 from ppotune.training.inputs import InputChecker, StepInputs, is_single_row
 from ppotune.training.loader import Collator, Loader
+from ppotune.training.sampler import note_stops
 from ppotune.types import Metrics, Tokens, Trajectory
 from ppotune.validation import Count, check_value
 
@@ -138,6 +139,9 @@ class PPOTrainer(TRLMethods):
             requests = [request.copy(params.n) for request in requests]
             drawn.append(sampler.sample(requests, params, from_reference=True))
         self._generated.remember(drawn[0])
+        if params.do_sample or not self.model.training_notes.stop_ids:
+            # Greedy responses are seldom the ones that train.
+            note_stops(self.model, params)
 
         outputs: list[Any] = [self._tensors(each, return_prompt) for each in drawn]
         if is_single or is_padded:

@@ -5,6 +5,7 @@
 
 import json
 import re
+import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -12,15 +13,16 @@ from typing import Any
 
 from ppotune.errors import warn
 
-PROMPTS_VERSION = 2
+PROMPTS_VERSION = 3
 """The version of the rules for reading prompts. Checkpoints store it with their checksum."""
 FP4: dict[str, Any] = {"bnb_4bit_quant_type": "fp4", "bnb_4bit_use_double_quant": False}
 """What `load_in_4bit` meant up to 0.2, when nothing that was stored named the quantisation."""
 
 _LOOKED_SECRET = re.compile(r"(?i)(key|token|auth|pass|pwd|cookie)[s_\d]*\b|secret|passw|://\S+@")
 _REMOVED_FAST_PATHS = ("tiled_attention", "packed_prefill")
-# The values that reproduce 0.1's behaviour, for settings that it did not have yet.
+# The values that reproduce what 0.1 or 0.2 did, for settings that it did not have yet.
 _IMPLIED_SETTINGS: dict[str, Any] = {
+    "model_class": "causal_lm",
     "use_reference": True,
     "router_aux_loss_coef": 0.0,
     "standardise_value_head": False,
@@ -45,7 +47,9 @@ def saved_settings(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def resumed_settings(saved: dict[str, Any]) -> dict[str, Any]:
-    return _IMPLIED_SETTINGS | saved
+    # Up to 0.2, single rows were held out, and such a run must keep its split.
+    split = {} if saved.get("eval_prompts") else {"hold_out": "rows"}
+    return _IMPLIED_SETTINGS | split | saved
 
 
 def is_run_of_0_1(settings_file: Path) -> bool:
@@ -94,14 +98,15 @@ def run_state(
 ) -> dict[str, Any]:
     """Upgrade a run's state in a checkpoint. The other arguments describe the resuming run."""
     stored = {"autosave_at": stored.get("spare_at")} | stored
-    is_older = stored.get("prompts_version", 1) < PROMPTS_VERSION
-    is_changed = stored["prompts_checksum"] != fresh["prompts_checksum"]
-    if is_older and is_changed and not _are_plain_texts(prompts, settings):
-        warn(
-            "The ppotune that stopped this run read some prompts differently, so these cannot be "
-            "compared with that run's. It goes on with them as they are read now."
-        )
-        stored["prompts_checksum"] = fresh["prompts_checksum"]
+    if (version := stored.get("prompts_version", 1)) < PROMPTS_VERSION:
+        is_same = stored["prompts_checksum"] == _sampled_checksum(prompts)
+        if not (is_same or _were_read_alike(prompts, settings, version)):
+            warn(
+                "The ppotune that stopped this run read some prompts differently, so these cannot "
+                "be compared with that run's. It goes on with them as they are read now."
+            )
+            is_same = True
+        stored["prompts_checksum"] = fresh["prompts_checksum"] if is_same else None
     if not stored.get("inputs"):
         stored["inputs"] = {
             "reward": (settings.resume and _logged_rewards(log)) or fresh["inputs"]["reward"]
@@ -109,11 +114,20 @@ def run_state(
     return stored
 
 
-def _are_plain_texts(prompts: Any, settings: Any) -> bool:
-    """Only a list of texts in memory is sure to have been read by 0.1 as it is now."""
+def _sampled_checksum(prompts: Any) -> int:
+    """Up to 0.2, the checksum covered the number of prompts and a thousand of them."""
+    sample = (prompts[i].content for i in range(0, len(prompts), max(1, len(prompts) // 1000)))
+    return zlib.crc32(repr([len(prompts), *sample]).encode())
+
+
+def _were_read_alike(prompts: Any, settings: Any, version: int) -> bool:
+    """Whether that version is sure to have read these prompts as they are read now."""
     has_chats = any(not isinstance(each.content, str) for each in prompts.examples)
-    had_chats = has_chats and not (settings.chat or settings.system_prompt)
-    return not (settings.prompts or prompts.stream or prompts.columns or had_chats)
+    if has_chats and not (settings.chat or settings.system_prompt):
+        return False
+    if version == 1:
+        return not (settings.prompts or prompts.stream or prompts.columns)
+    return not settings.prompts or settings.prompts.endswith((".json", ".jsonl", ".parquet"))
 
 
 def _logged_rewards(log: Path) -> list[dict[str, str]]:

@@ -158,7 +158,7 @@ def test_users_text_stays_text_and_shows_before_a_reward_fails(check, monkeypatc
     errors, _, status = check("--reward r.py:broken --prompts p.jsonl", "odd")
     assert sys.stdout.buffer.getvalue().endswith(b"  | \\x1b[2J[red]\\xe9\n  | Problems:\n")
     assert status == 1
-    assert "Warning: With only 1 prompts" in errors
+    assert "Warning: With only 1 distinct prompts" in errors
     assert "Error: The reward broken raised KeyError" in errors
 
 

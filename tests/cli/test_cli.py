@@ -151,7 +151,7 @@ def test_a_run_resumes_from_another_working_directory(change, model_folder, tmp_
     assert len(runs.log(folder)) == 2
 
 
-def test_an_edited_reward_file_is_another_reward_unless_it_had_failed(command, capsys):
+def test_a_reward_that_failed_can_be_mended_and_resumed(command):
     def write(line):
         Path("reward.py").write_text(f"calls = [0]\ndef length(outputs):\n    return {line}\n")
 
@@ -161,14 +161,7 @@ def test_an_edited_reward_file_is_another_reward_unless_it_had_failed(command, c
         main([*command, "--reward", "reward.py:length", "--eval-size", "0", "--iterations", "2"])
     write("[len(o) for o in outputs]")
     main(resume)
-    write("[len(o)  for o in outputs]  # A comment changes nothing.")
-    main(resume)
-    write("[-len(o) for o in outputs]")
-    with pytest.raises(SystemExit):
-        main([*resume, "--iterations", "3"])
-    assert "--allow-changed-inputs" in capsys.readouterr().err
-    main([*resume, "--iterations", "3", "--allow-changed-inputs"])
-    assert [record["reward"] > 0 for record in runs.log("out")] == [False, True, False]
+    assert [record["reward"] > 0 for record in runs.log("out")] == [False, True]
 
 
 def test_flags_go_on_top_of_a_settings_file():

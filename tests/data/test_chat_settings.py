@@ -89,12 +89,12 @@ def test_arrow_does_not_mix_the_rows_schemas_and_options():
 
 def test_any_messages_are_rendered_with_a_prompts_options():
     prompt = RowReader(continue_final_message=True)({"prompt": PREFILLED, "tools": [tool("w10")]})
-    options = {"add_generation_prompt": True, "tools": [tool("w11")]}
+    options = {"add_generation_prompt": True}
     render, own = (
         ChatRenderer(tiny.tokenizer(chat_template=TEMPLATE), options),
         prompt.template_options,
     )
-    assert render(PREFILLED, own) == "w11 w10 w2 w7 <eos> w3 w8"
+    assert render(PREFILLED, own) == "w10 w2 w7 <eos> w3 w8"
     assert render(PREFILLED, own, add_generation_prompt=False).endswith("w3 w8 <eos> ")
     assert render([*PREFILLED, *ASKS], own).endswith("w3 w8 <eos> w2 w7 <eos> w3 ")
 
@@ -174,11 +174,12 @@ def test_plain_text_for_a_chat_model_is_mentioned(prompt, count, model_folder, t
     assert caplog.text.count("gets the prompts as plain text") == count
 
 
-def test_a_run_that_has_begun_with_unseen_tools_resumes(model_folder, tmp_path):
-    train(model_folder, tmp_path, [{"prompt": ASKS}], checkpoint_every=1)
+def test_a_run_that_has_begun_with_unseen_tools_resumes(model_folder, tmp_path, monkeypatch):
     rows = [{"prompt": ASKS, "tools": [tool("w10")]}]
-    with pytest.warns(PPOWarning, match="does not read tools"):
-        assert len(train(model_folder, tmp_path, rows, resume=True, iterations=2).metrics) == 2
+    with monkeypatch.context() as older:
+        older.setattr("ppotune.data.chat_checks._require_whole", lambda *_: None)
+        train(model_folder, tmp_path, rows)
+    assert len(train(model_folder, tmp_path, rows, resume=True, iterations=2).metrics) == 2
 
 
 def test_a_version_1_run_resumes_and_takes_no_system_prompt(tmp_path):

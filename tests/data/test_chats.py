@@ -6,7 +6,6 @@ import pytest
 import tiny
 from tokenizers.processors import TemplateProcessing
 
-from ppotune.data.chat_checks import check_chats
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import Prompt, RowReader
 from ppotune.data.tokenization import PromptEncoder
@@ -17,7 +16,8 @@ TEMPLATE = (
     "{{ bos_token }} {% for m in messages %}"
     "{{ {'system': 'w4', 'user': 'w2', 'assistant': 'w3', 'tool': 'w5'}[m.role] }} "
     "{{ m.content if m.content is string else m.content | map(attribute='text') | join(' ') }}"
-    "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.name }}{% endif %} <eos> "
+    "{% if 'tool_calls' in m %}{{ m.tool_calls[0].function.name }} "
+    "{{ m.tool_calls[0].function.arguments.values() | join }}{% endif %} <eos> "
     "{% endfor %}{% if add_generation_prompt %}w3 {% endif %}"
 )
 
@@ -124,17 +124,14 @@ def test_a_tool_call_needs_no_content(content):
     asks = turn("user", 7) | {"tool_calls": None}
     chat = [asks, {"role": "assistant", "tool_calls": CALL} | content, turn("tool", 8)]
     assert encode(chat).ids == [BOS, USER, 7, END, ASSISTANT, 9, END, 5, 8, END, ASSISTANT]
-    with pytest.warns(PPOWarning, match="no place for tool_calls"):
+    with pytest.warns(PPOWarning, match="drops tool calls"):
         encode(chat, words=tokenizer(template=tiny.CHAT_TEMPLATE))
 
 
-@pytest.mark.parametrize(
-    ("change", "words"), [({"role": "USER"}, "role 'USER'"), ({"content": None}, "null as its")]
-)
-def test_a_turn_that_a_template_may_lose_gets_a_warning(change, words):
-    rows = [TALK, [turn("system", 6), turn("user", 7) | change]]
-    with pytest.warns(PPOWarning, match=words):
-        check_chats(PromptSet.load(rows, "prompts", RowReader()), None, tokenizer)
+def test_a_users_turn_of_null_is_refused():
+    rows = [TALK, [turn("system", 6), turn("user", 7) | {"content": None}]]
+    with pytest.raises(InputError, match=r"prompts\[1\].*null as its content"):
+        PromptSet.load(rows, "prompts", RowReader())
 
 
 def test_a_templates_refusal_is_explained():

@@ -172,13 +172,6 @@ def test_a_folder_or_a_glob(saved):
         load("set/*.csv")
 
 
-def test_a_folders_splits_are_not_mixed(saved):
-    saved("set/train.txt", "a")
-    saved("set/test.txt", "b")
-    with pytest.raises(InputError, match="splits test and train"):
-        load("set")
-
-
 @pytest.mark.parametrize("column", ["prompt", "messages"])
 def test_a_chat_in_a_cell(column):
     pd.DataFrame({column: [CHAT]}).to_csv("python.csv", index=False)

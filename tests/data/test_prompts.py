@@ -12,6 +12,7 @@ from tokenizers.processors import TemplateProcessing
 from ppotune.data import text_files
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import Prompt, RowReader
+from ppotune.data.splits import load_prompt_sets
 from ppotune.data.tokenization import PromptEncoder
 from ppotune.errors import InputError, PPOWarning
 
@@ -27,6 +28,7 @@ FORMS = {
     "clean.csv": CSV,
     "semicolons.csv": 'prompt;answer\n"Café, ""au lait""; 5 €";007\nNA;\n"two\nlines";1.50\n',
     "tabs.tsv": 'prompt\tanswer\nCafé, "au lait"; 5 €\t007\nNA\t\n"two\nlines"\t1.50',
+    "table.txt": CSV,
     "header.CSV": CSV.replace("prompt,answer", " Prompt ,ANSWER "),
     "excel.csv": "sep=,\n" + CSV,
     "empty-rows.csv": "\n" + CSV.replace("NA,", "\n,\nNA,") + ",\n\n",
@@ -94,8 +96,6 @@ def test_what_is_guessed_or_skipped_is_said(tmp_path):
         assert load(written(tmp_path, "a.csv", "My prompts,\n\n" + CSV)) == EXPECTED
     with pytest.warns(PPOWarning, match=r"Windows-125\d: 'Café"):
         load(written(tmp_path, "b.csv", CSV.encode("cp1252")))
-    with pytest.warns(PPOWarning, match="end its name in .csv"):
-        load(written(tmp_path, "c.txt", CSV))
 
 
 @pytest.mark.parametrize("label", ["Total", "TOTALS:", "Grand Total", "Subtotal", "Average"])
@@ -209,13 +209,12 @@ def test_long_prompts_are_cut_around_their_bos_and_counted(side, kept):
 
 
 def test_a_split_is_seeded_and_each_pass_draws_every_prompt():
-    prompts = PromptSet.load([f"p{i}" for i in range(10)], "prompts", RowReader())
-    training, held_out = prompts.split(3, seed=1)
-    assert (
-        held_out.members
-        == prompts.split(3, seed=1)[1].members
-        != prompts.split(3, seed=2)[1].members
-    )
+    def split(seed):
+        rows = [f"p{i}" for i in range(10)]
+        return load_prompt_sets(rows, None, RowReader(), eval_size=3, seed=seed)
+
+    training, held_out = split(1)
+    assert held_out.members == split(1)[1].members != split(2)[1].members
     assert sorted([*training.members, *held_out.members]) == list(range(10))
     drawn = [prompt.content for prompt in training.draw(0, 5, 0) + training.draw(5, 9, 0)]
     assert drawn[:7] != drawn[7:]

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 from ppotune.data import prompt_set
-from ppotune.data.prompt_set import load_prompt_sets
 from ppotune.data.rows import RowReader
+from ppotune.data.splits import load_prompt_sets
 from ppotune.errors import InputError
 
 
@@ -76,7 +76,7 @@ def test_random_rows_do_not_depend_on_the_runs_seeds():
 
 
 def test_a_bad_row_is_named_when_it_comes():
-    training, _ = sets("" if number == 20 else "p" for number in count())
+    training, _ = sets("" if number == 20 else f"p{number}" for number in count())
     with pytest.raises(InputError, match=r"prompts\[20\]: the prompt is empty"):
         drawn(training, 0, 30)
 

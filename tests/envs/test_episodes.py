@@ -206,13 +206,13 @@ def tool(body):
 @pytest.mark.parametrize(
     ("is_method", "word", "body", "expected"),
     [
-        (False, call("act"), lambda: 1 / 0, "ZeroDivisionError: division by zero"),
+        (False, call("act"), lambda: 1 / 0, "{'error': 'division by zero'}"),
         (True, call("act"), sys.exit, "SystemExit"),
         (False, call("act"), lambda: time.sleep(30), "tool_timeout of 0.3 seconds"),
         (True, call("act"), lambda: time.sleep(30), "tool_timeout of 0.3 seconds"),
         (True, call("act"), lambda: asyncio.sleep(30), "tool_timeout of 0.3 seconds"),
         (False, call("act"), lambda: "\ud800" + "x" * 10**7, "?" + "x" * 76 + "..."),
-        (False, call("absent"), None, "there is no tool absent"),
+        (False, call("absent"), None, "Tool absent not found."),
         (False, "<tool_call>{broken</tool_call>", None, "malformed"),
     ],
     ids=["raises", "exits", "hangs", "method hangs", "async", "megabytes", "unknown", "malformed"],
@@ -288,7 +288,10 @@ def environment(**methods):
         ({"max_turns": 2}, "max_turns has no effect without"),
         ({"tools": [add], "reward": None}, "A reward is missing"),
         ({"tools": [add], "template": None}, "Tools need a chat template"),
-        ({"tools": [add], "template": tiny.CHAT_TEMPLATE}, "does not show the tool add"),
+        (
+            {"tools": [add], "template": agents.PLAIN.replace("in tools", "in none")},
+            "does not show the tool add",
+        ),
         ({"tools": [add], "template": "add " + tiny.CHAT_TEMPLATE}, "drops tool calls"),
         ({"tools": [add], "template": agents.PLAIN.replace("l_call>", ">")}, "cannot be read"),
     ],

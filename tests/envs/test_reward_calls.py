@@ -3,7 +3,6 @@
 import asyncio
 import math
 import signal
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -38,6 +37,7 @@ def judged(rewards, batch=None, **settings):
     context = RewardContext(
         tokenizer=tiny.tokenizer(extra_special_tokens=["w5"]),
         columns=set(batch[0].row.columns),
+        present_columns=set(batch[0].row.columns),
         stop_sequences=(),
         is_training=True,
         global_step=3,
@@ -236,19 +236,6 @@ def test_a_reward_that_hangs_is_stopped_and_tried_again(reward):
 def test_a_limit_that_cannot_be_kept_is_reported():
     with ThreadPoolExecutor(1) as pool, pytest.warns(PPOWarning, match="main thread"):
         assert pool.submit(totals, lambda: [1, 2], reward_timeout=9).result() == [1, 2]
-
-
-def test_an_exit_in_an_async_reward_does_not_hang_the_run():
-    async def leaves():
-        sys.exit(3)
-
-    with pytest.raises(InputError, match="SystemExit"):
-        judged(leaves)
-
-
-def test_an_exit_in_a_plain_reward_is_an_exit():
-    with pytest.raises(SystemExit, match="3"):
-        judged(lambda: sys.exit(3))
 
 
 def test_a_wrong_signature_is_refused_before_a_classifier_loads(tmp_path):

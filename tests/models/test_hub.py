@@ -49,7 +49,12 @@ def test_an_adapter_on_a_hub_model_and_its_card(hub, model_folder):
     card = ModelCard(hub.repositories["team/adapter"].files["README.md"].decode())
     assert (card.data.base_model, card.data.license) == ("tester/base", None)
     assert "ppo" in card.data.tags
-    for fact in ("Mean reward</td><td>2.5", "KL from", "learning_rate</td><td>0.001", "&lt;b&gt;"):
+    for fact in (
+        "Mean reward of the last step</td><td>2.5",
+        "KL from",
+        "learning_rate</td><td>0.001",
+        "&lt;b&gt;",
+    ):
         assert fact in card.text
     assert not re.search("human|licen[cs]e|a_secret_key", card.content, re.IGNORECASE)
     assert run_python_blocks(card.text) == 2
@@ -166,3 +171,9 @@ def test_training_outlives_a_failed_automatic_push(hub, tmp_path, monkeypatch):
         assert tiny.update_of(ppo, *tiny.batch()).any()
     with pytest.raises(ValueError, match="repo_id"):
         tiny.trainer(push_to_hub_if_best_kwargs={"private": True})
+
+
+@pytest.mark.parametrize("revision", ["refs/pr/3", "trial"])
+def test_a_push_goes_to_a_branch_or_a_pull_request(revision, hub):
+    tiny.policy().push_to_hub("a/b", branch=revision)
+    assert hub.last_commit.endswith(f"a/b/commit/{revision}")

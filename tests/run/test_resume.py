@@ -183,20 +183,19 @@ def test_a_crash_costs_minutes_by_default(moment, lost, killed, whole, model_fol
     assert sizes.count(runs.SETTINGS["batch_size"]) == lost
     runs.assert_same_run(whole, folder)
     assert (folder / "tokenizer.json").is_file()
-    assert not [*folder.glob("checkpoint_*"), *folder.glob(".saving-*")]
+    assert [*folder.glob("checkpoint_*"), *folder.glob(".saving-*")] == [folder / "checkpoint_6"]
 
 
 @only_on_a_cpu
-def test_resuming_without_a_checkpoint_is_refused_and_touches_nothing(killed, model_folder):
+def test_resuming_without_a_checkpoint_starts_again(killed, whole, model_folder):
     folder = killed / "before-any-checkpoint"
-    before = runs.contents(folder)
-    with pytest.raises(InputError, match=r"no checkpoint to resume from.*--overwrite"):
+    with pytest.warns(PPOWarning, match="starts anew"):
         runs.train(model_folder, folder, resume=True, **SETTINGS)
-    assert runs.contents(folder) == before
+    assert runs.log(folder) == runs.log(whole)
 
 
 def test_resuming_a_folder_that_does_not_exist_starts_a_run_and_says_so(model_folder, tmp_path):
-    with pytest.warns(PPOWarning, match="no run in .* so a new one starts"):
+    with pytest.warns(PPOWarning, match="no checkpoint in .* so the run starts anew"):
         assert runs.train(model_folder, tmp_path / "new", resume=True, iterations=1).metrics
 
 

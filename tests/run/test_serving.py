@@ -13,8 +13,8 @@ import tiny
 import torch
 import vllm_server
 
-from ppotune.data.prompt_set import load_prompt_sets
 from ppotune.data.rows import RowReader
+from ppotune.data.splits import load_prompt_sets
 from ppotune.errors import InputError
 from ppotune.run.settings import RunSettings
 from ppotune.sampling.client import ServerError

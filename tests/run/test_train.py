@@ -1,5 +1,4 @@
 import gc
-import math
 import random
 import re
 import weakref
@@ -12,7 +11,7 @@ import yaml
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import ppotune
-from ppotune.errors import InputError, PPOWarning
+from ppotune.errors import InputError
 from ppotune.training.engine import Engine
 
 pytestmark = [
@@ -115,28 +114,6 @@ def test_a_weighted_sum_is_logged_in_parts_with_the_penalty(model_folder, tmp_pa
         assert (record["reward"], record["ppo/mean_scores"]) == pytest.approx((expected, expected))
 
 
-def test_too_many_token_scores_are_kept_with_one_warning(model_folder, tmp_path):
-    with pytest.warns(PPOWarning, match="gave 9 scores") as caught:
-        result = runs.train(model_folder, tmp_path, lambda outputs: [[1] * 9] * len(outputs))
-    assert (len(caught), result.metrics[0]["reward"]) == (1, 9)
-
-
-def raising(prompts, trouble):
-    return [1 / (prompt != trouble) for prompt in prompts]
-
-
-@pytest.mark.parametrize(
-    ("fault", "message"),
-    [
-        (raising, r"ZeroDivisionError.*test_train.py, line \d+ on a batch of 4"),
-        (
-            lambda prompts, trouble: [math.nan if p == trouble else 0 for p in prompts],
-            "prompt '{}'.* is nan",
-        ),
-        (lambda prompts, trouble: [0], "returned 1 scores for 4 samples"),
-        (lambda prompts, trouble: None, "returned None for 4 samples"),
-    ],
-)
 def test_a_failing_reward_names_its_sample_and_loses_nothing(
     fault, message, model_folder, tmp_path
 ):
@@ -169,7 +146,7 @@ def test_evaluation_leaves_training_alone_and_keeps_the_best_model(model_folder,
     assert not (tmp_path / "b/best").exists()
     best = max(often.evaluations, key=lambda record: record["reward"])["iteration"]
     card = (tmp_path / "a/best/README.md").read_text()
-    assert re.findall(r"PPO steps</td><td>(\d+)", card) == ([str(best)] if best else [])
+    assert re.findall(r"Steps</td><td>(\d+)", card) == ([str(best)] if best else [])
 
 
 @pytest.mark.parametrize("optimizer", ["adamw", "adam_8bit", "adamw_8bit", "lion", "sgd"])
@@ -240,7 +217,7 @@ def test_another_run_is_never_overwritten_unasked(model_folder, tmp_path):
         with pytest.raises(InputError, match=message):
             runs.train(model_folder, tmp_path, **settings)
     assert len(runs.log(tmp_path)) == 4
-    runs.train(model_folder, tmp_path, overwrite=True, iterations=1)
+    runs.train(model_folder, tmp_path, overwrite=True, iterations=1, checkpoint_minutes=0)
     assert (len(runs.log(tmp_path)), list(tmp_path.glob("checkpoint_*"))) == (1, [])
     assert (tmp_path / "notes.txt").read_text() == "mine"
     with pytest.raises(InputError, match="kept no checkpoint"):

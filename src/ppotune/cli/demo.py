@@ -51,18 +51,25 @@ def _prompts(openings: tuple[str, ...], subjects: str) -> list[str]:
     return [text[0].upper() + text[1:] for text in texts]
 
 
-def demo(output_dir: str = "ppotune-demo", iterations: int = 30, overwrite: bool = False) -> None:
+def demo(
+    output_dir: str = "ppotune-demo",
+    iterations: int = 30,
+    overwrite: bool = False,
+    resume: bool = False,
+) -> None:
     """Teach distilgpt2 to write positive reviews, as a sentiment classifier judges them.
 
     Args:
         output_dir: Where the tuned model, the logs and the report go.
         iterations: Batches of 32 reviews to train on.
         overwrite: Replace the run that output_dir holds.
+        resume: Go on with the run that output_dir holds.
     """
     settings = RunSettings(
         model=_MODEL,
         output_dir=output_dir,
         overwrite=overwrite,
+        resume=resume,
         iterations=iterations,
         eval_every=max(iterations, 1),
         keep_best=False,

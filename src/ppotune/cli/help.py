@@ -8,6 +8,7 @@ from dataclasses import fields
 from itertools import pairwise
 from typing import Any, Literal, get_args, get_origin, get_type_hints
 
+from ppotune.config import PPOConfig
 from ppotune.errors import InputError
 from ppotune.run.settings import RunSettings
 
@@ -44,6 +45,8 @@ _HEADINGS = {
     "model_name": "Only for scripts",
 }
 _TYPES = get_type_hints(RunSettings)
+# A switch of PPOConfig stays one, even where a run's default for it follows other settings.
+_TYPES |= {name: bool for name, kind in get_type_hints(PPOConfig).items() if kind is bool}
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
 _WIDEST = 100
 _INDENT = 26

@@ -5,7 +5,7 @@ import json
 import re
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,6 +14,8 @@ import tyro
 
 from ppotune.cli.help import help_text
 from ppotune.data.sources import locate
+from ppotune.errors import InputError
+from ppotune.run.other_names import hint_for
 from ppotune.run.output_dir import OutputDir
 from ppotune.run.resume import on_top_of, resumed_values
 from ppotune.run.settings import RunSettings, require_essentials
@@ -42,6 +44,9 @@ _JSON = tyro.constructors.PrimitiveConstructorSpec[dict[str, Any]](
 class _Flags(RunSettings):
     """The settings as they are typed: unchecked, and without what the trainer fills in."""
 
+    # These stay switches, although their default follows other settings.
+    use_score_scaling: tyro.conf.DisallowNone[bool | None] = None  # type: ignore[assignment]
+    use_score_norm: tyro.conf.DisallowNone[bool | None] = None  # type: ignore[assignment]
     world_size: tyro.conf.Suppress[int] = field(default=1, init=False)
     is_peft_model: tyro.conf.Suppress[bool | None] = field(default=None, init=False)
     is_encoder_decoder: tyro.conf.Suppress[bool | None] = field(default=None, init=False)
@@ -60,6 +65,7 @@ def parse(
     early = argparse.ArgumentParser(f"ppotune {command}", add_help=False, allow_abbrev=False)
     early.add_argument("--config")
     known, flags = early.parse_known_args(arguments)
+    explain_others_flags(flags, [each.name for each in fields(RunSettings)])
     early.add_argument("--output-dir", "--output_dir")
     early.add_argument("--resume", action=argparse.BooleanOptionalAction)
     place, _ = early.parse_known_args(flags)
@@ -80,6 +86,14 @@ def parse(
     if typed.system_prompt and typed.system_prompt != defaults.system_prompt:
         typed.system_prompt = _unescaped(typed.system_prompt)
     return RunSettings(**typed.to_dict())
+
+
+def explain_others_flags(flags: list[str], known: list[str]) -> None:
+    """Raise at another library's flag, for which the parser would suggest a similar spelling."""
+    for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
+        name = flag[2:].replace("-", "_")
+        if name not in known and (hint := hint_for(name, known)):
+            raise InputError(f"There is no flag {flag}. {hint}")
 
 
 def _unescaped(text: str) -> str:

@@ -1,17 +1,35 @@
-"""Renders chats with a tokenizer's chat template."""
+"""Renders chats with a tokenizer's chat template, in whichever form that template reads."""
 
+import json
 import re
 import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from itertools import product, starmap
+from typing import Any, NamedTuple
 
-from ppotune.data.chats import Messages
+from ppotune.data.chats import Messages, text_of
 from ppotune.errors import InputError, Notices
 
-_MARK = "\ue000"
+_MARK = "PPOTUNE_TEXT"
+_SET_BY_THE_RUN = {
+    *("conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize"),
+    *("padding", "truncation", "max_length", "return_tensors", "return_assistant_tokens_mask"),
+}
+
+
+class _Form(NamedTuple):
+    """The ways in which templates differ in what they read. Most want none of them."""
+
+    content_in_parts: bool
+    arguments_as_json: bool
+    none_beside_calls: bool
+    numbered_calls: bool
+
+
+_FORMS = sorted(starmap(_Form, product((False, True), repeat=4)), key=sum)
 
 
 @dataclass
@@ -22,6 +40,9 @@ class ChatRenderer:
     options: Mapping[str, Any] = field(default_factory=lambda: {"add_generation_prompt": True})
     """Arguments of `apply_chat_template`."""
     _notices: Notices = field(default_factory=Notices, init=False, repr=False)
+    _probes: dict[Any, tuple[_Form, list[str]]] = field(
+        default_factory=dict, init=False, repr=False
+    )
 
     def __call__(
         self, messages: Messages, own: Mapping[str, Any] | None = None, **overrides: Any
@@ -29,46 +50,32 @@ class ChatRenderer:
         """Render any messages.
 
         Args:
-            own: A prompt's `template_options`. They override `options`, but tools are combined.
+            own: A prompt's `template_options`. They override `options`.
             **overrides: Take precedence over both, as in `add_generation_prompt=False`.
         """
-        own = own or {}
-        tools = [*(self.options.get("tools") or ()), *(own.get("tools") or ())]
-        options = {**self.options, **own, "tools": tools or None, **overrides}
-        is_open = options.get("add_generation_prompt") and messages[-1]["role"] == "assistant"
-        if options.pop("continue_final_message", False) and is_open:
-            options |= {"continue_final_message": True, "add_generation_prompt": False}
-        template = str(options.get("chat_template") or self.tokenizer.chat_template or "")
-        if not template:
-            raise InputError(
-                "The prompts are chat messages, but the tokenizer has no chat template. Use a "
-                "chat model, or give the prompts as text."
-            )
-        for name in own.keys() - {"chat_template", "continue_final_message"}:
-            if not re.search(rf"\b{re.escape(name)}\b", template):
+        options = self._options(messages, {**(own or {}), **overrides})
+        for name in (own or {}).keys() - {"chat_template", "continue_final_message", "tools"}:
+            if not re.search(rf"\b{re.escape(name)}\b", self._template(options)):
                 self._notices.warn(
                     name,
                     f"The chat template does not read {name}, so that has no effect. Check the "
                     "spelling, or leave it out.",
                 )
-        # Arrow fills missing keys with None, and templates test whether a key is present.
-        turns = [{k: v for k, v in message.items() if v is not None} for message in messages]
-        if "tool_calls" not in template and any("tool_calls" in turn for turn in turns):
-            self._notices.warn(
-                "tool_calls",
-                "The chat template has no place for tool_calls, so the model does not see them. "
-                "Use a model that was trained with tools, or write the calls into the content.",
-            )
-        # Most templates fail on a None content or print it, but some detect tool calls by it.
-        blank = None if re.search(r"content\W* is none", template) else ""
-        turns = [{"content": blank} | turn for turn in turns]
+        form, lost = self._probe(messages, options)
         try:
-            return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
+            text = self._render(messages, form, options)
         except Exception as failure:  # A template is a program, and may raise anything.
             raise InputError(
                 f"The chat template fails on {reprlib.repr(messages)}: {failure}. Give the chat "
                 "the roles and the order that this model expects."
             ) from failure
+        for part in lost:
+            self._notices.warn(part, f"The chat template drops {part}, so its model sees none.")
+        return text
+
+    def dropped(self, messages: Messages, own: Mapping[str, Any] | None = None) -> list[str]:
+        """What the template would leave out of this chat, such as "tool calls"."""
+        return self._probe(messages, self._options(messages, own or {}))[1]
 
     def shows_tools(self, messages: Messages, own: Mapping[str, Any] | None = None) -> bool:
         return self(messages, own) != self(messages, own, tools=None)
@@ -79,5 +86,120 @@ class ChatRenderer:
         pieces = []
         for roles in (("system", "user"), ("user", "assistant", "user"), ("user",)):
             with suppress(InputError):
-                pieces += self([{"role": role, "content": _MARK} for role in roles]).split(_MARK)
+                chat = [{"role": role, "content": _MARK} for role in roles]
+                pieces += [] if self.dropped(chat) else self(chat).split(_MARK)
         return [piece for piece in pieces if piece.strip()]
+
+    @property
+    def needs_parts(self) -> bool:
+        """Whether the template reads a content only as a list of parts."""
+        chat = [{"role": "user", "content": _MARK}]
+        return bool(self.frame) and self._probe(chat, self._options(chat, {}))[0].content_in_parts
+
+    def has_rendered(self, text: str) -> bool:
+        """Whether the text is a chat that this template has rendered for the model to answer."""
+        return bool(self.frame) and text.endswith(self.frame[-1])
+
+    def _options(self, messages: Messages, own: Mapping[str, Any]) -> dict[str, Any]:
+        options = {**self.options, **own}
+        is_open = options.get("add_generation_prompt") and messages[-1]["role"] == "assistant"
+        if options.pop("continue_final_message", False) and is_open:
+            options |= {"continue_final_message": True, "add_generation_prompt": False}
+        if not self._template(options):
+            raise InputError(
+                "The prompts are chat messages, but the tokenizer has no chat template. Use a "
+                "chat model, or give the prompts as text."
+            )
+        return options
+
+    def _template(self, options: Mapping[str, Any]) -> str:
+        return str(options.get("chat_template") or self.tokenizer.chat_template or "")
+
+    def _probe(self, messages: Messages, options: dict[str, Any]) -> tuple[_Form, list[str]]:
+        """The form in which the template shows the most of such a chat, and what it still drops."""
+        shape = [
+            (m["role"], len(m.get("tool_calls") or ()), not m.get("content")) for m in messages
+        ]
+        ids = {len(str(m.get("tool_call_id"))) for m in messages}
+        key = self._template(options), bool(options.get("tools")), *shape, *sorted(ids)
+        if key not in self._probes:
+            marked, marks = _marked(messages)
+            found = []
+            for form in _FORMS:
+                with suppress(Exception):
+                    text = self._render(marked, form, options)
+                    found.append((form, [part for mark, part in marks.items() if mark not in text]))
+                    if not found[-1][1]:
+                        break
+            self._probes[key] = min(found, key=lambda each: len(each[1]), default=(_FORMS[0], []))
+        return self._probes[key]
+
+    def _render(self, messages: Messages, form: _Form, options: dict[str, Any]) -> str:
+        turns = [_in_form(message, form) for message in _linked(messages, form.numbered_calls)]
+        if not re.search(r"""["']developer["']""", self._template(options)):
+            turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
+        return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
+
+
+def check_template_options(options: Any) -> None:
+    if not isinstance(options, Mapping):
+        raise InputError(
+            f"chat_template_kwargs is {reprlib.repr(options)}. Give a dict, or one as JSON."
+        )
+    for name in _SET_BY_THE_RUN.intersection(options):
+        remedy = "Give it as a setting" if name == "continue_final_message" else "Leave it out"
+        raise InputError(f"chat_template_kwargs cannot set {name}: the run does. {remedy}.")
+
+
+def _marked(messages: Messages) -> tuple[Messages, dict[str, str]]:
+    """The chat with a mark in place of each text and call, and what each mark stands for."""
+    marked, marks = [], dict[str, str]()
+    for place, message in enumerate(messages):
+        mark = f"{_MARK}_{place}_"
+        if calls := message.get("tool_calls"):
+            # Text beside a call is not marked: a model whose template drops it never writes any.
+            marks |= {f"{mark}{n}_": "tool calls" for n in range(len(calls))}
+            calls = [
+                call | {"function": call["function"] | {"arguments": {"text": f"{mark}{n}_"}}}
+                for n, call in enumerate(calls)
+            ]
+            message = message | {"tool_calls": calls}
+        elif message.get("content"):
+            marks[mark] = f"a turn with the role {message['role']!r}"
+            message = message | {"content": mark}
+        marked.append(message)
+    return marked, marks
+
+
+def _linked(messages: Messages, renumber: bool) -> Messages:
+    """Give each tool's result its call's name. Mistral's templates need ids of nine characters."""
+    linked: Messages = []
+    unanswered: list[tuple[Any, dict[str, Any]]] = []
+    for message in messages:
+        if calls := message.get("tool_calls"):
+            numbered = [c | {"id": f"{len(linked):05}{n:04}"} for n, c in enumerate(calls)]
+            unanswered = [(c.get("id"), new) for c, new in zip(calls, numbered, strict=True)]
+            message = message | {"tool_calls": numbered if renumber else calls}
+        elif message["role"] == "tool" and unanswered:
+            ids, own = [given for given, _ in unanswered], message.get("tool_call_id")
+            _, call = unanswered.pop(ids.index(own) if own in ids else 0)
+            message = {"name": call["function"]["name"]} | message
+            message |= {"tool_call_id": call["id"]} if renumber else {}
+        linked.append(message)
+    return linked
+
+
+def _in_form(message: dict[str, Any], form: _Form) -> dict[str, Any]:
+    text, calls = text_of(message.get("content")), message.get("tool_calls")
+    turn = message | {
+        "content": [{"type": "text", "text": text}] if form.content_in_parts else text
+    }
+    if calls and form.none_beside_calls and not text:
+        turn["content"] = None
+    if calls and form.arguments_as_json:
+        turn["tool_calls"] = [call | {"function": _with_json(call["function"])} for call in calls]
+    return turn
+
+
+def _with_json(function: dict[str, Any]) -> dict[str, Any]:
+    return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}

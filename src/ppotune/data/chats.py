@@ -1,4 +1,4 @@
-"""Parses the common storage formats of chats."""
+"""Brings chats into transformers' form, from the forms that files and other libraries use."""
 
 import ast
 import json
@@ -13,19 +13,22 @@ from ppotune.errors import InputError
 
 Messages = list[dict[str, Any]]
 
-_ROLES = {"system", "developer", "user", "assistant", "tool", "function", "ipython"}
-_SHAREGPT_ROLES = {
-    "human": "user",
-    **dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model", "function_call"), "assistant"),
-    "observation": "tool",
+_ROLES = {
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "ai"), "assistant"),
+    **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response"), "tool"),
+    **{role: role for role in ("system", "developer", "function_call")},
 }
+_TEXT_PARTS = ("text", "input_text", "output_text")
 _START_OF_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["']\w+["']\s*:""")
 _SPEAKER = re.compile(r"""["'](role|from)["']\s*:\s*["'](user|human|system)["']""")
 _TEXT_AFTER_A_LIST = re.compile(r"\}\s*\]\s*[^\s,}\]]")
-_SET_BY_THE_RUN = {
-    *("conversation", "messages", "add_generation_prompt", "continue_final_message", "tokenize"),
-    *("padding", "truncation", "max_length", "return_tensors", "return_assistant_tokens_mask"),
-}
+# A text that opens with a chat template's token, and later closes a turn or opens the model's.
+_RENDERED_CHAT = re.compile(
+    r"\s*(<[|\uff5c]\S|\u3008\||<(s|bos|start_of_turn)>|\[(INST|gMASK|SYSTEM_PROMPT)\]).*"
+    r"(<[|\uff5c]\w*(assistant|chatbot|model|im_end|eot)|<end_of_|<turn\||\[/INST\]|<assistant>)",
+    re.DOTALL | re.IGNORECASE,
+)
 
 
 def is_turn(value: Any) -> bool:
@@ -56,71 +59,145 @@ def chat_in_cell(text: str) -> list[Any] | None:
     return value if isinstance(value, list) and any(map(is_turn, value)) else None
 
 
+def without_arrow_padding(value: Any) -> Any:
+    """Lists in place of arrays, and none of the Nones that Arrow fills missing keys with."""
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, Mapping):
+        # A schema's default may truly be None.
+        given = (key for key in value if value[key] is not None or key == "default")
+        return {key: without_arrow_padding(value[key]) for key in given}
+    return list(map(without_arrow_padding, value)) if isinstance(value, list | tuple) else value
+
+
 def as_messages(turns: Iterable[Any]) -> Messages:
-    """Copy the turns, converting ShareGPT's from/value keys to role/content."""
-    messages = []
-    for turn in turns:
-        message = dict(turn) if is_turn(turn) else {}
-        if message and "role" not in message:
-            speaker = str(message["from"]).lower()
-            message = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": message["value"]}
-        if "content" not in message and "tool_calls" not in message:
-            raise InputError(
-                f"the prompt holds {reprlib.repr(turn)}. Give text, or a list of messages that "
-                "each have a role and a content."
-            )
-        messages.append(message)
-    return messages
+    """A copy of the turns in transformers' form.
+
+    A content is then None, a string or a list of typed parts, and a call's arguments are a dict.
+    """
+    return [message for turn in turns for message in _as_messages(turn)]
 
 
-def message_warnings(messages: Messages) -> list[str]:
-    """Warnings about turns that a chat template may silently drop or render as empty."""
-    odd = [role for message in messages if (role := str(message["role"])) not in _ROLES]
-    doubts = [
-        f"A template may skip turns with the role {role!r}. Check its spelling." for role in odd
+def _as_messages(turn: Any) -> Messages:
+    if not is_turn(turn) or not {"content", "value", "parts", "tool_calls", "function_call"} & {
+        *turn
+    }:
+        raise InputError(
+            f"the prompt holds {reprlib.repr(turn)}. Give text, or a list of messages that each "
+            "have a role and a content."
+        )
+    message = without_arrow_padding(turn)
+    speaker = str(message.pop("role", None) or message.pop("from", None))
+    role = _ROLES.get(speaker.strip().lower(), speaker)
+    content = next((message.pop(k) for k in ("content", "value", "parts") if k in message), None)
+    calls = message.pop("tool_calls", None) or message.pop("function_call", None)
+    if role == "function_call":
+        role, content, calls = "assistant", None, content
+    calls, results = _listed(parse_cell(calls) if isinstance(calls, str) else calls), []
+    if role == "tool" and not is_parts(content):
+        content = _as_text(content)
+    elif isinstance(content, list | dict):
+        # Anthropic's form has calls, results and thinking among the parts.
+        parts, content = list(map(_as_part, _listed(content))), []
+        for part in parts:
+            if part["type"] == "tool_use":
+                function = {"name": part.get("name"), "arguments": part.get("input")}
+                calls.append({"id": part.get("id"), "function": function})
+            elif part["type"] == "tool_result":
+                link = {"role": "tool", "tool_call_id": part.get("tool_use_id")}
+                results += _as_messages(link | {"content": part.get("content", "")})
+            elif part["type"] == "thinking":
+                message["reasoning_content"] = part.get("thinking", "")
+            else:
+                content.append(part)
+    else:
+        content = _as_text(content)
+    if results and not content:
+        return results
+    message = {"role": role, "content": "" if content == [] else content} | message
+    if calls:
+        message |= {"content": content or "", "tool_calls": list(map(_as_call, calls))}
+    return [*results, message]
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value] if value else []
+
+
+def _as_text(value: Any) -> str | None:
+    is_text = isinstance(value, str | None)
+    return value if is_text else json.dumps(value, ensure_ascii=False, default=str)
+
+
+def _as_part(part: Any) -> dict[str, Any]:
+    if not isinstance(part, dict):
+        return {"type": "text", "text": _as_text(part) or ""}
+    # Gemini's parts have no type, and their one key says what they are.
+    kind = part.get("type") or ("text" if "text" in part else next(iter(part), "text"))
+    if kind in _TEXT_PARTS:
+        return {"type": "text", "text": _as_text(part.get("text", part.get("content"))) or ""}
+    return part | {"type": kind}
+
+
+def _as_call(call: Any) -> dict[str, Any]:
+    call = parse_cell(call) if isinstance(call, str) else call
+    function = call.get("function", call) if isinstance(call, dict) else None
+    if isinstance(function, dict) and isinstance(function.get("name"), str):
+        arguments = function.get("arguments") or function.get("parameters") or function.get("args")
+        arguments = parse_cell(arguments) if isinstance(arguments, str) else arguments
+        if isinstance(arguments, dict | None):
+            function = {"name": function["name"], "arguments": arguments or {}}
+            own_id = {"id": call["id"]} if call.get("id") else {}
+            return own_id | {"type": "function", "function": function}
+    raise InputError(
+        f"the tool call {reprlib.repr(call)} cannot be read. Give it a name, and a JSON object as "
+        "its arguments."
+    )
+
+
+def is_parts(value: Any) -> bool:
+    """Whether a tool's result is a list of content parts, and not data that is a list."""
+    kinds = (*_TEXT_PARTS, "image", "image_url", "audio", "video")
+    is_list = isinstance(value, list) and bool(value)
+    return is_list and all(isinstance(p, dict) and p.get("type") in kinds for p in value)
+
+
+def media_in(content: Any) -> str | None:
+    """The type of the first part that is not text, such as "image"."""
+    kinds = (part["type"] for part in content) if isinstance(content, list) else ()
+    return next((str(kind) for kind in kinds if kind not in _TEXT_PARTS), None)
+
+
+def is_rendered_chat(text: str) -> bool:
+    return bool(_RENDERED_CHAT.match(text))
+
+
+def text_of(content: Any) -> str:
+    """A content's text. Parts are joined without a gap, as the templates that read parts do."""
+    if isinstance(content, list):
+        return "".join(part.get("text", "") for part in content)
+    return content or ""
+
+
+def with_texts(messages: Messages, texts: list[str]) -> Messages:
+    """A copy of the messages, with one text for each."""
+    return [
+        message if text == text_of(message.get("content")) else message | {"content": text}
+        for message, text in zip(messages, texts, strict=True)
     ]
-    if any(each["role"] == "user" and each.get("content") is None for each in messages):
-        doubts.append("A user's turn has null as its content, so it is empty. Fill it in.")
-    return doubts
+
+
+def texts_of(messages: Messages) -> list[str]:
+    return [text_of(message.get("content")) for message in messages]
+
+
+def extended(chat: Messages, text: str) -> Messages:
+    """The chat with `text` added to its last message, in the form that its content has."""
+    content: Any = chat[-1].get("content") or ""
+    addition = [{"type": "text", "text": text}] if isinstance(content, list) else text
+    return [*chat[:-1], chat[-1] | {"content": content + addition}] if text else chat
 
 
 def continued(chat: Messages, new: Messages) -> Messages:
     """Append `new` to `chat`, merging the first new message into the chat's last one."""
     content = "".join(texts_of([chat[-1], new[0]]))
     return [*chat[:-1], chat[-1] | new[0] | {"content": content}, *new[1:]]
-
-
-def check_template_options(options: Any) -> None:
-    if not isinstance(options, Mapping):
-        raise InputError(
-            f"chat_template_kwargs is {reprlib.repr(options)}. Give a dict, or one as JSON."
-        )
-    for name in _SET_BY_THE_RUN.intersection(options):
-        remedy = "Give it as a setting" if name == "continue_final_message" else "Leave it out"
-        raise InputError(f"chat_template_kwargs cannot set {name}: the run does. {remedy}.")
-
-
-def texts_of(messages: Messages) -> list[str]:
-    """The messages' texts. A content is a string, or a list of parts that may hold text."""
-    return [holder[key] for holder, key in _text_slots(messages)]
-
-
-def with_texts(messages: Messages, texts: list[str]) -> Messages:
-    """A copy of the messages with their texts replaced by `texts`."""
-    copies = [dict(message) for message in messages]
-    for message in copies:
-        if isinstance(parts := message.get("content"), list):
-            message["content"] = [dict(p) if isinstance(p, dict) else p for p in parts]
-    for (holder, key), text in zip(_text_slots(copies), texts, strict=True):
-        holder[key] = text
-    return copies
-
-
-def _text_slots(messages: Messages) -> list[tuple[dict[str, Any], str]]:
-    slots = []
-    for message in messages:
-        parts = message.get("content")
-        slots.append((message, "content"))
-        if isinstance(parts, list):
-            slots += [(part, "text") for part in parts if isinstance(part, dict)]
-    return [(holder, key) for holder, key in slots if isinstance(holder.get(key), str)]

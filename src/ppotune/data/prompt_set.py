@@ -1,32 +1,31 @@
 """A set of prompts. Rows are validated up front, and tokenized only when they are drawn."""
 
 import os
-import zlib
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from ppotune.data.files import is_text
+from ppotune.data.chats import texts_of
+from ppotune.data.fingerprints import fingerprint
 from ppotune.data.rows import Prompt, RowReader
-from ppotune.data.sources import is_stream, locate, open_table
+from ppotune.data.sources import is_stream, open_table
 from ppotune.data.stream import Stream
 from ppotune.data.table import Table
-from ppotune.errors import InputError, warn
+from ppotune.errors import InputError
 
-_ROWS_CHECKED_OF_A_LAZY_SOURCE = 1000
-_ROWS_IN_A_CHECKSUM = 1000
-_MOST_HELD_OUT = 64
-_FEWEST_TO_SPLIT = 20
 # How many rows of a stream to read up front. A stream that ends sooner is treated as a list. A
 # generator usually wraps a list, which needs shuffling; an IterableDataset is usually slow to read.
 _HEAD_OF_A_DATASET = 4096
 _HEAD_OF_AN_ITERATOR = 50_000
 _MOST_STREAMED_FOR_EVALUATION = 100_000
 
+Keys = np.ndarray[Any, np.dtype[np.uint64]]
 
-@dataclass(frozen=True)
+
+@dataclass(frozen=True, eq=False)
 class PromptSet:
     table: Table
     reader: RowReader
@@ -34,10 +33,16 @@ class PromptSet:
     """The indices of the table's rows that belong to this set."""
     columns: frozenset[str]
     """The names of the columns, from any row, that are passed on to the reward."""
+    table_keys: Keys
+    """A number for each of the table's rows. Rows that pose the same task have the same one."""
+    table_fingerprint: int
+    """It changes if any cell of any row does."""
+    examples: tuple[Prompt, ...]
+    """The first row of each kind that a chat template may treat differently."""
     stream: Stream | None = None
     """The stream that training draws from, if the table holds only its first rows."""
-    examples: tuple[Prompt, ...] = ()
-    """The first row of each kind that a chat template may treat differently."""
+    held_out_keys: frozenset[int] = field(default_factory=frozenset)
+    """The tasks that are skipped wherever they come in the stream."""
 
     @classmethod
     def load(
@@ -52,22 +57,23 @@ class PromptSet:
         stream = None
         if is_stream(source):
             size = _HEAD_OF_AN_ITERATOR if isinstance(source, Iterator) else _HEAD_OF_A_DATASET
-            stream = Stream(source, max(size, least_head))
+            stream = Stream(source, max(size, min(least_head, _MOST_STREAMED_FOR_EVALUATION)))
             source, stream = stream.head, None if stream.is_short else stream
-        table = open_table(source, label, reader.prompt_columns, encoding)
-        if not len(table.rows):
+        table = open_table(source, label, reader.prompt_columns, encoding, reader.is_strict)
+        if not (size := len(table.rows)):
             name = source if isinstance(source, str | os.PathLike) else label
             raise InputError(f"{name} holds no prompts. Give at least one.")
-        unchecked = cls(table, reader, range(len(table.rows)), frozenset(), stream)
-        in_memory = isinstance(table.rows, list | tuple)
-        checked = unchecked.members[: None if in_memory else _ROWS_CHECKED_OF_A_LAZY_SOURCE]
         columns: set[str] = set()
         examples: dict[object, Prompt] = {}
-        for prompt in map(unchecked.__getitem__, checked):
+        keys, whole = np.empty(size, np.uint64), 0
+        # By its length, since a map-style data set need not raise at its end.
+        for number, row in zip(range(size), table.rows, strict=False):
+            prompt = _read(table, reader, number, row)
+            keys[number], whole = _key(prompt, reader), fingerprint([whole, row])
             columns.update(prompt.columns)
-            opener = None if isinstance(prompt.content, str) else str(prompt.content[0]["role"])
-            examples.setdefault((opener, *prompt.template_options, *prompt.remarks), prompt)
-        return replace(unchecked, columns=frozenset(columns), examples=tuple(examples.values()))
+            examples.setdefault(_kind(prompt), prompt)
+        found = frozenset(columns), keys, whole, tuple(examples.values())
+        return cls(table, reader, range(size), *found, stream)
 
     @classmethod
     def load_for_evaluation(
@@ -86,27 +92,14 @@ class PromptSet:
 
     def __getitem__(self, index: int) -> Prompt:
         number = int(self.members[index])
-        return self._read(number, self.table.rows[number])
+        return _read(self.table, self.reader, number, self.table.rows[number])
 
-    def _read(self, number: int, row: Any) -> Prompt:
-        try:
-            return self.reader(row)
-        except InputError as fault:
-            raise InputError(f"{self.table.where(number)}: {fault}") from None
+    @property
+    def keys(self) -> Keys:
+        return self.table_keys.take(list(self.members))
 
-    def split(self, held_out: int, seed: int) -> tuple["PromptSet", "PromptSet"]:
-        """Split at random into a training set and `held_out` rows for evaluation."""
-        if held_out >= len(self):
-            raise InputError(
-                f"eval_size is {held_out}, which leaves none of the {len(self)} prompts to train "
-                "on. Lower it, or give eval_prompts."
-            )
-        order = np.asarray(self.members)[np.random.default_rng(seed).permutation(len(self))]
-        rest, chosen = (np.sort(part).tolist() for part in (order[held_out:], order[:held_out]))
-        return replace(self, members=rest), replace(self, members=chosen, stream=None)
-
-    def first(self, count: int) -> "PromptSet":
-        return replace(self, members=self.members[:count], stream=None)
+    def subset(self, places: Sequence[int]) -> "PromptSet":
+        return replace(self, members=[self.members[place] for place in places], stream=None)
 
     def draw(self, start: int, count: int, seed: int) -> list[Prompt]:
         """Draw `count` prompts from position `start`, reshuffling each epoch unless streaming.
@@ -114,50 +107,44 @@ class PromptSet:
         The order follows from the seed alone, so a run can resume anywhere.
         """
         if self.stream:
-            held_out = set(range(len(self.table.rows))).difference(self.members)
-            return [self._read(*row) for row in self.stream.take(start, count, held_out)]
+            skipped = set(range(len(self.table.rows))).difference(self.members)
+
+            def unless_held_out(number: int, row: Any) -> Prompt | None:
+                prompt = _read(self.table, self.reader, number, row)
+                is_held_out = number in skipped or _key(prompt, self.reader) in self.held_out_keys
+                return None if is_held_out else prompt
+
+            return self.stream.take(start, count, unless_held_out)
         places = [divmod(position, len(self)) for position in range(start, start + count)]
         epochs = {epoch for epoch, _ in places}
         orders = {e: np.random.default_rng([seed, e]).permutation(len(self)) for e in epochs}
         return [self[orders[epoch][offset]] for epoch, offset in places]
 
     def checksum(self) -> int:
-        """A fingerprint of the set's size and of an evenly spaced sample of its prompts."""
-        return zlib.crc32(repr([len(self), *(each.content for each in self._sample())]).encode())
-
-    def _sample(self) -> Iterator[Prompt]:
-        return (self[i] for i in range(0, len(self), max(1, len(self) // _ROWS_IN_A_CHECKSUM)))
+        """A fingerprint of the tasks that this set poses, in their order."""
+        return fingerprint(self.keys)
 
 
-def load_prompt_sets(
-    source: Any,
-    eval_source: Any,
-    reader: RowReader,
-    *,
-    eval_size: int | None,
-    seed: int,
-    encoding: str | None = None,
-) -> tuple[PromptSet, PromptSet | None]:
-    """The prompts to train on, and any to evaluate on."""
-    if eval_source is not None and eval_size is not None:
-        raise InputError("eval_prompts and eval_size exclude each other. Give one of them.")
-    if encoding and not any(map(_names_text_files, (source, eval_source))):
-        raise InputError("encoding is for text files, and the prompts are in none. Leave it out.")
-    least_head = min(eval_size or 0, _MOST_STREAMED_FOR_EVALUATION) + 1
-    prompts = PromptSet.load(source, "prompts", reader, encoding, least_head)
-    if eval_source is not None:
-        return prompts, PromptSet.load_for_evaluation(eval_source, reader, encoding)
-    if eval_size == 0:
-        return prompts, None
-    if eval_size is None and len(prompts) < _FEWEST_TO_SPLIT:
-        warn(
-            f"With only {len(prompts)} prompts none is held out, so evaluation uses the training "
-            "prompts. Give eval_prompts or eval_size to judge on unseen ones."
-        )
-        return prompts, prompts
-    return prompts.split(eval_size or min(len(prompts) // 10, _MOST_HELD_OUT), seed)
+def _read(table: Table, reader: RowReader, number: int, row: Any) -> Prompt:
+    try:
+        return reader(row)
+    except InputError as fault:
+        raise InputError(f"{table.where(number)}: {fault}") from None
 
 
-def _names_text_files(source: Any) -> bool:
-    place = locate(source, "prompts") if isinstance(source, str | os.PathLike) else None
-    return isinstance(place, list) and any(not p.is_dir() and is_text(p) for p in place)
+def _key(prompt: Prompt, reader: RowReader) -> int:
+    """A task is what the model reads, together with the columns that an environment reads."""
+    if isinstance(chat := prompt.content, str):
+        said: Any = chat.strip()
+    else:
+        turns = zip(chat, texts_of(chat), strict=True)
+        said = [[turn["role"], text.strip(), turn.get("tool_calls")] for turn, text in turns]
+    reads = reader.environment_reads
+    given = {name: value for name, value in prompt.columns.items() if reads and reads(name)}
+    return fingerprint([said, prompt.template_options.get("tools"), given])
+
+
+def _kind(prompt: Prompt) -> object:
+    chat = [] if isinstance(prompt.content, str) else prompt.content
+    turns = [(turn["role"], len(turn.get("tool_calls") or ())) for turn in chat]
+    return frozenset(pairwise([None, *turns])), *prompt.template_options, *prompt.remarks

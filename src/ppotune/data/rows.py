@@ -3,26 +3,34 @@
 import json
 import re
 import reprlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
 from string import Formatter
 from typing import Any
 
+from ppotune.data.chat_template import check_template_options
 from ppotune.data.chats import (
     Messages,
     as_messages,
     chat_in_cell,
-    check_template_options,
+    is_rendered_chat,
     is_turn,
-    message_warnings,
+    media_in,
     parse_cell,
+    text_of,
+    texts_of,
+    without_arrow_padding,
 )
-from ppotune.data.table import MAX_ROW_CHARACTERS, column_key
+from ppotune.data.table import ANY_COLUMN, MAX_ROW_CHARACTERS, column_key
 from ppotune.errors import InputError
 
 _PROMPT_COLUMNS = ("prompt", "messages", "instruction", "conversations", "conversation")
+_QUESTION_COLUMNS = ("question", "problem", "query")
+"""One of these is the prompt if no other column could be the prompt or a part of it."""
+_PARTS_OF_A_QUESTION = ("context", "passage", "input", "text", "choices", "options")
+_MEDIA_COLUMN = re.compile(r"(decoded_)?(image|img|video|audio)s?(_(\d+|urls?|paths?|files?))?")
 _WHOLE_CHATS = ("messages", "conversations", "conversation")
 """Columns that normally end with a reference response, so removing it needs no warning."""
 _TURN_TAKEN_OFF = (
@@ -61,15 +69,19 @@ class RowReader:
     system_prompt: str | None = None
     chat_template_kwargs: Mapping[str, Any] = field(default_factory=dict)
     continue_final_message: bool = False
+    environment_reads: Callable[[str], bool] | None = None
+    """Whether an environment's `reset` takes a column. With one, a row needs no prompt."""
+    is_strict: bool = True
+    """Whether to refuse what the model would misread. A resumed run goes on as it began."""
 
     def __post_init__(self) -> None:
         check_template_options(self.chat_template_kwargs)
 
     @classmethod
-    def of(cls, settings: Any) -> "RowReader":
+    def of(cls, settings: Any, **facts: Any) -> "RowReader":
         chats = ("chat", "system_prompt", "chat_template_kwargs", "continue_final_message")
         options = {name: getattr(settings, name) for name in chats}
-        return cls(settings.prompt_column, settings.prompt_template, **options)
+        return cls(settings.prompt_column, settings.prompt_template, **options, **facts)
 
     @property
     def _wraps_text(self) -> bool:
@@ -82,11 +94,13 @@ class RowReader:
             return (column_key(self.column),)
         if self.template is not None:
             return tuple(map(column_key, _placeholders(self.template)))
-        return _PROMPT_COLUMNS
+        return _PROMPT_COLUMNS + ((ANY_COLUMN,) if self.environment_reads else _QUESTION_COLUMNS)
 
     def __call__(self, row: Any) -> Prompt:
         prompt = self._read(row)
         cells = {column_key(str(key)): value for key, value in prompt.columns.items()}
+        if self.is_strict:
+            _require_readable(prompt, cells)
         given = {n: cells[n] for n in ("chat_template_kwargs", "tools") if _optional(cells.get(n))}
         options = {}
         if not isinstance(prompt.content, str):
@@ -125,11 +139,16 @@ class RowReader:
             system = "" if "system" in self.prompt_columns else system
             return self._chat([_user(prompt.content)], row, system) if self._wraps_text else prompt
         name = next((name for name in self.prompt_columns if name in keys), None)
+        if name is None and ANY_COLUMN in self.prompt_columns:
+            return self._prompt("", row, system)
         if name is None:
             raise InputError(
                 f"there is no column {' or '.join(self.prompt_columns)} among {list(row)}. Name "
                 "the right one with prompt_column."
             )
+        if name in _QUESTION_COLUMNS and self.column is None:
+            _require_sole_question(name, values)
+            return self._prompt(values[name], row, system)
         if name == "instruction" and self.column is None:
             if not self._wraps_text:
                 return _instruction(row, values)
@@ -147,24 +166,76 @@ class RowReader:
     ) -> Prompt:
         in_cell = chat_in_cell(content) if isinstance(content, str) else None
         turns = in_cell or _plain(content)
+        if isinstance(turns, Mapping) and isinstance(_plain(turns.get("role")), list):
+            # A Sequence feature of `datasets` stores a list of dicts as a dict of lists.
+            turns = [dict(zip(turns, t, strict=True)) for t in zip(*turns.values(), strict=False)]
+        may_be_empty = self.environment_reads is not None
+        if may_be_empty and not _optional(turns):
+            turns = content = ""
         if isinstance(turns, str) or not isinstance(turns, Sequence):
             if not self._wraps_text:
-                return Prompt(_text(content), columns)
-            turns = [_user(_text(content))]
-        messages = as_messages(turns)
-        remarks = message_warnings(messages)
+                return Prompt(_text(content, may_be_empty), columns)
+            turns = [_user(_text(content, may_be_empty))]
+        messages, remarks = as_messages(turns), []
         if messages and messages[-1]["role"] == "assistant" and not self.continue_final_message:
-            columns.setdefault("original_output", messages.pop().get("content"))
+            columns = _reference_columns(messages.pop()) | columns
             remarks += [] if is_whole_chat else [_TURN_TAKEN_OFF]
-        _text("".join(str(message.get("content", "")) for message in messages))
+        if may_be_empty and all(each["role"] in ("system", "developer") for each in messages):
+            messages.append(_user(""))
+        if not any(media_in(each["content"]) for each in messages):
+            _text("".join(texts_of(messages)), may_be_empty)
         prompt = self._chat(messages, columns, system)
         return replace(prompt, remarks=(*prompt.remarks, *remarks))
 
     def _chat(self, messages: Messages, columns: dict[str, Any], system: str) -> Prompt:
-        if messages[0]["role"] != "system" and (text := system or self.system_prompt):
+        if messages[0]["role"] not in ("system", "developer") and (
+            text := system or self.system_prompt
+        ):
             messages = [{"role": "system", "content": text}, *messages]
-        is_overruled = self.system_prompt and messages[0].get("content") != self.system_prompt
+        is_overruled = self.system_prompt and text_of(messages[0]["content"]) != self.system_prompt
         return Prompt(messages, columns, remarks=(_OWN_SYSTEM_TURN,) if is_overruled else ())
+
+
+def _require_readable(prompt: Prompt, cells: dict[str, Any]) -> None:
+    """Refuse a row of which the model would read only a part, or something else."""
+    for name in filter(_MEDIA_COLUMN.fullmatch, cells):
+        if _optional(cells[name]):
+            raise InputError(
+                f"the model would not see the column {name}, since ppotune trains on text alone. "
+                "Remove the column, or rename it if only the reward needs it."
+            )
+    for message in () if isinstance(prompt.content, str) else prompt.content:
+        if kind := media_in(message["content"]):
+            raise InputError(
+                f"the model would not see the chat's part of the type {kind}, since ppotune "
+                "trains on text alone. Remove that part, or the row."
+            )
+        if message["role"] == "user" and message["content"] is None:
+            raise InputError("a user's turn has null as its content. Fill it in, or remove it.")
+        if is_rendered_chat(text := text_of(message["content"])):
+            raise InputError(
+                f"the turn {reprlib.repr(text)} is a chat that is rendered already, and the chat "
+                "template would wrap it again. Give its messages, or give it as plain text, "
+                "without chat or system_prompt."
+            )
+
+
+def _require_sole_question(name: str, values: dict[str, Any]) -> None:
+    rivals = (*_QUESTION_COLUMNS, *_PARTS_OF_A_QUESTION)
+    if others := [each for each in rivals if each != name and _optional(values.get(each))]:
+        raise InputError(
+            f"the prompt could be in the column {name}, in {others[0]} or in both. Name one with "
+            f"prompt_column, or join them, as in prompt_template='{{{others[0]}}} {{{name}}}'."
+        )
+
+
+def _reference_columns(turn: dict[str, Any]) -> dict[str, Any]:
+    """The columns through which rewards get a chat's last assistant turn."""
+    text = text_of(turn["content"])
+    if not (calls := turn.get("tool_calls")):
+        return {"original_output": text}
+    written = json.dumps([call["function"] for call in calls], ensure_ascii=False, default=str)
+    return {"original_output": text or written, "original_tool_calls": calls}
 
 
 def _user(content: Any) -> dict[str, Any]:
@@ -179,16 +250,10 @@ def _structure(column: str, cell: Any) -> Any:
             raise InputError(f"{column} is {reprlib.repr(cell)}, which is broken JSON. Mend it.")
         return parsed
     return (
-        [_structure(column, each) for each in cell] if isinstance(cell, list) else _unfilled(cell)
+        [_structure(column, each) for each in cell]
+        if isinstance(cell, list)
+        else without_arrow_padding(cell)
     )
-
-
-def _unfilled(value: Any) -> Any:
-    """Drop the Nones that Arrow fills missing keys with. A schema's "default" may truly be None."""
-    value = _plain(value)
-    if isinstance(value, Mapping):
-        return {k: _unfilled(v) for k, v in value.items() if v is not None or k == "default"}
-    return list(map(_unfilled, value)) if isinstance(value, list) else value
 
 
 @cache
@@ -252,7 +317,7 @@ def _history(value: Any) -> tuple[str, list[tuple[str, str]]]:
     if not text or (isinstance(value, str) and not value.startswith(("[[", "[(", "[{"))):
         return text, []
     if isinstance(value, list) and all(map(is_turn, value)):
-        said = [message.get("content") for message in as_messages(value)]
+        said = texts_of(as_messages(value))
         value = [said[start : start + 2] for start in range(0, len(said), 2)]
     if not isinstance(value, list) or any(not isinstance(p, list) or len(p) != 2 for p in value):
         raise InputError(
@@ -281,7 +346,7 @@ def _joined(parts: list[str], row: dict[str, Any], values: dict[str, Any]) -> Pr
     return Prompt(text, row, tuple(parts))
 
 
-def _text(value: Any) -> str:
+def _text(value: Any, may_be_empty: bool = False) -> str:
     if not isinstance(value, str):
         raise InputError(f"the prompt is {reprlib.repr(value)}, not text. Put it in quotes.")
     if len(value) > MAX_ROW_CHARACTERS:
@@ -289,7 +354,7 @@ def _text(value: Any) -> str:
             f"the prompt has {len(value):,} characters, over the limit of "
             f"{MAX_ROW_CHARACTERS:,}. Shorten or split it."
         )
-    if not value.strip():
+    if not (value.strip() or may_be_empty):
         raise InputError("the prompt is empty. Fill it in, or remove the row.")
     try:
         value.encode()

@@ -17,7 +17,11 @@ from ppotune.errors import InputError, optional_import, warn
 _HUB_NAME = re.compile(
     r"(?P<name>[\w-][\w.-]*/[\w.-]+)(:(?P<subset>[\w.-]+))??(:(?P<split>\w+(\[.*\])?))?"
 )
-_SPLIT = re.compile(r"(?<![a-z])(train|test|validation|valid|val|dev|eval)(?![a-z])")
+_SPLIT = re.compile(
+    r"(?<![a-z])(train|test|val(?:id|idation)?|dev|eval(?:uation)?|h[oe]ld[_-]?out)"
+    r"(?:ing|_?set|data|s)?(?![a-z])"
+)
+_FILES_LISTED = 6
 _NO_DATA = re.compile(r"[.~]|(readme|licen[cs]e|dataset_infos?)(\.|$)", re.IGNORECASE)
 _SAVED_DATASET = ("state.json", "dataset_dict.json")
 
@@ -27,8 +31,10 @@ def is_stream(source: Any) -> bool:
     return isinstance(source, Iterable) and not isinstance(source, Sized)
 
 
-def open_table(source: Any, label: str, columns: tuple[str, ...], encoding: str | None) -> Table:
-    """Open any source but a stream. `label` names the source in errors."""
+def open_table(
+    source: Any, label: str, columns: tuple[str, ...], encoding: str | None, is_strict: bool
+) -> Table:
+    """Open any source but a stream. `label` names it in errors. See `RowReader.is_strict`."""
     if isinstance(source, str | os.PathLike):
         place = locate(source, label)
         if not isinstance(place, list):
@@ -36,6 +42,8 @@ def open_table(source: Any, label: str, columns: tuple[str, ...], encoding: str 
         elif place[0].is_dir():
             source, label = _from_disk(place[0]), str(place[0])
         else:
+            if is_strict:
+                _require_one_split(place, source)
             return _joined([read_file(path, columns, encoding) for path in place])
     if hasattr(source, "iloc"):
         source = source.to_dict("records") if source.ndim == 2 else source.tolist()
@@ -76,15 +84,26 @@ def _files_in(folder: Path, label: str) -> list[Path]:
     files = [path for path in found if format_of(path) in SUFFIXES]
     if not files:
         raise InputError(f"{label} is the folder {folder}, which has no file of prompts. Name one.")
-    splits = {match[0] for path in files if (match := _SPLIT.search(str(path).lower()))}
-    if len(splits) > 1:
-        raise InputError(
-            f"{folder} holds the splits {' and '.join(sorted(splits))}. Name the files of one, as "
-            f"in '{folder}/**/train*'."
-        )
     if skipped := sorted({*found} - {*files}):
         warn(f"{folder}: skipped {len(skipped)} files of unknown formats, such as {skipped[0]}.")
     return [folder / path for path in files]
+
+
+def _require_one_split(files: list[Path], source: Any) -> None:
+    """Refuse files that differ in the split that their names show, or notes beside tables."""
+    root = os.path.commonpath([file.absolute() for file in files])
+    names = [str(file.absolute().relative_to(root)) for file in files]
+    kinds = {}
+    for name in reversed(names):
+        split = _SPLIT.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+        is_plain_text = format_of(Path(name)) in (".txt", ".text")
+        kinds[split and split[1], is_plain_text] = name
+    if len(kinds) > 1:
+        listed = sorted([*dict.fromkeys([*kinds.values(), *names])][:_FILES_LISTED])
+        raise InputError(
+            f"{source} has files of different splits or kinds, such as {', '.join(listed)}. Name "
+            "the file or the glob that you mean, and give a test set as eval_prompts."
+        )
 
 
 def _joined(tables: list[Table]) -> Table:

@@ -2,15 +2,18 @@
 
 import random
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from copy import copy
-from itertools import chain, islice, tee
+from itertools import chain, islice, starmap, tee
 from typing import Any
 
 import numpy as np
 
 from ppotune.errors import InputError
+
+_Read = Callable[[int, Any], Any]
+"""Reads a row, given its index in the source. None skips the row."""
 
 
 class Stream:
@@ -25,29 +28,28 @@ class Stream:
         self.is_short = len(self.head) < head_size
         # An iterator cannot be restarted, so `tee` buffers the rows that it has yielded.
         self._rest = tee(rest, 1)[0] if isinstance(source, Iterator) else rest
-        self._rows: Iterator[tuple[int, Any]] | None = None
+        self._rows: Iterator[Any] | None = None
         self._position = 0
         self._random_states = _random_states()
 
-    def take(self, start: int, count: int, held_out: Collection[int]) -> list[tuple[int, Any]]:
-        """Return (index in the source, row) pairs. `start` does not count held-out rows."""
+    def take(self, start: int, count: int, read: _Read) -> list[Any]:
+        """`count` rows as `read` gives them. `start` does not count the rows that it skips."""
         if self._rows is None or start < self._position:
-            self._rows, self._position = self._passes(held_out, self._rows is None), 0
+            self._rows, self._position = self._passes(read, self._rows is None), 0
         skipped, self._position = start - self._position, start + count
         with self._own_randomness():
             return list(islice(self._rows, skipped, skipped + count))
 
-    def _passes(self, held_out: Collection[int], is_first: bool) -> Iterator[tuple[int, Any]]:
+    def _passes(self, read: _Read, is_first: bool) -> Iterator[Any]:
         while True:
             if isinstance(self._source, Iterator):
                 rows: Iterable[Any] = chain(self.head, copy(self._rest))
             else:
                 rows = chain(self.head, self._rest) if is_first else self._source
             is_first, is_empty = False, True
-            for number, row in enumerate(rows):
-                if number not in held_out:
-                    is_empty = False
-                    yield number, row
+            for row in filter(None, starmap(read, enumerate(rows))):
+                is_empty = False
+                yield row
             if is_empty:
                 raise InputError(
                     "The stream of prompts ended, and does not start again. Extend it."

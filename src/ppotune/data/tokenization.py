@@ -99,10 +99,9 @@ class PromptEncoder:
 
     def _parts_of_a_rendered_chat(self, text: str) -> list[str]:
         """A rendered chat as template text and content, like `Prompt.parts`. Empty otherwise."""
-        frame = self.render.frame
-        if not frame or not text.endswith(frame[-1]):
+        if not self.render.has_rendered(text):
             return []
-        return ["", *any_of([*frame, *self._special_tokens]).split(text), ""]
+        return ["", *any_of([*self.render.frame, *self._special_tokens]).split(text), ""]
 
     def _encode_chat(self, messages: Messages, render: _Render) -> EncodedPrompt:
         ids = bare_ids(self.tokenizer, render(messages))
@@ -153,7 +152,7 @@ class PromptEncoder:
             return cut or (ids_of(shorter), shorter)
         if cut := shortened(longer, 0, len(longer)):
             return cut
-        frame = ids_of(with_texts(longer, [""] * len(texts_of(longer))))
+        frame = ids_of(with_texts(longer, [""] * len(longer)))
         raise InputError(
             f"A prompt may have {self.max_tokens} tokens, and the chat template takes {len(frame)} "
             "before any content. Raise max_prompt_tokens, or lower max_new_tokens."

@@ -190,6 +190,9 @@ class Backend:
         state: dict[str, Any] = self.optimizer.state_dict()
         return state
 
+    def refresh_master_weights(self) -> None:
+        """After the weights were set without the optimizer's state, update any copy that it has."""
+
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         # Copy, or the optimizer would keep tensors that are memory-mapped from the checkpoint.
         self.optimizer.load_state_dict(copy.deepcopy(state))

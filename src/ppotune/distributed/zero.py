@@ -125,6 +125,9 @@ class Zero(Backend):
             "scaler": scaler
         }
 
+    def refresh_master_weights(self) -> None:
+        self.module.optimizer.refresh_fp32_params()
+
     def load_optimizer_state(self, state: dict[str, Any]) -> None:
         optimizer = self.module.optimizer
         vars(optimizer.loss_scaler).update(state["scaler"])

@@ -1,10 +1,12 @@
 """Episodes of one turn: a prompt and its response."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 from ppotune.data.rows import Prompt
 from ppotune.data.tokenization import PromptEncoder
+from ppotune.envs.chat_format import ChatFormat
 from ppotune.envs.episodes import Episode
 from ppotune.rollouts import Rollout
 
@@ -21,6 +23,7 @@ class Completions:
     """Opens and closes a batch's completions, as `Dialogues` does for multi-turn episodes."""
 
     encoder: PromptEncoder
+    chat: ChatFormat
     stop_sequences: Sequence[str]
     is_causal: bool
 
@@ -28,8 +31,18 @@ class Completions:
         return [Completion(row, self.encoder) for row in rows]
 
     def close(self, episodes: Sequence[Completion]) -> list[Rollout]:
-        decoding = self.encoder.tokenizer, self.stop_sequences
-        return [
-            Rollout.decode(e.row, e.prompt, e.trajectory(), *decoding, is_causal=self.is_causal)
-            for e in episodes
-        ]
+        return list(map(self._rollout, episodes))
+
+    def _rollout(self, episode: Completion) -> Rollout:
+        row, turn, stops = episode.row, episode.trajectory(), self.stop_sequences
+        rollout = Rollout.decode(
+            row, episode.prompt, turn, self.encoder.tokenizer, stops, is_causal=self.is_causal
+        )
+        if isinstance(row.content, str) or "continue_final_message" in row.template_options:
+            return rollout
+        if self.chat.has_own_parser:
+            chat = replace(self.chat, template_options=row.template_options)
+            # The parser may raise anything at what a model writes, which then stays plain text.
+            with suppress(Exception):
+                return replace(rollout, parsed_response=chat.parse(turn, stops))
+        return rollout

@@ -1,17 +1,25 @@
 """The episodes of a run: a chat with tools, with an environment, or with both."""
 
 import reprlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from ppotune.data.chats import Messages, texts_of, with_texts
+from ppotune.data.chats import (
+    Messages,
+    extended,
+    is_parts,
+    is_rendered_chat,
+    media_in,
+    text_of,
+    texts_of,
+)
 from ppotune.data.rows import Prompt
 from ppotune.data.tokenization import PromptEncoder
 from ppotune.envs.chat_format import ChatFormat
-from ppotune.envs.environments import Environment, asked_for
+from ppotune.envs.environments import Environment, Environments
 from ppotune.envs.episodes import Episode, shortened
 from ppotune.errors import InputError
 from ppotune.rollouts import Rollout
@@ -24,7 +32,7 @@ from ppotune.user_code.loading import described
 class Dialogues:
     """Opens and closes the episodes of a batch, and holds what they have in common."""
 
-    environment: Environment
+    environments: Environments
     encoder: PromptEncoder
     chat: ChatFormat
     stop_sequences: Sequence[str]
@@ -33,49 +41,56 @@ class Dialogues:
     max_observation_chars: int
     timeout: float
 
-    def open(self, prompts: Sequence[Prompt]) -> list["Dialogue"]:
-        if (factory := self.environment.factory) is None:
-            return [Dialogue(self, prompt, None, None) for prompt in prompts]
-        instances = self._required("__init__", [factory] * len(prompts))
-        rows = [{"prompt": prompt.content} | prompt.columns for prompt in prompts]
+    def open(self, rows: Sequence[Prompt]) -> list["Dialogue"]:
+        kinds = [self.environments.of(row) for row in rows]
+        if not self.environments.has_instances:
+            return [Dialogue(self, *each, None, None) for each in zip(kinds, rows, strict=True)]
+        instances = self._required("__init__", kinds, [kind.factory for kind in kinds])
         resets = [
-            partial(instance.reset, **asked_for(instance.reset, row))
+            partial(instance.reset, **self.environments.reset_arguments(row, instance.reset))
             for instance, row in zip(instances, rows, strict=True)
         ]
-        openings = zip(prompts, instances, self._required("reset", resets), strict=True)
-        return [Dialogue(self, *each) for each in openings]
+        openings = self._required("reset", kinds, resets)
+        return [
+            Dialogue(self, *each) for each in zip(kinds, rows, instances, openings, strict=True)
+        ]
 
     def close(self, dialogues: Sequence["Dialogue"]) -> list[Rollout]:
-        if self.environment.has_get_reward:
-            rewards = self._required("get_reward", [d.instance.get_reward for d in dialogues])
-            for dialogue, reward in zip(dialogues, rewards, strict=True):
-                dialogue.add_reward("get_reward", reward)
+        asked = [each for each in dialogues if each.environment.has_get_reward]
+        kinds, methods = [d.environment for d in asked], [d.instance.get_reward for d in asked]
+        for dialogue, reward in zip(
+            asked, self._required("get_reward", kinds, methods), strict=True
+        ):
+            dialogue.add_reward("get_reward", reward)
         return [dialogue.rollout() for dialogue in dialogues]
 
-    def _required(self, method: str, functions: Sequence[Callable[[], Any]]) -> list[Any]:
+    def _required(self, method: str, kinds: list[Environment], functions: list[Any]) -> list[Any]:
         results = call_all(list(map(Call, functions)), self.timeout)
-        return [self.checked(method, result) for result in results]
-
-    def checked(self, method: str, result: Any) -> Any:
-        """Raise an environment's error. Unlike a tool's, it is a bug and not shown to the model."""
-        if isinstance(result, BaseException):
-            name = f"{self.environment.name}.{method}"
-            raise InputError(f"{name} raised {described(result)}.") from result
-        return result
+        return [_checked(f"{k.name}.{method}", r) for k, r in zip(kinds, results, strict=True)]
 
 
 class Dialogue(Episode):
     """One episode. Tool calls get their results; any other turn goes to `env.step` or ends it."""
 
-    def __init__(self, common: Dialogues, row: Prompt, instance: Any, opening: Any) -> None:
-        if not isinstance(opening, str | None):
-            raise InputError(
-                f"{common.environment.name}.reset returned {reprlib.repr(opening)}. Return text "
-                "to add to the prompt, or None."
-            )
-        self._common, self._row, self.instance = common, row, instance
-        self._chat = replace(common.chat, template_options=row.template_options)
-        ids, self._prompt_text = common.encoder(self._prompt(opening or ""))
+    def __init__(
+        self, common: Dialogues, environment: Environment, row: Prompt, instance: Any, opening: Any
+    ) -> None:
+        self._common, self.environment, self.instance = common, environment, instance
+        self._row = _with_opening(row, opening, f"{environment.name}.reset")
+        tools = [*environment.schemas, *row.template_options.get("tools", ())]
+        options = {**row.template_options, "tools": tools} if tools else row.template_options
+        self._chat = replace(common.chat, template_options=options)
+        content, render = self._row.content, common.chat.render
+        if isinstance(content, str) and (render.has_rendered(content) or is_rendered_chat(content)):
+            if environment.schemas:
+                raise InputError(
+                    f"The prompt {reprlib.repr(content)} is a chat that is rendered already, so "
+                    "the chat template cannot add the tools to it. Give its messages."
+                )
+        elif isinstance(content, str) and (render.frame or environment.schemas):
+            content = [{"role": "user", "content": content}]
+        shown = replace(self._row, content=content, template_options=options)
+        ids, self._prompt_text = common.encoder(shown)
         super().__init__(ids, common.max_turns, common.max_tokens)
         self._messages: Messages = []
         self._observations: Messages = []
@@ -84,78 +99,75 @@ class Dialogue(Episode):
         self._rewards: list[float] = []
         self._tool_errors = 0
 
-    def _prompt(self, opening: str) -> Prompt:
-        content, render = self._row.content, self._common.chat.render
-        if not isinstance(content, str):
-            *earlier, last = texts_of(content)
-            return replace(self._row, content=with_texts(content, [*earlier, last + opening]))
-        is_plain = not render.frame or content.endswith(render.frame[-1])
-        if is_plain and not self._common.environment.schemas:
-            return replace(self._row, content=content + opening, parts=())
-        return replace(self._row, content=[{"role": "user", "content": content + opening}])
-
     def calls(self) -> list[Call]:
-        common, turn, text = self._common, self.turns[-1], self._last_turn().response
+        turn, text, has_tools = self.turns[-1], self._last_turn().response, self.environment.schemas
         message: dict[str, Any] = {"role": "assistant", "content": text}
         calls: list[tuple[str, Call]] = []
         try:
-            message = common.chat.parse(turn) if common.environment.schemas else message
+            # A stop sequence may be a call's closing tag, which the parser needs.
+            stops = () if has_tools else self._common.stop_sequences
+            if has_tools or self._chat.has_own_parser:
+                message = self._chat.parse(turn, stops)
         except Exception as error:  # The parser may raise anything at what a model writes.
-            if turn.finish_reason == "stop":
-                calls.append(("unknown", _failing(f"the tool call is malformed: {error}")))
-        for call in message.get("tool_calls") or ():
+            if has_tools and turn.finish_reason == "stop":
+                calls.append(("unknown", _failing(f"The tool call is malformed: {error}")))
+        for call in (has_tools and message.get("tool_calls")) or ():
             name, arguments = call["function"]["name"], call["function"]["arguments"]
             calls.append((name, self._tool_call(name, arguments)))
         self._messages += [*self._observations, message]
         self._rewards.append(0.0)
         self._called = [name for name, _ in calls]
-        if not calls and common.environment.has_step:
+        if not calls and self.environment.has_step:
             return [Call(partial(self.instance.step, text))]
         return [call for _, call in calls]
 
     def _tool_call(self, name: str, arguments: dict[str, Any]) -> Call:
-        environment = self._common.environment
+        environment = self.environment
         # The message keeps the arguments that the model wrote, whatever the tool does to them.
         arguments = deepcopy(arguments)
         if name in environment.functions:
             return Call(partial(environment.functions[name], **arguments), in_thread=True)
         if name in environment.methods:
             return Call(partial(getattr(self.instance, name), **arguments))
-        return _failing(f"there is no tool {name}")
+        return _failing(f"Tool {name} not found.")
 
     def observe(self, results: list[Any]) -> list[int] | None:
         if self._called:
             self._tool_errors += sum(isinstance(result, BaseException) for result in results)
             self._observations = [
-                {"role": "tool", "name": name, "content": self._text(result)}
+                {"role": "tool", "name": name, "content": self._content(result)}
                 for name, result in zip(self._called, results, strict=True)
             ]
         elif not results:
             return None
         else:
-            result = self._common.checked("step", results[0])
+            result = _checked(f"{self.environment.name}.step", results[0])
             if not isinstance(result, tuple | list) or len(result) != 3:
                 raise InputError(
-                    f"{self._common.environment.name}.step returned {reprlib.repr(result)}. "
+                    f"{self.environment.name}.step returned {reprlib.repr(result)}. "
                     "Return (observation, reward, done)."
                 )
             observation, reward, done = result
             self.add_reward("step", reward)
             if done:
                 return None
-            text = "" if observation is None else self._text(observation)
+            text = "" if observation is None else self._content(observation)
             self._observations = [{"role": "user", "content": text}]
-        return self._chat.ids_after(self.turns[-1], self._observations)
+        self.ids = self.turns[-1].prompt
+        return self._chat.with_observations(self.turns[-1], self._observations)
 
-    def _text(self, result: Any) -> str:
-        is_error = isinstance(result, BaseException)
-        text = f"{type(result).__name__}: {result}" if is_error else str(result)
+    def _content(self, result: Any) -> str | list[dict[str, Any]]:
+        """A result as a message's content. An error has the form that TRL trains models on."""
+        if isinstance(result, BaseException):
+            result = {"error": str(result) or type(result).__name__}
+        text = _text_in(result, "A tool or an environment") if is_parts(result) else str(result)
         # No tokenizer takes a lone surrogate, which is what undecodable bytes often become.
-        return shortened(text, self._common.max_observation_chars).encode(errors="replace").decode()
+        text = shortened(text, self._common.max_observation_chars).encode(errors="replace").decode()
+        return [{"type": "text", "text": text}] if is_parts(result) else text
 
     def add_reward(self, method: str, reward: Any) -> None:
         """Add to the reward of the latest turn."""
-        name = f"The reward from {self._common.environment.name}.{method}"
+        name = f"The reward from {self.environment.name}.{method}"
         self._rewards[-1] += 0.0 if reward is None else sum(checked_score(reward, name))
 
     def _last_turn(self) -> Rollout:
@@ -167,16 +179,52 @@ class Dialogue(Episode):
         last, trajectory = self._last_turn(), self.trajectory()
         by_end = dict(zip(self.turn_ends(), self._rewards, strict=True))
         length = len(trajectory.response)
+        scores = [by_end.get(end, 0.0) for end in range(1, length + 1)]
         return replace(
             last,
             trajectory=trajectory,
             finished=last.finished and not self.met_limit,
             messages=self._messages,
             environment=self.instance,
-            environment_scores=[by_end.get(end, 0.0) for end in range(1, length + 1)],
+            environment_scores={self.environment.name: scores},
+            earlier_turns=[turn.response for turn in self.turns[:-1]],
             last_turn_start=length - len(last.response_ids),
             tool_errors=self._tool_errors,
         )
+
+
+def _checked(method: str, result: Any) -> Any:
+    """Raise an environment's error. Unlike a tool's, it is a bug and not shown to the model."""
+    if isinstance(result, BaseException):
+        raise InputError(f"{method} raised {described(result)}.") from result
+    return result
+
+
+def _text_in(parts: list[dict[str, Any]], source: str) -> str:
+    if kind := media_in(parts):
+        raise InputError(
+            f"{source} returned a part of the type {kind}, which the model would not see, since "
+            "ppotune trains on text alone. Return text."
+        )
+    return text_of(parts)
+
+
+def _with_opening(row: Prompt, opening: Any, reset: str) -> Prompt:
+    """The row with what `reset` returned at the end of its prompt."""
+    opening = _text_in(opening, reset) if is_parts(opening) else opening
+    if not isinstance(opening, str | None):
+        raise InputError(
+            f"{reset} returned {reprlib.repr(opening)}. Return text to add to the prompt, or None."
+        )
+    if isinstance(row.content, str):
+        row = replace(row, content=row.content + opening, parts=()) if opening else row
+    else:
+        row = replace(row, content=extended(row.content, opening or ""))
+    if not "".join(
+        [row.content] if isinstance(row.content, str) else texts_of(row.content)
+    ).strip():
+        raise InputError(f"A row has no prompt, and {reset} returned none. Have it return one.")
+    return row
 
 
 def _failing(reason: str) -> Call:

@@ -45,8 +45,10 @@ class Episode:
         logprobs = torch.full(mask.shape, torch.nan)
         for turn, end in zip(self.turns, self.turn_ends(), strict=True):
             sampled = slice(end - len(turn.response), end)
-            mask[sampled] = True
+            # The chat template may have replaced a turn's stop token, which then does not train.
+            mask[sampled] = torch.tensor(response[sampled]) == torch.tensor(turn.response)
             logprobs[sampled] = torch.nan if turn.logprobs is None else turn.logprobs
+        logprobs[~mask] = torch.nan
         is_one_policy = all(turn.policy_version == first.policy_version for turn in self.turns)
         return replace(
             first.without_states(),

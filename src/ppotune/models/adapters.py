@@ -14,11 +14,44 @@ from peft import (
 )
 from peft.utils import load_peft_weights
 
+from ppotune.errors import InputError, warn
+from ppotune.models.generation_config import read_stop_tokens
+from ppotune.models.multimodal import keep_processor_files
+from ppotune.models.residual_init import unrepeatable_init
+from ppotune.models.saved_head import INLINE_HEAD
+from ppotune.models.source import Source
+
+# A value head is read apart, and PEFT stores a wrapped embedding under its inner names too.
+_NOT_NEEDED = (INLINE_HEAD, ".modules_to_save.", ".original_module.", ".token_adapter.base_layer.")
 _WRAPPINGS = ("", ".base_layer", ".original_module", ".token_adapter.base_layer")
 
 
 def load_adapter(
-    base: Any, name: str, hub_options: dict[str, Any], *, is_trainable: bool, offload_folder: Any
+    base: Any, adapter: Source, *, is_trainable: bool, offload_folder: Any = None
+) -> PeftModel:
+    """Raises if a weight of the adapter finds no place in the base."""
+    results: list[Any] = []
+    # PEFT drops torch's list of the keys that it did not expect, which a hook gets to see.
+    with base.register_load_state_dict_post_hook(lambda _, keys: results.append(keys)):
+        model = _loaded(base, adapter.name, adapter.hub_options, is_trainable, offload_folder)
+    unexpected = (key for each in results for key in each.unexpected_keys)
+    if lost := [key for key in unexpected if not any(mark in key for mark in _NOT_NEEDED)]:
+        raise InputError(
+            f"{len(lost)} weights of the adapter {adapter.name}, such as {lost[0]}, have no place "
+            f"in {type(base).__name__}. Check that {base.name_or_path} is its base."
+        )
+    if init := unrepeatable_init(model.active_peft_config):
+        warn(
+            f'{adapter.name} was made with init_lora_weights="{init}", on a changed base that '
+            "cannot be rebuilt exactly, so this is not the model that was trained."
+        )
+    read_stop_tokens(model, adapter)
+    keep_processor_files(model, adapter)
+    return model
+
+
+def _loaded(
+    base: Any, name: str, hub_options: dict[str, Any], is_trainable: bool, offload_folder: Any
 ) -> PeftModel:
     _fit_vocabulary(base, name, hub_options)
     config = PeftConfig.from_pretrained(name, **hub_options)

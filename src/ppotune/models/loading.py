@@ -9,6 +9,7 @@ from typing import Any
 
 from accelerate.utils import patch_environment
 from peft import PeftModel
+from peft.utils import load_peft_weights
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -18,14 +19,18 @@ from transformers import (
     PreTrainedConfig,
 )
 from transformers.integrations import deepspeed
-from transformers.models.auto import modeling_auto
 
 from ppotune import upgrade
-from ppotune.engine_config import NF4
+from ppotune.engine_config import NF4, ModelClass
 from ppotune.errors import InputError
 from ppotune.models.adapters import load_adapter
 from ppotune.models.manifest import MANIFEST_FILE
 from ppotune.models.model_utils import LanguageModel
+from ppotune.models.multimodal import (
+    is_of_whole_model,
+    keep_processor_files,
+    needs_multimodal_class,
+)
 from ppotune.models.options import (
     leaves_quantization_open,
     translate_legacy_options,
@@ -35,6 +40,7 @@ from ppotune.models.placement import is_fsdp_launch, mark_if_placed, own_device
 from ppotune.models.precision import upcast_when_sharded
 from ppotune.models.saved_head import INLINE_HEAD, Weights, read_head, read_inline_head
 from ppotune.models.source import Source
+from ppotune.validation import check_value
 
 
 def load_model(
@@ -78,18 +84,21 @@ def load_pretrained(
 ) -> tuple[Any, dict[str, Any]]:
     """Load a full model, or an adapter on its base. Also return transformers' loading info."""
     options = {"trust_remote_code": False} | with_default_dtype(translate_legacy_options(options))
+    model_class = options.pop("model_class", "checkpoint")
+    check_value("model_class", model_class, ModelClass)
     with unsharded():
         if not source.is_adapter():
-            return _load_full(auto_class, source, options)
-        base, loading_info = _load_full(auto_class, source.base(), options)
-        model = load_adapter(
-            base,
-            source.name,
-            source.hub_options,
-            is_trainable=is_trainable,
-            offload_folder=options.get("offload_folder"),
-        )
+            return _load_full(auto_class, source, options, model_class)
+        base, loading_info = _load_full(auto_class, source.base(), options, base_class(source))
+        folder = options.get("offload_folder")
+        model = load_adapter(base, source, is_trainable=is_trainable, offload_folder=folder)
     return model, loading_info
+
+
+def base_class(adapter: Source) -> str:
+    """The `model_class` that an adapter was made on, as the names of its weights show."""
+    keys = load_peft_weights(adapter.name, device="cpu", **adapter.hub_options)
+    return "checkpoint" if is_of_whole_model(keys) else "causal_lm"
 
 
 def model_config(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:
@@ -105,11 +114,25 @@ def named_tokenizer(name: str | os.PathLike[str], options: dict[str, Any]) -> An
     source = Source.of(name, options)
     if source.is_adapter() and not source.has_tokenizer():
         source = source.base()
-    tokenizer = AutoTokenizer.from_pretrained(source.name, **source.locate(options))
+    tokenizer = with_chat_template(
+        AutoTokenizer.from_pretrained(source.name, **source.locate(options))
+    )
+    if not tokenizer.chat_template and (file := source.file("chat_template.json")):
+        # Older multimodal models keep theirs with the processor.
+        tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     # transformers makes an empty tokenizer for a folder that holds none.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:
         raise InputError(f"{source.name} holds no tokenizer. Save one into it, or pass tokenizer.")
     return tokenizer
+
+
+def with_chat_template(tokenizer: Any) -> Any:
+    """mistral-common's tokenizer has code in place of a template. transformers can convert it."""
+    if type(tokenizer).__name__ != "MistralCommonBackend":
+        return tokenizer
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    return convert_tekken_tokenizer(str(tokenizer._tokenizer_path))  # noqa: SLF001
 
 
 def own_tokenizer(model: LanguageModel) -> Any:
@@ -161,10 +184,12 @@ def unsharded() -> Iterator[None]:
             deepspeed.set_hf_deepspeed_config(settings)
 
 
-def _load_full(auto_class: Any, source: Source, options: dict[str, Any]) -> tuple[Any, Any]:
+def _load_full(
+    auto_class: Any, source: Source, options: dict[str, Any], model_class: str
+) -> tuple[Any, Any]:
     options = source.locate(options)
     config, _ = PreTrainedConfig.get_config_dict(source.name, **source.hub_options)
-    if auto_class is AutoModelForCausalLM and _is_listed_only_as_multimodal(config):
+    if auto_class is AutoModelForCausalLM and needs_multimodal_class(config, model_class):
         auto_class = AutoModelForImageTextToText
     is_quantized = options.get("quantization_config") or config.get("quantization_config")
     if is_quantized and options.get("device_map") is None:
@@ -174,18 +199,9 @@ def _load_full(auto_class: Any, source: Source, options: dict[str, Any]) -> tupl
         source.name, output_loading_info=True, **options
     )
     mark_if_placed(model, options)
+    keep_processor_files(model, source)
     silence_8bit_casts()
     return model, loading_info
-
-
-def _is_listed_only_as_multimodal(config: dict[str, Any]) -> bool:
-    """Whether only AutoModelForImageTextToText loads it, like Mistral 3, a causal LM on text."""
-    kind = config.get("model_type")
-    return (
-        kind in modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
-        and kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-        and "AutoModelForCausalLM" not in (config.get("auto_map") or ())
-    )
 
 
 @contextmanager

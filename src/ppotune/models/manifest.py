@@ -16,6 +16,10 @@ CARD_MARK = (
 VALUE_HEAD_FILE = "value_head/head.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 CONFIGS = ("config.json", "generation_config.json")
+PROCESSOR_FILES = (
+    *("processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"),
+    "chat_template.json",
+)
 
 WEIGHT_FILE = re.compile(
     r"(pytorch_|adapter_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?"

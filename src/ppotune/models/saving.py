@@ -15,6 +15,7 @@ from transformers.utils import logging
 
 from ppotune.models.manifest import VALUE_HEAD_FILE
 from ppotune.models.model_utils import LanguageModel, block_stacks, is_sharded
+from ppotune.models.residual_init import convert_saved_adapter
 
 _PARAMETERS_IN_A_PART = 2**26
 
@@ -38,6 +39,8 @@ def write_model(folder: Path, wrapper: Any, gather: Gather, **options: Any) -> N
     else:
         with gather(saved_parameters(wrapper)):
             model.save_pretrained(folder, **options)
+    if wrapper.first_adapter:
+        convert_saved_adapter(folder, wrapper.first_adapter)
     head_file = folder / VALUE_HEAD_FILE
     head_file.parent.mkdir(exist_ok=True)
     with gather(list(value_head.parameters())):

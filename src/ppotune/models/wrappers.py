@@ -1,6 +1,5 @@
 """A language model and its value head, as one module."""
 
-import copy
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -18,6 +17,7 @@ from ppotune.errors import InputError, warn
 from ppotune.models import hub
 from ppotune.models.card import TrainingNotes, card_text
 from ppotune.models.folders import replacing_model
+from ppotune.models.generation_config import stop_tokens, write_stop_tokens
 from ppotune.models.loading import load_model, own_tokenizer, silence_8bit_casts
 from ppotune.models.manifest import CARD_FILE, is_user_card, write_manifest
 from ppotune.models.model_utils import (
@@ -28,8 +28,10 @@ from ppotune.models.model_utils import (
     last_hidden_state,
     without_peft,
 )
+from ppotune.models.multimodal import excluding, towers, write_processor_files
 from ppotune.models.options import four_bit_options, leaves_quantization_open
 from ppotune.models.precision import keep_differentiable
+from ppotune.models.residual_init import first_factors
 from ppotune.models.reward_adapter import attach_reward_adapter, reward_scores
 from ppotune.models.saving import Gather, no_gather, write_model, write_resized_base
 from ppotune.models.source import Source
@@ -69,6 +71,8 @@ class PreTrainedModelWrapper(nn.Module):
             v_head_initializer_range,
         ).to(input_device(pretrained_model))
         self.score: nn.Linear | None = None
+        self.first_adapter: dict[str, Tensor] = {}
+        """What an initialisation such as PiSSA's took out of the base, for saving."""
         self.reward_adapter_name = "reward_adapter"
         self.wants_gradient_checkpointing = False
         self.has_default_quantization = False
@@ -89,6 +93,7 @@ class PreTrainedModelWrapper(nn.Module):
         peft_config: PeftConfig | None = None,
         is_trainable: bool = True,
         reward_adapter: str | os.PathLike[str] | None = None,
+        freeze_towers: bool = False,
         **options: Any,
     ) -> Self:
         """Load from a Hub name or a folder, or wrap a model object.
@@ -97,9 +102,12 @@ class PreTrainedModelWrapper(nn.Module):
             peft_config: Add this adapter, and train only it and the value head.
             is_trainable: Whether an adapter that is loaded from a folder goes on training.
             reward_adapter: A classification adapter on the same base, for `compute_reward_score`.
+            freeze_towers: Keep a vision or audio tower out of training, and out of a new adapter.
             **options: The constructor's options, and those of transformers' `from_pretrained`.
                 Without a `dtype`, a CPU loads fp32. `reward_adapter_name` names the reward adapter.
                 `use_gradient_checkpointing` turns on the trainer's `gradient_checkpointing`.
+                `model_class="causal_lm"` loads what AutoModelForCausalLM would, which may lack a
+                tower, in place of the class that the checkpoint names.
         """
         source = pretrained_model_name_or_path
         names = [key for key in options if key.startswith(("v_head_", "summary_dropout_"))]
@@ -119,7 +127,9 @@ class PreTrainedModelWrapper(nn.Module):
                 )
             model, head = source, None
         cls._check_kind(model)
-        wrapper = cls(_with_adapter(model, peft_config), **head_options)
+        adapted = _with_adapter(model, peft_config, towers(model) if freeze_towers else [])
+        wrapper = cls(adapted, **head_options)
+        wrapper.first_adapter = {} if adapted is model else first_factors(adapted)
         if (options.get("dtype") or options.get("torch_dtype")) in (torch.float16, "float16"):
             wrapper.compute_dtype = torch.float16
         wrapper.wants_gradient_checkpointing = bool(wants_checkpointing)
@@ -257,8 +267,13 @@ class PreTrainedModelWrapper(nn.Module):
         write_model(folder, self, gather, **options)
         if (tokenizer := notes.tokenizer or own_tokenizer(model)) is not None:
             tokenizer.save_pretrained(folder)
+        write_processor_files(folder, model)
+        stop_ids = stop_tokens(model, notes, tokenizer)
+        needs_stop_ids = write_stop_tokens(folder, model, stop_ids) and self.is_peft_model
         write_manifest(folder, quantization=four_bit_options(model))
-        card = card_text(model, notes, Path(location).resolve().name, location)
+        card = card_text(
+            model, notes, Path(location).resolve().name, location, stop_ids * needs_stop_ids
+        )
         (folder / CARD_FILE).write_text(card, encoding="utf-8")
 
 
@@ -294,7 +309,11 @@ def language_model(model: nn.Module) -> LanguageModel:
     return model.pretrained_model if isinstance(model, PreTrainedModelWrapper) else model
 
 
-def _with_adapter(model: LanguageModel, peft_config: PeftConfig | None) -> LanguageModel:
+def _with_adapter(
+    model: LanguageModel, peft_config: PeftConfig | None, frozen: list[str]
+) -> LanguageModel:
+    for name in frozen:
+        without_peft(model).get_submodule(name).requires_grad_(False)
     if peft_config is None:
         return model
     if not isinstance(peft_config, PeftConfig):
@@ -304,4 +323,4 @@ def _with_adapter(model: LanguageModel, peft_config: PeftConfig | None) -> Langu
     if isinstance(model, PeftModel):
         warn("The model has an adapter already. That one trains, and peft_config is not used.")
         return model
-    return get_peft_model(model, copy.deepcopy(peft_config)).train(model.training)
+    return get_peft_model(model, excluding(peft_config, frozen)).train(model.training)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from ppotune.envs.environments import Environment
+from ppotune.envs.environments import Environments
 from ppotune.errors import InputError, Notices, warn
 from ppotune.rewards.context import RewardContext
 from ppotune.rewards.functions import CallLog, UserFunction
@@ -20,6 +20,12 @@ from ppotune.training.inputs import checked_score
 from ppotune.user_code.loading import described, load_function, names_function
 from ppotune.user_code.retries import call_with_retries
 from ppotune.validation import check_value
+
+_CLASSIFIER_DEFAULTS = {
+    "reward_label": None,
+    "reward_batch_size": 16,
+    "reward_truncation_side": "left",
+}
 
 
 @dataclass(frozen=True)
@@ -68,13 +74,14 @@ class Reward:
         settings: RewardConfig,
         columns: Collection[str],
         caller: type[UserFunction] = UserFunction,
-        environment: Environment | None = None,
+        environments: Environments | None = None,
     ) -> "Reward":
         """From the `reward` argument of `train`, and the rewards that the settings name."""
         entries = _entries(given) + [(None, source, 1.0) for source in settings.reward]
         if settings.reward_model is not None:
             entries.insert(0, (None, settings.reward_model, 1.0))
-        if not entries and not (environment and environment.gives_rewards):
+        paying = {each.name: each for each in environments or () if each.gives_rewards}
+        if not entries and not paying:
             raise InputError(
                 "A reward is missing. Give --reward FILE.py:FUNCTION or --reward-model."
             )
@@ -94,13 +101,23 @@ class Reward:
         for (name, source, weight), factor, found in zip(entries, weights, resolved, strict=True):
             own_name, score = found or ("model", _classifier(source, settings).judge)
             parts.append(_Part(unique(name or own_name), score, weight * factor, source))
-        if environment and environment.gives_rewards:
-            name = unique(environment.name)
-            parts.append(_Part(name, _environment_scores, 1.0, environment.factory))
+        for name, each in paying.items():
+            parts.append(_Part(unique(name), partial(_environment_scores, name), 1.0, each.factory))
+        for name, default in _CLASSIFIER_DEFAULTS.items() if all(resolved) else ():
+            if getattr(settings, name) != default:
+                raise InputError(
+                    f"{name} has no effect without reward_model, or a classifier's name among the "
+                    "rewards. Give one, or leave it out."
+                )
         if settings.keep_special_tokens and not any(isinstance(p.score, caller) for p in parts):
             warn("keep_special_tokens has no effect on a reward model, which reads plain text.")
         limits = settings.reward_retries, settings.reward_timeout
         return cls(parts, settings.unfinished_penalty, *limits)
+
+    @property
+    def functions(self) -> dict[str, UserFunction]:
+        """The users' functions among the parts, by name."""
+        return {p.name: p.score for p in self.parts if isinstance(p.score, UserFunction)}
 
     def __call__(self, rollouts: Sequence[Rollout], context: RewardContext) -> list[Score]:
         logs: dict[str, CallLog] = {}
@@ -176,6 +193,12 @@ class Reward:
             scores[-1] = numbers[0]
             return scores
         if len(numbers) != len(scores):
+            if not getattr(part.score, "fits_token_scores", False):
+                raise InputError(
+                    f"The reward {part.name} gave {len(numbers)} numbers as its score for "
+                    f"{_quoted(rollout)}. Give one number, or one for each of that response's "
+                    f"{len(scores)} tokens, which the argument output_ids holds."
+                )
             self.notices.warn(
                 "token count",
                 f"The reward {part.name} gave {len(numbers)} scores for a response of "
@@ -186,8 +209,8 @@ class Reward:
         return scores
 
 
-def _environment_scores(rollouts: Sequence[Rollout]) -> list[Sequence[float]]:
-    return [each.environment_scores for each in rollouts]
+def _environment_scores(name: str, rollouts: Sequence[Rollout]) -> list[Sequence[float] | None]:
+    return [each.environment_scores.get(name) for each in rollouts]
 
 
 def call_or_explain(
@@ -199,7 +222,7 @@ def call_or_explain(
     """The results of users' functions, which are called on these rollouts."""
     outcomes = call_with_retries(calls, retries, timeout)
     for name, outcome in outcomes.items():
-        if isinstance(outcome, Exception):
+        if isinstance(outcome, BaseException):
             attempts = f" That was the last of {retries + 1} attempts (see reward_retries)."
             raise InputError(
                 f"{name} raised {described(outcome)} on a batch of {len(rollouts)} samples, the "

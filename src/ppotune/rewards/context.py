@@ -12,6 +12,8 @@ class RewardContext:
     tokenizer: Any
     columns: Collection[str]
     """The names of all columns that any row of the prompts has."""
+    present_columns: Collection[str]
+    """Those that this stage's prompts have. `**kwargs` gets no other, so a lookup fails by name."""
     stop_sequences: Sequence[str]
     is_training: bool
     global_step: int

@@ -2,13 +2,15 @@
 
 import inspect
 from collections.abc import Callable, Collection, Iterable, Sequence
-from copy import deepcopy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 from ppotune.errors import InputError
 from ppotune.rewards.context import RewardContext
 from ppotune.rollouts import Rollout, decoded
+from ppotune.text import printable
+from ppotune.user_code.copies import own_copy
 
 _OURS = ("samples", "prompts", "outputs", "output_ids", "tokenizer", "finished")
 _TRLS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -27,7 +29,7 @@ class CallLog:
     extras: dict[str, list[Any]] = field(default_factory=dict)
 
     def log_metric(self, name: str, value: float) -> None:
-        self.metrics.setdefault(name, []).append(float(value))
+        self.metrics.setdefault(printable(str(name)), []).append(float(value))
 
     def log_extra(self, column: str, values: Iterable[Any]) -> None:
         self.extras.setdefault(column, []).extend(values)
@@ -35,6 +37,9 @@ class CallLog:
 
 class UserFunction:
     """A user's function. Its signature is checked at once, before any model is loaded."""
+
+    fits_token_scores = False
+    """Whether a list of scores that is not as long as the response is made to fit it."""
 
     def __init__(
         self,
@@ -69,11 +74,23 @@ class UserFunction:
         """Call the function. If it is async, the caller must await the result."""
         wanted = set(self._named)
         if self._takes_all:
-            wanted.update(_TRLS if self._is_trls else _OURS, context.columns)
+            wanted.update(_TRLS if self._is_trls else _OURS, context.present_columns)
             if self._is_trls and any(each.environment is not None for each in rollouts):
                 wanted.add("environments")
         offered = self._arguments(rollouts, context, log)
+        # Each sample gets its own copy, since a reward may pop from a list or append to a chat.
+        of_rows: dict[str, Callable[[Rollout], Any]] = {}
+        if self._is_trls:
+            of_rows["prompts"] = lambda rollout: rollout.row.content
+            of_rows["completions"] = partial(self._completion, context)
+        of_rows |= {name: partial(_cell, name) for name in context.columns}
+        for name in wanted & of_rows.keys():
+            offered[name] = [own_copy(of_rows[name](rollout)) for rollout in rollouts]
         return self._function(**{name: value for name, value in offered.items() if name in wanted})
+
+    def reads(self, column: str) -> bool | None:
+        """Whether the function takes this column. None if only its `**kwargs` would."""
+        return True if column in self._named else None if self._takes_all else False
 
     def texts(
         self, rollouts: Sequence[Rollout], context: RewardContext
@@ -88,11 +105,12 @@ class UserFunction:
         self, rollouts: Sequence[Rollout], context: RewardContext, log: CallLog
     ) -> dict[str, Any]:
         prompts, responses = self.texts(rollouts, context)
-        arguments = {
+        return {
             "samples": list(map(Rollout.joined, rollouts, prompts, responses)),
             "prompts": prompts,
             "outputs": responses,
             "output_ids": [rollout.response_ids for rollout in rollouts],
+            "completion_ids": [rollout.response_ids for rollout in rollouts],
             "tokenizer": context.tokenizer,
             "finished": [rollout.finished for rollout in rollouts],
             "environments": [rollout.environment for rollout in rollouts],
@@ -100,27 +118,19 @@ class UserFunction:
             "log_metric": log.log_metric,
             "log_extra": log.log_extra,
         }
-        if self._is_trls:
-            # Copies, since a reward such as an LLM judge may append to the messages it gets.
-            arguments |= {
-                "prompts": [deepcopy(rollout.row.content) for rollout in rollouts],
-                "completions": [
-                    deepcopy(self._completion(context, rollout)) for rollout in rollouts
-                ],
-                "completion_ids": [rollout.response_ids for rollout in rollouts],
-            }
-        return arguments | {
-            c: [each.row.columns.get(c) for each in rollouts] for c in context.columns
-        }
 
     def _completion(self, context: RewardContext, rollout: Rollout) -> str | list[dict[str, Any]]:
-        if rollout.messages is not None:
-            return rollout.messages
+        is_chat = not isinstance(rollout.row.content, str)
+        if rollout.messages is not None or (is_chat and not self._keeps_special_tokens):
+            return rollout.new_messages
         text, last = rollout.response, rollout.response_ids[-1:]
         if self._keeps_special_tokens:
             text = context.with_special_tokens(rollout)
             # The token that ends a turn is no part of its content, and would defeat a regex's `$`.
             if rollout.finished and not decoded(context.tokenizer, last):
                 text = text.removesuffix(decoded(context.tokenizer, last, skip_special=False))
-        is_chat = not isinstance(rollout.row.content, str)
         return [{"role": "assistant", "content": text}] if is_chat else text
+
+
+def _cell(column: str, rollout: Rollout) -> Any:
+    return rollout.row.columns.get(column)

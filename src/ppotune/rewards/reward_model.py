@@ -94,7 +94,7 @@ class RewardModel:
         def whole(rollout: Rollout) -> str | Messages:
             if isinstance(rollout.row.content, str) or not self._tokenizer.chat_template:
                 return rollout.joined(rollout.prompt, rollout.response)
-            new = rollout.messages or [{"role": "assistant", "content": rollout.response}]
+            new = rollout.new_messages
             if "continue_final_message" in rollout.row.template_options:
                 return continued(rollout.row.content, new)
             return [*rollout.row.content, *new]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from ppotune.data.prompt_set import PromptSet
-from ppotune.envs.environments import Environment
+from ppotune.envs.environments import Environments
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.rewards.combined import Reward
 from ppotune.rewards.context import RewardContext
@@ -33,7 +33,7 @@ class RunComponents:
     scheduler: Any = None
     value_model: torch.nn.Module | None = None
     ref_model: torch.nn.Module | None = None
-    environment: Environment | None = None
+    environments: Environments | None = None
     listeners: tuple[Listener, ...] = ()
     sources: tuple[Any, ...] = ()
     """What the components were loaded from. The run refuses to overwrite any path among them."""
@@ -57,6 +57,7 @@ class RunComponents:
         return RewardContext(
             tokenizer=self.tokenizer,
             columns=self.prompts.columns | (held_out.columns if held_out else frozenset()),
+            present_columns=(held_out or self.prompts).columns,
             stop_sequences=self.settings.stop_sequences,
             is_training=is_training,
             global_step=global_step,

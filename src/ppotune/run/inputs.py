@@ -1,12 +1,10 @@
 """Where a run's inputs lie, so that none is overwritten, and checksums to resume with the same."""
 
-import ast
 import os
 import zlib
 from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
-from types import CodeType
 from typing import Any
 
 import torch
@@ -19,9 +17,8 @@ from ppotune.errors import InputError
 from ppotune.models.wrappers import language_model
 from ppotune.rewards.reward_model import RewardModel
 from ppotune.run.components import RunComponents
-from ppotune.run.resume import CHANGE_REMEDY, PATH_SETTINGS, file_of, paths_named
+from ppotune.run.resume import CHANGE_REMEDY, PATH_SETTINGS, paths_named
 from ppotune.run.settings import RunSettings
-from ppotune.user_code.loading import names_file
 
 _VALUES_READ_OF_A_PARAMETER = 256
 
@@ -78,12 +75,15 @@ def _holds_adapter(folder: Path, model: PeftModel) -> bool:
 def identity(parts: RunComponents) -> Identity:
     rewards = [_reward_identity(part) for part in parts.reward.parts] if parts.reward else []
     loaded = {n: _name_of(m) for n, m in _models(parts).items() if not getattr(parts.settings, n)}
-    names = parts.environment.names if parts.environment else []
+    names = parts.environments.names if parts.environments else []
     vocabulary, reference = sorted(parts.tokenizer.get_vocab().items()), parts.ref_model
+    held_out = parts.eval_prompts
     return model_identity(parts) | {
         "loaded_from": loaded,
         "reward": rewards,
         "environment": names,
+        "rows": parts.prompts.table_fingerprint,
+        "eval_rows": held_out and [held_out.table_fingerprint, held_out.checksum()],
         "tokenizer": zlib.crc32(repr([vocabulary, parts.tokenizer.chat_template]).encode()),
         "ref_model": _body_checksum(reference) if isinstance(reference, nn.Module) else None,
     }
@@ -129,35 +129,18 @@ def _reward_identity(part: Any) -> Identity:
         return facts | {"classifier": repr([_weights_checksum(model.parameters()), *choices])}
     if isinstance(source, str):
         facts["function"] = source.rpartition(":")[2]
-        if names_file(source):
-            # Parsed, so that comments and layout may change.
-            code = ast.unparse(ast.parse(Path(file_of(source)).read_bytes()))
-            facts["code"] = zlib.crc32(code.encode())
         return facts
     while isinstance(source, partial):
         arguments += [*source.args, *source.keywords.values()]
         source = source.func
     facts["function"] = getattr(source, "__name__", type(source).__name__)
     facts["arguments"] = repr([each for each in arguments if isinstance(each, str | int | float)])
-    if facts["function"] == "<lambda>":
-        facts["code"] = _code_checksum(source.__code__)
     return facts
 
 
-def _code_checksum(code: CodeType) -> int:
-    constants = [
-        _code_checksum(each) if isinstance(each, CodeType) else each
-        for each in code.co_consts
-        # A set's order differs from process to process.
-        if not isinstance(each, frozenset)
-    ]
-    return zlib.crc32(repr([code.co_code, code.co_names, constants]).encode())
-
-
-def allowing_new_reward_code(stored: Identity) -> Identity:
-    """After a reward has failed, its code is expected to change."""
-    rewards = [{k: v for k, v in each.items() if k != "code"} for each in stored["reward"]]
-    return stored | {"reward": rewards}
+def _changed_rows(stored: Identity, now: Identity) -> list[str]:
+    names = {"rows": "the prompts", "eval_rows": "the prompts for evaluation"}
+    return [name for key, name in names.items() if stored.get(key, now[key]) != now[key]]
 
 
 def _is_same_reward(stored: Identity, now: Identity) -> bool:
@@ -170,7 +153,7 @@ def _is_same_reward(stored: Identity, now: Identity) -> bool:
 
 
 def compare(stored: Identity, now: Identity, checkpoint: Path, may_change: bool) -> bool:
-    """Says whether the reward is a new one. Raises at a change that is not allowed."""
+    """Says whether scores now mean something else. Raises at a change that is not allowed."""
     # This one never is, since the checkpoint's weights would overwrite the new reference's.
     if stored.get("ref_model") != now["ref_model"]:
         raise InputError(
@@ -179,13 +162,18 @@ def compare(stored: Identity, now: Identity, checkpoint: Path, may_change: bool)
         )
     if not may_change:
         _require_same_inputs(stored, now, checkpoint)
-    return not _is_same_reward(stored, now)
+    return not _is_same_reward(stored, now) or bool(_changed_rows(stored, now))
 
 
 def _require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> None:
     if stored.get("tokenizer", now["tokenizer"]) != now["tokenizer"]:
         raise InputError(
             f"The tokenizer's vocabulary or chat template is not that of the run in {checkpoint}. "
+            f"{CHANGE_REMEDY}"
+        )
+    for name in _changed_rows(stored, now):
+        raise InputError(
+            f"A row or a column of {name} is not as it was in the run in {checkpoint}. "
             f"{CHANGE_REMEDY}"
         )
     if (before := stored.get("environment", [])) != now["environment"]:
@@ -196,8 +184,8 @@ def _require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> N
     if not _is_same_reward(stored, now):
         names = ", ".join(each["name"] for each in stored["reward"])
         raise InputError(
-            f"The reward is not that of the run in {checkpoint} ({names}): a name, a weight, a "
-            f"function's code or a classifier differs. {CHANGE_REMEDY}"
+            f"The reward is not that of the run in {checkpoint} ({names}): a name, a weight, "
+            f"an argument or a classifier differs. {CHANGE_REMEDY}"
         )
     for name, trained in stored.get("trained", {}).items():
         # In a notebook, the model that is passed again has been trained in place.

@@ -57,6 +57,9 @@ class Callbacks(Listener):
         for function in self.functions:
             name = f"The callback {getattr(function, '__name__', type(function).__name__)}"
             result = call_with_retries({name: partial(function, dict(record))})[name]
+            if isinstance(result, SystemExit):
+                # Unlike a reward, a callback runs no code of the model's, so it means to exit.
+                raise result
             if isinstance(result, Exception):
                 raise InputError(f"{name} raised {described(result)}.") from result
             ends |= (result.item() if getattr(result, "ndim", None) == 0 else result) is True

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -16,7 +17,7 @@ from ppotune.rollouts import Rollout, mean_trained_tokens
 from ppotune.run import scoring
 from ppotune.run.checkpoints import Checkpoints, Progress
 from ppotune.run.components import RunComponents
-from ppotune.run.evaluation.held_out import evaluate
+from ppotune.run.evaluation.held_out import evaluate, score_again
 from ppotune.run.events import Iteration, Listener
 from ppotune.run.logger import RunLogger
 from ppotune.run.records import reward_metrics
@@ -27,6 +28,7 @@ from ppotune.types import Metrics
 
 # torchrun and most job schedulers follow SIGTERM with SIGKILL after 30 seconds.
 _SECONDS_TO_FINISH_AN_ITERATION = 10
+_SCORE_ROUNDING = 1e-4
 
 
 @dataclass
@@ -46,9 +48,17 @@ class TrainLoop:
         self._groups = self.settings.global_batch_size // self.settings.group_size
         self._next_job: Job | None = None
         self._is_called_off = False
+        self._waiting = partial(self.checkpoints.saving_if_stuck, self.progress)
 
     def run(self) -> None:
         progress, settings = self.progress, self.settings
+        if progress.global_step and progress.global_step >= settings.length:
+            self._say(
+                f"The run has done all its {settings.length} iterations, so nothing is left to "
+                "train. To go on, ask for more."
+            )
+        elif progress.best_turns:
+            self._score_best_again()
         self._evaluate_if_due()
         while not self._is_done:
             self._iterate()
@@ -57,9 +67,8 @@ class TrainLoop:
             if not self._is_done:
                 self.checkpoints.write_if_due(progress)
         self.checkpoints.finish(progress)
-        if self.comm.is_main and progress.global_step < settings.length:
-            message = "The run ended at iteration %d: %s."
-            logging.getLogger(__name__).warning(message, progress.global_step, self._early_end)
+        if progress.global_step < settings.length:
+            self._say(f"The run ended at iteration {progress.global_step}: {self._early_end}.")
 
     def _iterate(self) -> None:
         progress, settings = self.progress, self.settings
@@ -116,7 +125,9 @@ class TrainLoop:
             rollouts = self.worker.result(job)
         with timed("reward"):
             step = self.progress.global_step
-            return scoring.compute_rewards(self.parts, self.comm, rollouts, step, is_training=True)
+            return scoring.compute_rewards(
+                self.parts, self.comm, rollouts, step, is_training=True, waiting=self._waiting
+            )
 
     def _select(self, rollouts: list[Rollout], timed: Stopwatch) -> tuple[list[Rollout], int]:
         """What to train on, and how many groups `dynamic_sampling` has replaced."""
@@ -169,19 +180,39 @@ class TrainLoop:
         if self._next_job:
             # The server must finish with the old weights before it gets the new ones.
             self.worker.result(self._next_job)
-        metrics, rollouts = evaluate(self.parts, self.worker, self.parts.eval_prompts, step)
+        metrics, rollouts = evaluate(
+            self.parts, self.worker, self.parts.eval_prompts, step, waiting=self._waiting
+        )
         self.logger.begin()
         if metrics["reward"] > (
             -math.inf if progress.best_reward is None else progress.best_reward
         ):
             self.checkpoints.save_best()
-            progress.best_reward = metrics["reward"]
+            progress.best_reward, progress.best_at = metrics["reward"], step
+            progress.best_turns = [each.turns for each in rollouts]
         metrics["time/evaluate"] = timed.total
         with self.checkpoints.changing_state():
             self.logger.log_evaluation(progress.stamp, metrics, rollouts)
             progress.evaluated_at = step
         for listener in self.listeners:
             listener.on_evaluation(step, metrics)
+
+    def _score_best_again(self) -> None:
+        """The reward may have been edited while the run was stopped, and scores must compare."""
+        progress, prompts = self.progress, self.parts.eval_prompts
+        if prompts is None or (before := progress.best_reward) is None:
+            return
+        now = score_again(self.parts, self.worker, prompts, progress.best_at, progress.best_turns)
+        if not math.isclose(now, before, rel_tol=_SCORE_ROUNDING):
+            progress.best_reward = None if math.isnan(now) else now
+            self._say(
+                f"The reward has changed, or is random: the best evaluation's responses scored "
+                f"{before:.4g}, and now score {now:.4g}. Later evaluations are compared with that."
+            )
+
+    def _say(self, message: str) -> None:
+        if self.comm.is_main:
+            logging.getLogger(__name__).warning(message)
 
     def _is_out_of_time(self) -> bool:
         is_late = interrupts.seconds_since_terminated() > _SECONDS_TO_FINISH_AN_ITERATION

@@ -13,9 +13,11 @@ from torch import nn
 from ppotune.errors import InputError
 from ppotune.models import folders, manifest
 from ppotune.models.adapters import load_adapter
-from ppotune.models.loading import explained_failures, load_pretrained, model_config
+from ppotune.models.generation_config import token_ids, write_stop_tokens
+from ppotune.models.loading import base_class, explained_failures, load_pretrained, model_config
 from ppotune.models.manifest import CARD_FILE
 from ppotune.models.model_utils import LanguageModel, dummy_forward
+from ppotune.models.multimodal import write_processor_files
 from ppotune.models.source import Source
 from ppotune.models.wrappers import wrapper_for
 from ppotune.run.output_dir import OutputDir, check_losses
@@ -49,7 +51,10 @@ def merge(settings: RunSettings, base_name: str | None = None) -> None:
             config = model_config(base.name, options | {"revision": None} | base.hub_options)
             kind = wrapper_for(is_encoder_decoder=config.is_encoder_decoder)
             model, _ = load_pretrained(
-                kind.transformers_parent_class, base, options, is_trainable=False
+                kind.transformers_parent_class,
+                base,
+                options | {"model_class": base_class(adapter)},
+                is_trainable=False,
             )
         is_trusted = settings.trust_remote_code
         tokenizer = load_tokenizer(words.name, None, is_trusted, **words.hub_options)
@@ -58,6 +63,8 @@ def merge(settings: RunSettings, base_name: str | None = None) -> None:
         with folders.replacing_model(folder.path) as scratch:
             model.to(dtype or torch.float32).save_pretrained(scratch)
             tokenizer.save_pretrained(scratch)
+            write_processor_files(scratch, model)
+            write_stop_tokens(scratch, model, token_ids(model.generation_config.eos_token_id))
             # safetensors makes its files private.
             for file in scratch.glob("*.safetensors"):
                 shutil.copymode(scratch / "config.json", file)
@@ -118,9 +125,7 @@ def _dequantized(model: LanguageModel) -> LanguageModel:
 
 def _merged(base: LanguageModel, adapter: Source) -> LanguageModel:
     try:
-        model = load_adapter(
-            base, adapter.name, adapter.hub_options, is_trainable=False, offload_folder=None
-        )
+        model = load_adapter(base, adapter, is_trainable=False)
         expected = dummy_forward(model).logits
         _untie_adapted_weights(model)
         merged = model.merge_and_unload(safe_merge=True)

@@ -71,3 +71,11 @@ def run_schedule(settings: RunSettings, optimizer: torch.optim.Optimizer) -> Any
         return decay(min((done - warmup) / (settings.length - warmup), 1))
 
     return (SteeredLR if settings.steers_rate else LambdaLR)(optimizer, factor)
+
+
+def move_schedule(scheduler: LambdaLR, done: int) -> None:
+    """Set the rates to those that the schedule has after `done` iterations."""
+    scheduler.last_epoch = done
+    groups = scheduler.optimizer.param_groups
+    for group, base, factor in zip(groups, scheduler.base_lrs, scheduler.lr_lambdas, strict=True):
+        group["lr"] = base * factor(done)

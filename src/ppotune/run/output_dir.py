@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
 from pathlib import Path
 
 from filelock import FileLock, Timeout
@@ -16,7 +17,7 @@ from filelock import FileLock, Timeout
 from ppotune.errors import InputError
 from ppotune.models import folders
 from ppotune.models.manifest import CARD_FILE, CONFIGS, MODEL_FILE, VALUE_HEAD_FILE
-from ppotune.run.logs import LOGS, Record
+from ppotune.run.logs import EVALUATIONS, LOGS, Record
 from ppotune.run.resume import RUN_MANIFEST, holds_run, require_same_settings
 from ppotune.run.settings import RunSettings
 from ppotune.run.settings_file import FORMAT_VERSION, SETTINGS_FILE, as_yaml
@@ -112,11 +113,6 @@ class OutputDir:
                 f"The run in {self.path} has ended and kept no checkpoint. To train on, give it "
                 "as the model of a run in another folder."
             )
-        raise InputError(
-            f"The run in {self.path} has no checkpoint to resume from, and is left as it is. To "
-            f"start it again, choose another folder, or set {self._overwrite} in place of "
-            f"{self._resume}."
-        )
 
     def _in_the_way(self, settings: RunSettings, saves_configs: bool) -> Iterator[Path]:
         """Existing files with names that the run would write."""
@@ -134,7 +130,7 @@ class OutputDir:
         files = [self.path / name for name in names if (self.path / name).is_file()]
         for folder in self.model_folders():
             files += [folder / name for name in sorted(folders.saved_files(folder) - {CARD_FILE})]
-        return files + [state_of(self.checkpoint(count)) for count in self.checkpoints()]
+        return files + [state_of(self.checkpoint(step)) for step in self.checkpoints()]
 
     def model_folders(self) -> list[Path]:
         """Where a run may have saved a model."""
@@ -150,6 +146,8 @@ class OutputDir:
                 if not holds_checkpoint(state_of(checkpoint)):
                     # The run was killed while it wrote this checkpoint.
                     remove_state(checkpoint)
+            if not log_sizes:
+                self._keep_best_of_lost_run()
         if settings.overwrite:
             # Checkpoints go first, so that after a kill here no old one passes for the new run's.
             for checkpoint in self._checkpoint_folders():
@@ -169,6 +167,13 @@ class OutputDir:
         for name in LOGS:
             with (self.path / name).open("ab") as log:
                 log.truncate(min(log.tell(), log_sizes.get(name, 0)))
+
+    def _keep_best_of_lost_run(self) -> None:
+        """A run that was killed before its first checkpoint starts again, and would replace it."""
+        log = self.path / EVALUATIONS
+        if self._best_root.is_dir() and log.is_file() and log.read_bytes().count(b"\n") > 1:
+            names = (f"{self._best_root.name}_before_restart_{n}" for n in count(1))
+            self._best_root.rename(next(p for n in names if not (p := self.path / n).exists()))
 
     def write(self, name: str, text: str) -> None:
         """Readers see the old file or the new one, never a part."""

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import fields, replace
@@ -18,6 +19,7 @@ from ppotune.models.loading import (
     load_pretrained,
     model_config,
     named_tokenizer,
+    with_chat_template,
     with_default_quantization,
 )
 from ppotune.models.model_utils import LanguageModel, block_stacks
@@ -70,6 +72,7 @@ def check_loading(model: Any, settings: RunSettings) -> None:
 def loading_options(settings: RunSettings) -> dict[str, Any]:
     """The options for transformers' `from_pretrained`."""
     options = settings.loading | {"trust_remote_code": settings.trust_remote_code}
+    options["model_class"] = settings.model_class
     if settings.load_in_4bit and settings.dtype not in (None, "auto"):
         options["bnb_4bit_compute_dtype"] = settings.dtype
     return with_default_quantization(settings.model, options)
@@ -88,11 +91,16 @@ def _wrapped(
         adapter = replace(adapter, revision=settings.revision)
     kind = wrapper_for(is_encoder_decoder=is_seq2seq)
     with explained_targets():
-        policy = kind.from_pretrained(model, peft_config=adapter, **options)
+        freezes = settings.model_class == "checkpoint"
+        policy = kind.from_pretrained(model, peft_config=adapter, freeze_towers=freezes, **options)
     for target in set(settings.lora_targets) - {"all-linear"}:
-        adapted = policy.pretrained_model.targeted_module_names
+        tuner = policy.pretrained_model
+        # Experts hold gate_proj and up_proj as one parameter, which PEFT adapts in their place.
+        fused = re.sub(r"^(gate_proj|up_proj|w1|w3)$", "gate_up_proj", target.rpartition(".")[2])
+        endings = f".{target}", f".{fused}", *[".down_proj"] * (target == "w2")
         # PEFT raises only if none of the targets matches.
-        if not any(f".{name}".endswith(f".{target}") for name in adapted):
+        adapted = (*tuner.targeted_module_names, *tuner.targeted_parameter_names)
+        if not any(f".{name}".endswith(endings) for name in adapted):
             raise InputError(f"lora_targets names {target}, which the model lacks. Correct it.")
     return policy
 
@@ -196,7 +204,8 @@ def load_value_model(model: Any, settings: RunSettings) -> Any:
         config = model_config(model, options)
         if not any("SequenceClassification" in name for name in config.architectures or ()):
             kind = wrapper_for(is_encoder_decoder=config.is_encoder_decoder)
-            return kind.from_pretrained(model, **options)
+            # A critic is never saved as a model, so it needs no tower.
+            return kind.from_pretrained(model, model_class="causal_lm", **options)
         source = Source.of(model, options)
         classifier, _ = load_pretrained(
             AutoModelForSequenceClassification, source, options, is_trainable=True
@@ -213,7 +222,7 @@ def tokenizer_for(model: Any, tokenizer: Any, settings: RunSettings) -> Any:
 def load_tokenizer(tokenizer: Any, model: Any, trust_remote_code: bool, **options: Any) -> Any:
     """The tokenizer that was given, loaded or by name, or else the model's own."""
     if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
-        return tokenizer
+        return with_chat_template(tokenizer)
     name = tokenizer or model
     if not isinstance(name, str | os.PathLike):
         name = getattr(language_model(model), "name_or_path", None)

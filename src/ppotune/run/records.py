@@ -60,7 +60,9 @@ def sample_record(rollout: Rollout, stage: str) -> Record:
 
 
 def _known_mean(values: Iterable[float]) -> float:
-    return fmean([value for value in values if not math.isnan(value)] or [math.nan])
+    # Not fmean, which raises where inf meets -inf.
+    known = [value for value in values if not math.isnan(value)] or [math.nan]
+    return fmean(known) if math.isfinite(sum(known)) else sum(known)
 
 
 def as_json(value: Any) -> Any:

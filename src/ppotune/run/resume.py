@@ -31,7 +31,7 @@ _CHOSEN_BY_THE_RUN = ("learning_rate", "value_learning_rate", "standardise_value
 _MAY_CHANGE = {
     *("output_dir", *PATH_SETTINGS, "reward_on_main", "trust_remote_code"),
     *("eval_every", "keep_best", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-    "stop_at_reward",
+    *("stop_at_reward", "iterations", "steps", "hold_out"),
     *("token_budget", "gradient_checkpointing", "optimize_device_cache", "optimize_cuda_cache"),
     *("fast_paths", "disabled_fast_paths", "torch_compile"),
     *("reward_batch_size", "reward_retries", "reward_timeout", "tool_timeout"),
@@ -119,8 +119,7 @@ def paths_named(source: str, home: Path = Path()) -> list[Path]:
 
 def require_same_settings(folder: Path, settings: RunSettings) -> None:
     saved, now = without_secrets(_saved_values(folder)), stored_values(settings)
-    # A rate that falls over the run depends on its length.
-    free = _MAY_CHANGE | ({"iterations", "steps"} if settings.schedule == "constant" else set())
+    free = set(_MAY_CHANGE)
     if settings.model is None:
         # A model that is passed loaded has its own precision, and may have its own adapter.
         free |= {*LOADING} - settings.loading.keys()

@@ -1,7 +1,8 @@
 """Scores rollouts on all ranks, and picks out what the engine trains on."""
 
 import math
-from collections.abc import Hashable, Sequence
+from collections.abc import Callable, Hashable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from itertools import chain
 
@@ -16,6 +17,9 @@ from ppotune.types import Trajectory
 
 _MOST_UNSCORED_ITERATIONS = 20
 
+Waiting = Callable[[], AbstractContextManager[None]]
+"""Gives a context that every rank enters for as long as its rewards run."""
+
 
 def compute_rewards(
     parts: RunComponents,
@@ -24,16 +28,15 @@ def compute_rewards(
     global_step: int,
     *,
     is_training: bool,
+    waiting: Waiting = nullcontext,
 ) -> list[Rollout]:
     """Each rank scores its share, or the main rank scores everything. All ranks get all scores."""
     own = rollouts if parts.settings.reward_on_main else rollouts[comm.local_slice(len(rollouts))]
     context = parts.reward_context(global_step, is_training=is_training)
 
     def own_scores() -> list[Score]:
-        if not (parts.reward and own):
-            return []
-        with interrupts.allowed():
-            return parts.reward(own, context)
+        with waiting(), interrupts.allowed():
+            return parts.reward(own, context) if parts.reward and own else []
 
     scores = chain(*comm.on_each_rank("the reward", own_scores))
     return [replace(each, score=score) for each, score in zip(rollouts, scores, strict=True)]

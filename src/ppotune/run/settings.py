@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 from annotated_types import Le
 
 from ppotune.config import PPOConfig
-from ppotune.engine_config import NF4, EngineConfig, OptimizerName
+from ppotune.engine_config import NF4, EngineConfig, KLConfig, ModelClass, OptimizerName
 from ppotune.errors import InputError
 from ppotune.validation import Count, Options, Positive, Weight, Whole, check_value
 
@@ -26,12 +26,10 @@ FOR_SCRIPTS = {
 LOADING = ("revision", "dtype", "load_in_4bit", *NF4, "load_in_8bit")
 """The settings that act only on a model that is given by name."""
 _DEFAULT_GROUP_SIZE = 4
+_DEFAULT_HORIZON = 2000.0
 _SET_BY_THE_RUN = {"num_return_sequences", "max_new_tokens", "max_length"}
 _NEEDS = {
-    "reward_label": "reward_model",
     "reward_form": "reward_label",
-    "reward_batch_size": "reward_model",
-    "reward_truncation_side": "reward_model",
     **dict.fromkeys(NF4, "load_in_4bit"),
     "lora_rank": "lora",
     "lora_alpha": "lora",
@@ -51,6 +49,7 @@ _EXCLUSIVE = (
     ("resume", "overwrite"),
     ("mask_unfinished", "unfinished_penalty"),
     ("eval_prompts", "eval_size"),
+    ("eval_prompts", "hold_out"),
     ("prompt_column", "prompt_template"),
     ("load_in_4bit", "load_in_8bit"),
 )
@@ -121,6 +120,9 @@ class _Run:
     """In place of lora, any PEFT adapter, with the keys of its adapter_config.json."""
     revision: str | None = None
     """The model's branch, tag or commit on the Hub."""
+    model_class: ModelClass = "checkpoint"
+    """checkpoint loads the class that the checkpoint names, and freezes any vision or audio tower.
+    causal_lm trains whatever AutoModelForCausalLM loads, which for some models has no tower."""
     tokenizer: str | None = None
     """A Hub name or a folder. Unset: the model's own."""
     dtype: DtypeName | None = None
@@ -169,7 +171,8 @@ class _Run:
     """Have the server sample the next batch while this one trains, with weights one step old."""
 
     prompt_column: str | None = None
-    """The column that holds the prompts. Unset: prompt, messages, instruction or conversations."""
+    """The column that holds the prompts. Unset: prompt, messages, instruction, conversations, or
+    else question, problem or query."""
     prompt_template: str | None = None
     """Makes each prompt from its row's columns, as in 'Q: {question} A:'."""
     chat: bool = False
@@ -191,6 +194,8 @@ class _Run:
     """Prompts to evaluate on, in any form that `prompts` takes."""
     eval_size: Whole | None = None
     """Prompts to hold out for evaluation; 0 turns it off. Unset: a tenth, and at most 64."""
+    hold_out: Literal["prompts", "rows"] = "prompts"
+    """What is held out: a prompt with all its repeats, or single rows."""
     eval_every: Count = 10
     """Iterations between evaluations, beside those at the start and the end."""
     eval_samples_per_prompt: Count = 1
@@ -256,12 +261,25 @@ class RunSettings(PPOConfig, _Run):
     """Unset: it starts low, and is steered by how far each iteration moves the policy."""
     init_kl_coef: Weight = 0.1
     """The KL coefficient at the start."""
-    horizon: Positive = 2000.0
-    """Rows over which the adaptive controller moves the coefficient by about a fifth."""
-    use_score_scaling: bool = True
-    """Divide scores by their running standard deviation."""
-    use_score_norm: bool = True
-    """Subtract the running mean too. To turn use_score_scaling off, turn this off with it."""
+    horizon: Positive | None = None  # type: ignore[assignment]
+    """Rows over which the adaptive controller moves the coefficient by about a fifth. Unset: 2000,
+    or one batch if that is more."""
+    use_score_scaling: bool | None = None  # type: ignore[assignment]
+    """Divide scores by their running standard deviation. Unset: on, unless scale_by_group_std is
+    off."""
+    use_score_norm: bool | None = None  # type: ignore[assignment]
+    """Subtract the running mean too. Unset: as use_score_scaling."""
+
+    def __post_init__(self) -> None:
+        if self.use_score_scaling is None:
+            self.use_score_scaling = self.scale_by_group_std or bool(self.use_score_norm)
+        if self.use_score_norm is None:
+            self.use_score_norm = self.use_score_scaling
+        super().__post_init__()
+
+    def _kl_config(self) -> KLConfig:
+        horizon = self.horizon or max(_DEFAULT_HORIZON, self.global_batch_size)
+        return replace(super()._kl_config(), horizon=horizon)
 
     def _default_mini_batch_size(self) -> int:
         size = super()._default_mini_batch_size()

@@ -15,6 +15,7 @@ from ppotune.data.text_files import read_text
 from ppotune.data.yaml_text import Dumper, parse_yaml
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets
+from ppotune.run.other_names import hint_for
 from ppotune.run.settings import FOR_SCRIPTS, RunSettings
 from ppotune.user_code.loading import names_function
 
@@ -61,7 +62,7 @@ def require_known(names: Iterable[str], known: list[str], lead: str) -> None:
         if name not in known:
             close = difflib.get_close_matches(name, known, 1)
             hint = f"Did you mean {close[0]}?" if close else f"These exist: {', '.join(known)}."
-            raise InputError(f"{lead} no setting named {name}. {hint}")
+            raise InputError(f"{lead} no setting named {name}. {hint_for(name, known) or hint}")
 
 
 def stored_values(settings: RunSettings) -> dict[str, Any]:

@@ -9,11 +9,13 @@ from typing import Any
 from ppotune.core import set_seed
 from ppotune.data.chat_checks import check_chats, mention_plain_text
 from ppotune.data.chat_template import ChatRenderer
-from ppotune.data.prompt_set import PromptSet, load_prompt_sets
+from ppotune.data.chats import texts_of
+from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
+from ppotune.data.splits import load_prompt_sets
 from ppotune.distributed.comm import Comm
 from ppotune.envs.chat_format import ChatFormat
-from ppotune.envs.environments import Environment
+from ppotune.envs.environments import Environments
 from ppotune.errors import InputError, warn
 from ppotune.models.placement import own_device
 from ppotune.models.precision import trains_in_half_precision
@@ -30,6 +32,7 @@ from ppotune.run.policy import (
     tokenizer_for,
 )
 from ppotune.run.settings import RunSettings, require_essentials
+from ppotune.run.stop_tokens import stop_at_end_of_turn
 from ppotune.user_code.loading import load_function
 
 _logger = logging.getLogger(__name__)
@@ -51,17 +54,7 @@ def load_components(
             "off. Leave it out, or set use_reference=True."
         )
     callbacks = Callbacks.load(given["callbacks"], comm)
-    prompts, eval_prompts = load_prompt_sets(
-        given["prompts"],
-        given["eval_prompts"],
-        RowReader.of(settings),
-        eval_size=settings.eval_size,
-        seed=settings.seed,
-        encoding=settings.encoding,
-    )
-    parts = load_sampling_components(
-        settings, comm, objects, prompts, eval_prompts, has_begun=has_begun
-    )
+    parts = load_sampling_components(settings, comm, objects, has_begun=has_begun)
     value_model = load_value_model(given["value_model"], settings)
     ref_model = load_reference(given["ref_model"], settings, parts.tokenizer)
     policy = parts.policy
@@ -86,17 +79,29 @@ def load_sampling_components(
     settings: RunSettings,
     comm: Comm,
     objects: dict[str, Any],
-    prompts: PromptSet,
-    eval_prompts: PromptSet | None,
     *,
     has_begun: bool = False,
     is_trainable: bool = True,
 ) -> RunComponents:
-    """The components that sampling and scoring need."""
+    """The components that sampling and scoring need. If nothing trains, all prompts evaluate."""
     given: dict[str, Any] = vars(settings) | {"reward": None} | objects
     check_loading(given["model"], settings)
     if settings.eval_samples_per_prompt > 1 and not settings.eval_options.get("do_sample", True):
         warn("Greedy responses to a prompt are all alike, so one sample a prompt would do.")
+    environments = _environments(settings, given, comm.world_size)
+    reads = environments.reads if environments and environments.has_instances else None
+    reader = RowReader.of(settings, environment_reads=reads, is_strict=not has_begun)
+    prompts, eval_prompts = load_prompt_sets(
+        given["prompts"],
+        given["eval_prompts"],
+        reader,
+        eval_size=settings.eval_size if is_trainable else 0,
+        seed=settings.seed,
+        encoding=settings.encoding,
+        by_row=settings.hold_out == "rows",
+    )
+    if not is_trainable:
+        eval_prompts = _whole(prompts)
     columns = prompts.columns
     metric_fn = given["metric_fn"]
     if metric_fn is not None:
@@ -106,19 +111,22 @@ def load_sampling_components(
         offered = columns | eval_prompts.columns
         metric_fn = UserFunction(metric_fn, "metric_fn", offered, settings.keep_special_tokens)
     tokenizer = cache(partial(tokenizer_for, given["model"], given["tokenizer"], settings))
-    check_chats(prompts, eval_prompts, tokenizer, has_begun=has_begun)
+    check_chats(prompts, eval_prompts, tokenizer)
+    if environments:
+        _check_episodes(environments, [*filter(None, (prompts, eval_prompts))], tokenizer)
     scores_here = comm.is_main or not settings.reward_on_main
     reward_settings = RewardConfig.of(settings)
-    environment = _environment(settings, given, columns, tokenizer, comm.world_size)
     reward = None
     if scores_here:
-        reward = Reward.build(given["reward"], reward_settings, columns, environment=environment)
+        reward = Reward.build(given["reward"], reward_settings, columns, environments=environments)
+        if eval_prompts and reader.is_strict:
+            _require_same_columns(prompts, eval_prompts, reward)
 
     set_seed(settings.seed)
     policy = load_policy(given["model"], settings, given["peft_config"], is_trainable=is_trainable)
-    if comm.is_main and environment is None:
+    if comm.is_main and environments is None:
         mention_plain_text(prompts, tokenizer())
-    return RunComponents(
+    parts = RunComponents(
         settings=settings,
         policy=policy,
         tokenizer=tokenizer(),
@@ -126,28 +134,55 @@ def load_sampling_components(
         eval_prompts=eval_prompts,
         reward=reward,
         metric_fn=metric_fn,
-        environment=environment,
+        environments=environments,
         sources=tuple(objects.values()),
     )
+    stop_at_end_of_turn(parts)
+    return parts
 
 
-def _environment(
-    settings: RunSettings,
-    given: dict[str, Any],
-    columns: frozenset[str],
-    tokenizer: Callable[[], Any],
-    ranks: int,
-) -> Environment | None:
-    parts = given["tools"], given["environment_factory"], given["env"]
-    if (environment := Environment.build(*parts, columns)) is None:
+def _whole(prompts: PromptSet) -> PromptSet:
+    if prompts.stream:
+        raise InputError(
+            f"prompts is a stream that has not ended after {len(prompts):,} rows, and evaluation "
+            "takes all. Give a list, such as list(dataset.take(5000))."
+        )
+    return prompts
+
+
+def _require_same_columns(prompts: PromptSet, eval_prompts: PromptSet, reward: Reward) -> None:
+    """Raise if a reward would get None in evaluations for a column that it has in training."""
+    others = sorted(map(str, eval_prompts.columns - prompts.columns))
+    for column in sorted(map(str, prompts.columns - eval_prompts.columns)):
+        for name, function in reward.functions.items():
+            # What `**kwargs` reads is unknown, but a column with another name is telling.
+            if (reads := function.reads(column)) or (reads is None and others):
+                raise InputError(
+                    f"eval_prompts has no column {column}, which the reward {name} gets from the "
+                    f"training prompts. Add it{f', or rename {others[0]}' if others else ''}."
+                )
+
+
+def _environments(settings: RunSettings, given: dict[str, Any], ranks: int) -> Environments | None:
+    environments = Environments.build(given["tools"], given["environment_factory"], given["env"])
+    if environments is None:
         for name in ("max_turns", "max_episode_tokens", "max_observation_chars", "tool_timeout"):
             if getattr(settings, name) != getattr(RunSettings, name):
                 raise InputError(f"{name} has no effect without tools, environment_factory or env.")
-    elif environment.schemas:
-        ChatFormat(ChatRenderer(tokenizer())).with_tools(environment.schemas).check()
-    if environment and environment.factory and settings.reward_on_main and ranks > 1:
+    elif environments.has_instances and settings.reward_on_main and ranks > 1:
         warn("With reward_on_main, rewards get None for the environments of other ranks.")
-    return environment
+    return environments
+
+
+def _check_episodes(
+    environments: Environments, prompt_sets: list[PromptSet], tokenizer: Callable[[], Any]
+) -> None:
+    for prompts in prompt_sets:
+        environments.check_rows(prompts)
+    first = prompt_sets[0].examples[0].content
+    said = first if isinstance(first, str) else " ".join(texts_of(first))
+    for each in (each for each in environments if each.schemas):
+        ChatFormat(ChatRenderer(tokenizer()), (), {"tools": each.schemas}).check(said)
 
 
 def _mention_idle_settings(settings: RunSettings) -> None:

@@ -59,6 +59,7 @@ def run_training(parts: RunComponents, runtime: Runtime, output: OutputDir) -> H
         server = contexts.enter_context(served_policy(settings, engine, output.path))
         worker = RolloutWorker(parts, encoder, engine.sampler, server)
         comm.on_each_rank("a dry run", worker.dry_run)
+        worker.note_format()
 
         contexts.enter_context(interrupts.caught())
         for listener in listeners:

@@ -18,10 +18,10 @@ from ppotune.models.model_utils import context_length
 from ppotune.rollouts import Rollout
 from ppotune.run.components import RunComponents
 from ppotune.run.serving import ServedPolicy
-from ppotune.sampling.params import SamplingParams
+from ppotune.sampling.params import Request, SamplingParams
 from ppotune.sampling.sampler import Sampler
 from ppotune.training.inputs import InputChecker
-from ppotune.training.sampler import PolicySampler
+from ppotune.training.sampler import PolicySampler, note_stops
 
 
 @dataclass
@@ -48,7 +48,7 @@ class RolloutWorker:
         local: PolicySampler,
         server: ServedPolicy | None = None,
     ) -> None:
-        if parts.environment is not None and parts.policy.is_encoder_decoder:
+        if parts.environments is not None and parts.policy.is_encoder_decoder:
             raise InputError("Episodes need a causal model, and this one is an encoder-decoder.")
         self._parts, self._encoder, self._server, self.comm = parts, encoder, server, local.comm
         self._sampler: Sampler = server or local
@@ -75,13 +75,28 @@ class RolloutWorker:
             with self._sampling():
                 self._play(job.episodes, job.params, job.first_turns)
                 own = job.kind.close(job.episodes)
-            by_rank = self.comm.all_gather(
-                "the end of sampling", [r.for_other_ranks() for r in own]
-            )
-            by_rank[self.comm.rank] = own
-            pairs = zip(chain(*by_rank), job.rows, strict=True)
-            job.rollouts = [replace(rollout, row=row) for rollout, row in pairs]
+            job.rollouts = self._gathered(own, job.rows)
         return job.rollouts
+
+    def replay(self, rows: Sequence[Prompt], turns: Sequence[list[list[int]]]) -> list[Rollout]:
+        """The rollouts of an evaluation in which the model takes these turns in each episode."""
+        share = self.comm.local_slice(len(rows))
+        with self._sampling():
+            params = self._params(is_training=False)
+            kind = self._kind(params)
+            episodes: Sequence[Any] = kind.open(rows[share])
+            scripts, running = dict(zip(episodes, turns[share], strict=True)), episodes
+            while running := [each for each in running if len(each.turns) < len(scripts[each])]:
+                said = [(Request(e.ids, 0, 0), scripts[e][len(e.turns)]) for e in running]
+                taken = [params.trajectory(request, ids, None) for request, ids in said]
+                running = advance(running, taken, self._parts.settings.tool_timeout)
+            own = kind.close(episodes)
+        return self._gathered(own, rows)
+
+    def _gathered(self, own: list[Rollout], rows: Sequence[Prompt]) -> list[Rollout]:
+        by_rank = self.comm.all_gather("the end of sampling", [r.for_other_ranks() for r in own])
+        by_rank[self.comm.rank] = own
+        return [rollout.of_row(row) for rollout, row in zip(chain(*by_rank), rows, strict=True)]
 
     def dry_run(self) -> None:
         """Raise now if the first prompt or the sampling options cannot work."""
@@ -94,6 +109,14 @@ class RolloutWorker:
                 # A plain Episode calls no tool or env.step, which may be slow or have side effects.
                 episodes = [Episode(ids)]
                 self._play(episodes, params, self._submit_first_turns(episodes, params))
+
+    def note_format(self) -> None:
+        """Tell the model what it trains on, which its saved stop tokens and its card follow."""
+        policy, first = self._parts.policy, self._parts.prompts.examples[0].content
+        note_stops(policy, self._params(is_training=True))
+        is_chat = not isinstance(first, str) or self._encoder.render.has_rendered(first)
+        policy.training_notes.is_chat = is_chat or self._parts.environments is not None
+        policy.training_notes.needs_parts = self._encoder.render.needs_parts
 
     @contextmanager
     def _sampling(self) -> Iterator[None]:
@@ -128,13 +151,14 @@ class RolloutWorker:
 
     def _kind(self, params: SamplingParams) -> Completions | Dialogues:
         parts, settings = self._parts, self._parts.settings
-        if parts.environment is None:
+        chat = ChatFormat(self._encoder.render, params.stop_ids)
+        if parts.environments is None:
             is_causal = not parts.policy.is_encoder_decoder
-            return Completions(self._encoder, settings.stop_sequences, is_causal)
+            return Completions(self._encoder, chat, settings.stop_sequences, is_causal)
         return Dialogues(
-            environment=parts.environment,
+            environments=parts.environments,
             encoder=self._encoder,
-            chat=ChatFormat(self._encoder.render, params.stop_ids),
+            chat=chat,
             stop_sequences=settings.stop_sequences,
             max_turns=settings.max_turns,
             max_tokens=_token_limit(parts),
@@ -152,10 +176,7 @@ class RolloutWorker:
 
 def prompt_encoder(parts: RunComponents) -> PromptEncoder:
     side = parts.settings.truncation_side
-    encoder = PromptEncoder(parts.tokenizer, _prompt_limit(parts), side, parts.add_special_tokens)
-    if parts.environment is not None:
-        encoder.render = ChatFormat(encoder.render).with_tools(parts.environment.schemas).render
-    return encoder
+    return PromptEncoder(parts.tokenizer, _prompt_limit(parts), side, parts.add_special_tokens)
 
 
 def sampling_options(parts: RunComponents, *, is_training: bool) -> dict[str, Any]:

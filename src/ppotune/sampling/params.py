@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers import GenerationConfig
 
 from ppotune.errors import InputError, Notices
+from ppotune.models.generation_config import token_ids
 from ppotune.models.model_utils import LanguageModel, context_length, decoder_start, vocabulary_size
 from ppotune.types import Tokens, Trajectory
 from ppotune.validation import Count, Fraction, Positive, Whole, check_value
@@ -284,11 +285,7 @@ def _stop_ids(
     given: dict[str, Any], stored: dict[str, Any], tokenizer: Any, vocabulary: int
 ) -> tuple[int, ...]:
     """The stop tokens, less ids outside the vocabulary, which scripts use to mean "never stop"."""
-
-    def as_list(ids: Any) -> list[int]:
-        return [] if ids is None else torch.as_tensor(ids, dtype=torch.long).flatten().tolist()
-
-    ids = as_list(given.get("eos_token_id", stored.get("eos_token_id")))
+    ids = token_ids(given.get("eos_token_id", stored.get("eos_token_id")))
     if "eos_token_id" not in given and min(ids, default=0) >= 0:
-        ids += as_list(getattr(tokenizer, "eos_token_id", None))
+        ids += token_ids(getattr(tokenizer, "eos_token_id", None))
     return tuple(sorted({token for token in ids if 0 <= token < vocabulary}))

@@ -51,6 +51,7 @@ class Reporter:
         self._engine, self._accelerator, self._notices = engine, engine.accelerator, Notices()
         self._publisher = BestPublisher(config, engine.model, engine.comm)
         engine.model.training_notes = TrainingNotes(tokenizer, public_settings(config))
+        engine.model.training_notes.has_value_head = engine.models.value_head is engine.model.v_head
         self._entries = 0
         self._own_scores: list[float] = []
         self._all_scores: list[float] = []

@@ -49,6 +49,8 @@ class Engine:
         check_optimizer(config, optimizer, scheduler, model, value_model)
         self.config, self.scheduler, self.notices = config, scheduler, Notices()
         self.accelerator, self.comm, self.device = runtime.accelerator, runtime.comm, runtime.device
+        if self.comm.is_main:
+            prepare_models.mention_dropout(model)
         set_seed(self.comm.rank_seed(config.seed))
 
         learner = prepare_models.build_learner(
@@ -129,6 +131,11 @@ class Engine:
     @property
     def learning_rate(self) -> float:
         return float(self.backend.bare_optimizer.param_groups[0]["lr"])
+
+    @property
+    def trained_weights(self) -> int:
+        trained = (p for p in self.backend.learner.parameters() if p.requires_grad)
+        return sum(getattr(p, "ds_numel", p.numel()) for p in trained)
 
     @property
     def fast_paths(self) -> list[FastPath]:
@@ -221,20 +228,33 @@ class Engine:
         self.steps += 1
         if self.config.critic and self.steps == self.config.critic.warmup_steps:
             self.backend.end_warm_up()
-        results = {"PPO steps": self.steps, "Mean reward": round(step.mean_score, 4)}
+        rows, notes = len(step.batch.trajectories), self.model.training_notes
+        before = notes.results.get("Responses", (self.steps - 1) * rows) if self.steps > 1 else 0
+        results: Metrics = {"Steps": self.steps, "Responses": before + rows}
+        results["Mean reward of the last step"] = round(step.mean_score, 4)
         if (kl := step.metrics.get("objective/kl")) is not None:
-            self.kl_controller.update(kl, len(step.batch.trajectories))
+            self.kl_controller.update(kl, rows)
             results["KL from the reference"] = round(kl, 4)
-        self.model.training_notes.results = results
+        notes.results = results
         if self.config.performance.empty_cache:
             release_device_memory()
 
     def save_checkpoint(
-        self, directory: str | os.PathLike[str], shared: dict[str, Any], extra: Any
+        self,
+        directory: str | os.PathLike[str],
+        shared: dict[str, Any],
+        extra: Any,
+        *,
+        is_whole: bool = True,
     ) -> None:
-        """Every rank must call it. Of the caller's own state, only `extra` may differ by rank."""
+        """Every rank must call it. Of the caller's own state, only `extra` may differ by rank.
+
+        Args:
+            is_whole: False leaves out the optimizer, the scheduler and the reference's weights.
+        """
         self.comm.require_all("save_checkpoint", "Each process has a state of its own")
-        shared = shared | {name: part.state_dict() for name, part in self._stateful_parts().items()}
+        parts = self._stateful_parts() if is_whole else {}
+        shared = shared | {name: part.state_dict() for name, part in parts.items()}
         shared |= {
             "kl_coef": float(self.kl_controller.value),
             "moments": asdict(self.moments),
@@ -243,7 +263,8 @@ class Engine:
             "results": self.model.training_notes.results,
             "value_head": list(self.model.v_head.standardisation or ()),
         }
-        state.capture(self.backend, self.scheduler, shared, extra).write(Path(directory), self.comm)
+        checkpoint = state.capture(self.backend, self.scheduler, shared, extra, is_whole=is_whole)
+        checkpoint.write(Path(directory), self.comm)
 
     def load_checkpoint(self, directory: str | os.PathLike[str]) -> tuple[dict[str, Any], Any]:
         """Gives back the shared state, and `extra`."""

@@ -1,5 +1,6 @@
 """Gets the caller's models ready for training, or says why they cannot train."""
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -29,6 +30,7 @@ from ppotune.models.precision import (
     keep_differentiable,
 )
 from ppotune.models.reference import freeze_lower_layers, frozen_copy, has_same_weights
+from ppotune.models.residual_init import unrepeatable_init
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model, wrapper_for
 from ppotune.training.budget import Budget
 from ppotune.training.models import Models
@@ -52,6 +54,16 @@ def checked_policy(
     _check_value_model(value_model, config, policy, ref_model)
     check_routers(config.loss, policy.pretrained_model)
     return policy
+
+
+def mention_dropout(model: PreTrainedModelWrapper) -> None:
+    """Not a warning, since nearly every script that has an adapter sets it."""
+    adapter = vars(model.pretrained_model.active_peft_config) if model.is_peft_model else {}
+    for name in (name for name, value in adapter.items() if name.endswith("dropout") and value):
+        logging.getLogger(__name__).warning(
+            "%s has no effect: dropout is off, since the update must see the policy that sampled.",
+            name,
+        )
 
 
 def _as_policy(model: Any, config: EngineConfig, value_model: Any) -> PreTrainedModelWrapper:
@@ -94,6 +106,13 @@ def _check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: An
     policy = model.pretrained_model
     if getattr(policy, "is_quantized", False) and not model.is_peft_model:
         raise InputError("Quantised weights cannot train. Pass a peft_config to from_pretrained.")
+    if model.is_peft_model and not model.first_adapter:
+        for init in filter(None, [unrepeatable_init(policy.active_peft_config)]):
+            raise InputError(
+                f'init_lora_weights="{init}" has changed the base in a way that loading the saved '
+                'adapter could not repeat. Use "pissa", or give the plain model and peft_config to '
+                "ppotune, which then saves an adapter for the unchanged base."
+            )
     if not any(p.requires_grad for p in policy.parameters()):
         raise InputError(
             "Every weight of the policy is frozen, so only the value head would train. Load an "

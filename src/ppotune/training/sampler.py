@@ -17,6 +17,7 @@ from ppotune.errors import InputError, warn
 from ppotune.forward.compiler import repays_compiling
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.model_utils import block_stacks
+from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.sampling.sampler import LocalSampler, choose_sampler_paths
 from ppotune.training.models import Models
@@ -120,3 +121,9 @@ class PolicySampler:
         if self._sharded:
             return ShardedSampler(runner, models.budget.tokens, self._sharded)
         return LocalSampler(runner, models.budget.tokens, models.policy_values)
+
+
+def note_stops(model: PreTrainedModelWrapper, params: SamplingParams) -> None:
+    """Have the model be saved to stop where responses that are sampled with `params` do."""
+    notes, strings = model.training_notes, params.stop_strings
+    notes.stop_ids, notes.stop_strings = params.stop_ids, strings.strings if strings else ()

@@ -13,22 +13,29 @@ from ppotune import upgrade
 from ppotune.distributed import dtensors
 from ppotune.distributed.backend import Backend
 from ppotune.errors import InputError, warn
+from ppotune.models.multimodal import towers
 from ppotune.models.options import four_bit_options
 from ppotune.training.checkpoint import Checkpoint
 
 _OPTIMIZER = "optimizer."
+_TOWER_HINT = ' If that had no vision tower, load this with model_class="causal_lm".'
 
 
-def capture(backend: Backend, scheduler: Any, shared: dict[str, Any], extra: Any) -> Checkpoint:
+def capture(
+    backend: Backend, scheduler: Any, shared: dict[str, Any], extra: Any, *, is_whole: bool
+) -> Checkpoint:
     """`shared` is the same on all ranks, and `extra` this rank's own."""
     backend.drop_gathered_weights()
     own = {"make": _signature(backend, scheduler), "random": random_states(), "extra": extra}
-    weights, optimizer = _weights_to_store(backend), backend.optimizer_state()
-    if backend.reshards_checkpoints:
-        weights |= _take_shards_out(optimizer, backend)
-    elif backend.shards_weights:
+    weights = _weights_to_store(backend, with_reference=is_whole)
+    if is_whole:
+        optimizer = backend.optimizer_state()
+        weights |= _take_shards_out(optimizer, backend) if backend.reshards_checkpoints else {}
+        (own if backend.shards_optimizer else shared)["optimizer"] = optimizer
+    else:
+        own["reference"], shared["lacks_optimizer"] = _reference_checksum(backend), True
+    if backend.shards_weights and not backend.reshards_checkpoints:
         own["shards"], weights = {name: w.to("cpu", copy=True) for name, w in weights.items()}, {}
-    (own if backend.shards_optimizer else shared)["optimizer"] = optimizer
     return Checkpoint(weights, shared, own, backend.comm.world_size)
 
 
@@ -56,19 +63,31 @@ def check_fit(backend: Backend, scheduler: Any, checkpoint: Checkpoint) -> None:
             "The checkpoint was trained on a base that is quantised differently from this one. "
             f"Load the model with load_in_4bit=True, {options}."
         )
+    if "reference" in checkpoint.own and checkpoint.own["reference"] != _reference_checksum(
+        backend
+    ):
+        raise InputError(
+            "The checkpoint does not hold its reference, and this model is not the one that it "
+            "started from. Give the starting model by name, or load it anew."
+        )
     for aspect, own in signature.items():
         if saved[aspect] != own:
             raise InputError(
                 f"The checkpoint and this trainer differ in their {aspect}. Build the trainer as "
                 "the one that saved it was built, from the same starting model."
+                + _TOWER_HINT
+                * bool(towers(policy.pretrained_model))
             )
 
 
 def restore(backend: Backend, checkpoint: Checkpoint) -> None:
     state, comm = checkpoint.state | checkpoint.own, backend.comm
     backend.drop_gathered_weights()
-    weights, optimizer = _weights_to_store(backend), state["optimizer"]
-    if checkpoint.shards:
+    optimizer = state.get("optimizer")
+    weights = _weights_to_store(backend, with_reference=optimizer is not None)
+    if checkpoint.shards and optimizer is None:
+        dtensors.read(checkpoint.shards, weights)
+    elif checkpoint.shards and optimizer is not None:
         # There may be no room for the present state beside the new one.
         backend.bare_optimizer.state.clear()
         dtensors.read(checkpoint.shards, weights | _put_tensors_in(optimizer, backend))
@@ -76,7 +95,10 @@ def restore(backend: Backend, checkpoint: Checkpoint) -> None:
     else:
         for name, weight in weights.items():
             dtensors.fill(weight, state.get("shards", checkpoint.weights)[name])
-        backend.load_optimizer_state(optimizer)
+        if optimizer is None:
+            backend.refresh_master_weights()
+        else:
+            backend.load_optimizer_state(optimizer)
     # A rank that the checkpoint lacks keeps its own seed, or it would repeat another's samples.
     if comm.rank < checkpoint.processes:
         set_random_states(state["random"])
@@ -132,12 +154,12 @@ def _signature(backend: Backend, scheduler: Any) -> dict[str, Any]:
     }
 
 
-def _weights_to_store(backend: Backend) -> dict[str, Tensor]:
+def _weights_to_store(backend: Backend, *, with_reference: bool = True) -> dict[str, Tensor]:
     """The trainable weights, and the reference's weights that it does not share with the policy."""
     return {
         name: _as_stored(backend, p)
         for name, p in backend.learner.named_parameters()
-        if (_is_plain(p) if name.startswith("reference.") else p.requires_grad)
+        if (with_reference and _is_plain(p) if name.startswith("reference.") else p.requires_grad)
     }
 
 
@@ -158,6 +180,11 @@ def _frozen_checksum(backend: Backend) -> int:
     """
     skipped = _of_layers(backend, "Linear4bit", "Linear8bitLt")
     return _crc(weight.half() for p, weight in _frozen_weights(backend) if p not in skipped)
+
+
+def _reference_checksum(backend: Backend) -> int:
+    stored = _weights_to_store(backend).items()
+    return _crc(dtensors.whole(w).cpu().half() for n, w in stored if n.startswith("reference."))
 
 
 def _raw_checksum(backend: Backend) -> Callable[[bool], int] | None:

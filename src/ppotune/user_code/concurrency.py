@@ -6,8 +6,9 @@ import os
 import signal
 import threading
 import traceback
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
+from contextlib import contextmanager
 from functools import cache, partial
 from types import FrameType
 from typing import Any, NamedTuple
@@ -92,6 +93,26 @@ def _event_loop(process: int) -> asyncio.AbstractEventLoop:
     loop = asyncio.new_event_loop()
     threading.Thread(target=loop.run_forever, name="ppotune-async", daemon=True).start()
     return loop
+
+
+@contextmanager
+def in_background(watch: Callable[[threading.Event], None]) -> Iterator[None]:
+    """Run `watch` on a thread during the block. Its event is set at the end, and it must return."""
+    has_ended, outcome = threading.Event(), Future[None]()
+
+    def run() -> None:
+        try:
+            watch(has_ended)
+            outcome.set_result(None)
+        except BaseException as failure:
+            outcome.set_exception(failure)
+
+    threading.Thread(target=run, daemon=True).start()
+    try:
+        yield
+    finally:
+        has_ended.set()
+        outcome.result()
 
 
 def can_interrupt() -> bool:

@@ -13,6 +13,7 @@ from types import ModuleType
 from typing import Any, cast
 
 from ppotune.errors import InputError
+from ppotune.text import printable
 
 _sources: dict[Path, bytes] = {}
 """What each file held when it was loaded."""
@@ -41,7 +42,8 @@ def users_line(failure: BaseException) -> str | None:
 
 def described(failure: BaseException) -> str:
     line = users_line(failure)
-    return f"{type(failure).__name__} ({failure})" + (f" at {line}" if line else "")
+    # An error's message often quotes what the model wrote.
+    return printable(f"{type(failure).__name__} ({failure})" + (f" at {line}" if line else ""))
 
 
 def names_file(text: str) -> bool:
@@ -79,7 +81,7 @@ def load_function(reference: str) -> Callable[..., Any]:
     try:
         module = _load_file(path) if path.is_file() else import_module(place)
         function = getattr(module, name, None)
-    except Exception as failure:
+    except (Exception, SystemExit) as failure:
         raise InputError(f"Loading {place} raised {described(failure)}.") from failure
     if not callable(function):
         own = [key for key, _ in inspect.getmembers(module, inspect.isfunction)]

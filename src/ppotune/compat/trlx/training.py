@@ -69,6 +69,8 @@ class Trained:
 class _TrlxFunction(UserFunction):
     """A reward or metric function that gets its texts decoded the way trlX decoded them."""
 
+    fits_token_scores = True
+
     def texts(
         self, rollouts: Sequence[Rollout], context: RewardContext
     ) -> tuple[list[str], list[str]]:
@@ -125,7 +127,7 @@ def train(
     elif prompts is None:
         raise InputError("The tokenizer has no BOS token to start from. Give prompts.")
     training = PromptSet.load(prompts, "prompts", RowReader())
-    evaluation = training.first(config.train.batch_size)
+    evaluation = training.subset(range(len(training))[: config.train.batch_size])
     if eval_prompts is not None:
         evaluation = PromptSet.load_for_evaluation(eval_prompts, RowReader())
     metrics = None

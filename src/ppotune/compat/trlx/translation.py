@@ -91,6 +91,7 @@ def run_settings(config: TRLConfig, stop_sequences: Sequence[str]) -> RunSetting
         "ratio_threshold": math.inf,
         # trlX always measures KL, and has no load-balancing loss for MoE models.
         "use_reference": True,
+        "model_class": "causal_lm",
         "router_aux_loss_coef": 0.0,
         "standardise_value_head": False,
     }

@@ -267,7 +267,7 @@ def _show_responses(components: RunComponents, rollouts: list[Rollout]) -> None:
     for each in rollouts[:_RESPONSES_SHOWN]:
         scores = [*each.score.by_reward.items(), ("total", each.reward)]
         listed = ", ".join(f"{n} {'None' if math.isnan(x) else f'{x:.3g}'}" for n, x in scores)
-        is_first = each.row is rollouts[0].row
+        is_first = each.prompt == rollouts[0].prompt
         prompt = "the first prompt" if is_first else repr(each.prompt[-_PROMPT_ENDING:])
         say(f"\nResponse to {prompt}{'' if each.finished else ', cut off'}. Scores: {listed}")
         context = [] if components.policy.is_encoder_decoder else each.prompt_ids

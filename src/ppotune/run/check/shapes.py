@@ -10,6 +10,7 @@ from peft import PeftConfig, get_peft_model
 
 from ppotune.models.loading import explained_failures, model_config
 from ppotune.models.model_utils import LanguageModel, block_stacks, text_config, vocabulary_size
+from ppotune.models.multimodal import excluding, needs_multimodal_class, towers
 from ppotune.models.source import Source
 from ppotune.run.policy import explained_targets, loading_options, new_adapter
 from ppotune.run.settings import RunSettings
@@ -23,8 +24,8 @@ def meta_model(name: str, options: dict[str, Any], kind: Any = None) -> Any:
         if kind is None and config.is_encoder_decoder:
             kind = hf.AutoModelForSeq2SeqLM
         elif kind is None:
-            is_causal = type(config) in hf.MODEL_FOR_CAUSAL_LM_MAPPING or "auto_map" in vars(config)
-            kind = hf.AutoModelForCausalLM if is_causal else hf.AutoModelForImageTextToText
+            is_whole = needs_multimodal_class(config.to_dict(), options.get("model_class", ""))
+            kind = hf.AutoModelForImageTextToText if is_whole else hf.AutoModelForCausalLM
         with torch.device("meta"):
             return kind.from_config(config, trust_remote_code=options["trust_remote_code"])
 
@@ -37,6 +38,8 @@ def meta_policy(settings: RunSettings) -> LanguageModel:
     if source.is_adapter():
         config = PeftConfig.from_pretrained(source.name, **source.hub_options)
         config.inference_mode = False
+    elif config is not None and settings.model_class == "checkpoint":
+        config = excluding(config, towers(model))
     if config is None:
         return model
     if isinstance(getattr(config, "init_lora_weights", None), str):

@@ -11,9 +11,6 @@ from rich.progress import track
 
 from ppotune.core import release_device_memory
 from ppotune.data.chat_checks import check_chats
-from ppotune.data.prompt_set import load_prompt_sets
-from ppotune.data.rows import RowReader
-from ppotune.errors import InputError
 from ppotune.launch import start_runtime
 from ppotune.models.options import four_bit_options
 from ppotune.rollouts import scores_by_reward
@@ -32,6 +29,7 @@ from ppotune.run.policy import load_policy, tokenizer_for
 from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.run.settings_file import names_and_objects
 from ppotune.run.setup import load_sampling_components
+from ppotune.run.stop_tokens import stop_at_end_of_turn
 from ppotune.run.worker import RolloutWorker, prompt_encoder
 from ppotune.training.inference import inference_sampler
 
@@ -99,16 +97,8 @@ def _load(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list
     """The baseline is loaded before any sampling, so that a mistake in its name shows at once."""
     given = vars(settings) | objects
     require_essentials(given, ("model", "prompts"))
-    comm, reader = start_runtime(settings).comm, RowReader.of(settings)
-    prompts, _ = load_prompt_sets(
-        given["prompts"], None, reader, eval_size=0, seed=settings.seed, encoding=settings.encoding
-    )
-    if prompts.stream:
-        raise InputError(
-            f"prompts is a stream that has not ended after {len(prompts):,} rows, and evaluation "
-            "takes all. Give a list, such as list(dataset.take(5000))."
-        )
-    parts = load_sampling_components(settings, comm, objects, prompts, prompts, is_trainable=False)
+    comm = start_runtime(settings).comm
+    parts = load_sampling_components(settings, comm, objects, is_trainable=False)
     if baseline is None:
         return [parts]
     # Quantise both models alike, or part of their difference would come from rounding.
@@ -116,8 +106,10 @@ def _load(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list
     own = replace(settings, revision=None, **alike)
     policy = load_policy(baseline, own, None, is_trainable=False)
     tokenizer = tokenizer_for(baseline, given["tokenizer"], own)
-    check_chats(prompts, None, lambda: tokenizer)
-    return [parts, replace(parts, policy=policy, tokenizer=tokenizer)]
+    check_chats(parts.prompts, None, lambda: tokenizer)
+    other = replace(parts, policy=policy, tokenizer=tokenizer)
+    stop_at_end_of_turn(other)
+    return [parts, other]
 
 
 def _evaluate_one(parts: RunComponents, title: str) -> tuple[Record, Grid]:

@@ -1,7 +1,7 @@
 """Evaluates the policy on held-out prompts."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -18,7 +18,7 @@ from ppotune.run.components import RunComponents
 from ppotune.run.evaluation.estimates import by_prompt, reward_interval
 from ppotune.run.logs import Record
 from ppotune.run.records import reward_metrics
-from ppotune.run.scoring import compute_rewards
+from ppotune.run.scoring import Waiting, compute_rewards
 from ppotune.run.worker import RolloutWorker
 from ppotune.training.state import random_states, set_random_states
 
@@ -29,6 +29,7 @@ def evaluate(
     prompts: PromptSet,
     global_step: int = 0,
     chunks: Iterable[range] | None = None,
+    waiting: Waiting = nullcontext,
 ) -> tuple[Record, list[Rollout]]:
     """Each evaluation uses the same random numbers, and leaves those of training as they were.
 
@@ -42,10 +43,29 @@ def evaluate(
         for chunk in chunks or [range(len(prompts))]:
             rows = [prompts[index] for index in chunk for _ in range(size)]
             drawn = worker.result(worker.submit(rows, is_training=False))
-            rollouts += compute_rewards(parts, comm, drawn, global_step, is_training=False)
+            rollouts += compute_rewards(
+                parts, comm, drawn, global_step, is_training=False, waiting=waiting
+            )
         metrics = comm.on_main("metric_fn", lambda: _metrics(parts, rollouts, global_step))
     low, high = reward_interval(by_prompt([each.reward for each in rollouts], size))
     return reward_metrics(rollouts) | {"reward_low": low, "reward_high": high} | metrics, rollouts
+
+
+def score_again(
+    parts: RunComponents,
+    worker: RolloutWorker,
+    prompts: PromptSet,
+    global_step: int,
+    turns: Sequence[list[list[int]]],
+) -> float:
+    """The reward that the responses of an earlier evaluation earn now."""
+    size, comm = parts.settings.eval_samples_per_prompt, worker.comm
+    with own_random_states():
+        set_seed(comm.rank_seed(parts.settings.seed))
+        rows = [prompts[index] for index in range(len(prompts)) for _ in range(size)]
+        rollouts = worker.replay(rows, turns)
+        rollouts = compute_rewards(parts, comm, rollouts, global_step, is_training=False)
+    return float(reward_metrics(rollouts)["reward"])
 
 
 @contextmanager

@@ -13,7 +13,7 @@ from ppotune.validation import Count, check_value
 
 _REWARD = [each.name for each in fields(RunSettings) if each.name.startswith("reward")]
 SHARED = {
-    "Model": ["model", "tokenizer", *LOADING, "trust_remote_code"],
+    "Model": ["model", "tokenizer", *LOADING, "model_class", "trust_remote_code"],
     "Prompts": [
         *("prompts", "prompt_column", "prompt_template", "chat", "system_prompt"),
         *("chat_template_kwargs", "continue_final_message", "encoding", "max_prompt_tokens"),

@@ -1,0 +1,86 @@
+"""Models with a vision or audio tower: their class, their towers and their processor's files."""
+
+import copy
+import re
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, cast
+
+from peft import PeftConfig
+from transformers.models.auto import modeling_auto
+
+from ppotune.models.manifest import PROCESSOR_FILES
+from ppotune.models.model_utils import LanguageModel, decoder_of, text_config, without_peft
+from ppotune.models.source import Source
+
+_KEPT_FILES = "ppotune_processor_files"
+
+
+def needs_multimodal_class(config: Mapping[str, Any], model_class: str) -> bool:
+    """Whether to load with AutoModelForImageTextToText in place of AutoModelForCausalLM.
+
+    The latter does not list some models, such as Mistral 3. Of others, such as Qwen3.5, it loads
+    only the language model, under other names for the weights.
+    """
+    kind = str(config.get("model_type"))
+    whole = modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.get(kind)
+    if whole is None or "AutoModelForCausalLM" in (config.get("auto_map") or ()):
+        return False
+    is_named = model_class == "checkpoint" and whole in (config.get("architectures") or ())
+    return is_named or kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+
+def is_of_whole_model(adapter_keys: Iterable[str]) -> bool:
+    """Whether an adapter was made on a multimodal class, and not on its language model alone."""
+    return any(
+        re.search(r"\.(language_model|text_model|visual|vision_\w+)\.", k) for k in adapter_keys
+    )
+
+
+def towers(model: LanguageModel) -> list[str]:
+    """The names of the largest modules that text never passes through."""
+    base = without_peft(model)
+    if text_config(base) is base.config:
+        return []
+    ends = decoder_of(base), base.get_input_embeddings(), base.get_output_embeddings()
+    on_path = [name for name, module in base.named_modules() if module in ends]
+    parents = {name.rsplit(".", n)[0] for name in on_path for n in range(1, name.count(".") + 1)}
+    parents = {"", *parents} - {
+        n for n in parents for own in on_path if f"{n}.".startswith(f"{own}.")
+    }
+    return [
+        name
+        for name, _ in base.named_modules()
+        if name.rpartition(".")[0] in parents and name not in (*parents, *on_path)
+    ]
+
+
+def excluding(adapter: PeftConfig, modules: list[str]) -> PeftConfig:
+    """A copy of the config that adapts nothing within these modules, unless it has its own list."""
+    config: Any = copy.deepcopy(adapter)
+    if modules and getattr(config, "exclude_modules", "") is None:
+        config.exclude_modules = rf"({'|'.join(map(re.escape, modules))})(\..*)?"
+    return cast(PeftConfig, config)
+
+
+def keep_processor_files(model: LanguageModel, source: Source) -> None:
+    """Read any processor that `source` has, to save it with the model later.
+
+    It is kept as its files, since a processor's class may need libraries that training does not.
+    """
+    found = {name: source.file(name) for name in PROCESSOR_FILES if towers(model)}
+    if files := {name: path.read_bytes() for name, path in found.items() if path}:
+        setattr(without_peft(model), _KEPT_FILES, files)
+
+
+def write_processor_files(folder: Path, model: LanguageModel) -> None:
+    """Call it once the tokenizer is in the folder."""
+    base = without_peft(model)
+    if not hasattr(base, _KEPT_FILES) and base.name_or_path:
+        with suppress(OSError, ValueError):
+            keep_processor_files(base, Source.of(base.name_or_path, {"local_files_only": True}))
+    for name, content in getattr(base, _KEPT_FILES, {}).items():
+        # The template that the model was trained with must be the only one.
+        if name != "chat_template.json" or not (folder / "chat_template.jinja").exists():
+            (folder / name).write_bytes(content)
