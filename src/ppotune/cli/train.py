@@ -45,8 +45,8 @@ class _Flags(RunSettings):
     """The settings as they are typed: unchecked, and without what the trainer fills in."""
 
     # These stay switches, although their default follows other settings.
-    use_score_scaling: tyro.conf.DisallowNone[bool | None] = None  # type: ignore[assignment]
-    use_score_norm: tyro.conf.DisallowNone[bool | None] = None  # type: ignore[assignment]
+    use_score_scaling: tyro.conf.DisallowNone[bool | None] = None
+    use_score_norm: tyro.conf.DisallowNone[bool | None] = None
     world_size: tyro.conf.Suppress[int] = field(default=1, init=False)
     is_peft_model: tyro.conf.Suppress[bool | None] = field(default=None, init=False)
     is_encoder_decoder: tyro.conf.Suppress[bool | None] = field(default=None, init=False)
