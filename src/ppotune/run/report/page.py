@@ -13,6 +13,7 @@ from typing import Any
 from jinja2 import Environment, PackageLoader, Template
 from markupsafe import Markup, escape
 
+from ppotune.run.evaluation import wording
 from ppotune.run.history import History, diagnose, spread
 from ppotune.run.logs import Record
 from ppotune.run.report.charts import CHARTS, Runs, colours
@@ -52,6 +53,15 @@ def render_comparison(
         differing=differing,
         shared=shared,
         **_charts(dict(zip(palette, runs.values(), strict=True))),
+    )
+
+
+def render_evaluation(result: Record, rows: list[Record], total: int, names: list[str]) -> str:
+    """`rows` are those of the `total` responses that are shown, and `names` the models'."""
+    figures = [(name, wording.difference_key(name)) for name in wording.figure_names(result)]
+    sentences = wording.gain_sentences(result)
+    return _template("evaluation").render(
+        result=result, figures=figures, sentences=sentences, rows=rows, total=total, names=names
     )
 
 
