@@ -10,6 +10,7 @@ from functools import cache
 from string import Formatter
 from typing import Any
 
+from ppotune.data.cells import as_lists, optional_text, prompt_text, structured
 from ppotune.data.chat_template import check_template_options
 from ppotune.data.chats import (
     Messages,
@@ -21,9 +22,8 @@ from ppotune.data.chats import (
     parse_cell,
     text_of,
     texts_of,
-    without_arrow_padding,
 )
-from ppotune.data.table import ANY_COLUMN, MAX_ROW_CHARACTERS, column_key
+from ppotune.data.table import ANY_COLUMN, column_key
 from ppotune.errors import InputError
 
 _PROMPT_COLUMNS = ("prompt", "messages", "instruction", "conversations", "conversation")
@@ -80,7 +80,7 @@ class RowReader:
     @classmethod
     def of(cls, settings: Any, **facts: Any) -> "RowReader":
         chats = ("chat", "system_prompt", "chat_template_kwargs", "continue_final_message")
-        options = {name: getattr(settings, name) for name in chats}
+        options = {name: getattr(settings, name) for name in chats} | {"chat": bool(settings.chat)}
         return cls(settings.prompt_column, settings.prompt_template, **options, **facts)
 
     @property
@@ -101,13 +101,15 @@ class RowReader:
         cells = {column_key(str(key)): value for key, value in prompt.columns.items()}
         if self.is_strict:
             _require_readable(prompt, cells)
-        given = {n: cells[n] for n in ("chat_template_kwargs", "tools") if _optional(cells.get(n))}
+        given = {
+            n: cells[n] for n in ("chat_template_kwargs", "tools") if optional_text(cells.get(n))
+        }
         options = {}
         if not isinstance(prompt.content, str):
-            own = _structure("chat_template_kwargs", given.pop("chat_template_kwargs", None)) or {}
+            own = structured("chat_template_kwargs", given.pop("chat_template_kwargs", None)) or {}
             check_template_options(own)
             options = {**self.chat_template_kwargs, **own}
-            tools = _structure("tools", given.get("tools")) or []
+            tools = structured("tools", given.get("tools")) or []
             tools = tools if isinstance(tools, list) else [tools]
             if all(isinstance(tool, Mapping) or callable(tool) for tool in tools):
                 given.pop("tools", None)
@@ -127,13 +129,13 @@ class RowReader:
         if self.column is not None:
             raise InputError(f"the row has no columns, so no {self.column}. Drop prompt_column.")
         if self.template is not None:
-            return self._from_columns({"prompt": _text(row)})
+            return self._from_columns({"prompt": prompt_text(row)})
         return self._prompt(row, {})
 
     def _from_columns(self, row: dict[str, Any]) -> Prompt:
         keys = {column_key(str(key)): key for key in row}
         values = {name: row[key] for name, key in keys.items()}
-        system = _optional(values.get("system"))
+        system = optional_text(values.get("system"))
         if self.template is not None:
             prompt = _joined(_filled_in(self.template, values), row, values)
             system = "" if "system" in self.prompt_columns else system
@@ -165,17 +167,17 @@ class RowReader:
         self, content: Any, columns: dict[str, Any], system: str = "", is_whole_chat: bool = False
     ) -> Prompt:
         in_cell = chat_in_cell(content) if isinstance(content, str) else None
-        turns = in_cell or _plain(content)
-        if isinstance(turns, Mapping) and isinstance(_plain(turns.get("role")), list):
+        turns = in_cell or as_lists(content)
+        if isinstance(turns, Mapping) and isinstance(as_lists(turns.get("role")), list):
             # A Sequence feature of `datasets` stores a list of dicts as a dict of lists.
             turns = [dict(zip(turns, t, strict=True)) for t in zip(*turns.values(), strict=False)]
         may_be_empty = self.environment_reads is not None
-        if may_be_empty and not _optional(turns):
+        if may_be_empty and not optional_text(turns):
             turns = content = ""
         if isinstance(turns, str) or not isinstance(turns, Sequence):
             if not self._wraps_text:
-                return Prompt(_text(content, may_be_empty), columns)
-            turns = [_user(_text(content, may_be_empty))]
+                return Prompt(prompt_text(content, may_be_empty), columns)
+            turns = [_user(prompt_text(content, may_be_empty))]
         messages, remarks = as_messages(turns), []
         if messages and messages[-1]["role"] == "assistant" and not self.continue_final_message:
             columns = _reference_columns(messages.pop()) | columns
@@ -183,7 +185,7 @@ class RowReader:
         if may_be_empty and all(each["role"] in ("system", "developer") for each in messages):
             messages.append(_user(""))
         if not any(media_in(each["content"]) for each in messages):
-            _text("".join(texts_of(messages)), may_be_empty)
+            prompt_text("".join(texts_of(messages)), may_be_empty)
         prompt = self._chat(messages, columns, system)
         return replace(prompt, remarks=(*prompt.remarks, *remarks))
 
@@ -199,7 +201,7 @@ class RowReader:
 def _require_readable(prompt: Prompt, cells: dict[str, Any]) -> None:
     """Refuse a row of which the model would read only a part, or something else."""
     for name in filter(_MEDIA_COLUMN.fullmatch, cells):
-        if _optional(cells[name]):
+        if optional_text(cells[name]):
             raise InputError(
                 f"the model would not see the column {name}, since ppotune trains on text alone. "
                 "Remove the column, or rename it if only the reward needs it."
@@ -222,7 +224,7 @@ def _require_readable(prompt: Prompt, cells: dict[str, Any]) -> None:
 
 def _require_sole_question(name: str, values: dict[str, Any]) -> None:
     rivals = (*_QUESTION_COLUMNS, *_PARTS_OF_A_QUESTION)
-    if others := [each for each in rivals if each != name and _optional(values.get(each))]:
+    if others := [each for each in rivals if each != name and optional_text(values.get(each))]:
         raise InputError(
             f"the prompt could be in the column {name}, in {others[0]} or in both. Name one with "
             f"prompt_column, or join them, as in prompt_template='{{{others[0]}}} {{{name}}}'."
@@ -240,20 +242,6 @@ def _reference_columns(turn: dict[str, Any]) -> dict[str, Any]:
 
 def _user(content: Any) -> dict[str, Any]:
     return {"role": "user", "content": content}
-
-
-def _structure(column: str, cell: Any) -> Any:
-    """A cell's value as lists and dicts, parsing it if it is a JSON string."""
-    cell = _plain(cell)
-    if isinstance(cell, str) and re.match(r"\s*(\[\s*)?(\{|\]\s*$)", cell):
-        if isinstance(parsed := parse_cell(cell), str):
-            raise InputError(f"{column} is {reprlib.repr(cell)}, which is broken JSON. Mend it.")
-        return parsed
-    return (
-        [_structure(column, each) for each in cell]
-        if isinstance(cell, list)
-        else without_arrow_padding(cell)
-    )
 
 
 @cache
@@ -286,7 +274,7 @@ def _filled_in(template: str, values: dict[str, Any]) -> list[str]:
 
 def _instruction(row: dict[str, Any], values: dict[str, Any]) -> Prompt:
     """Format an Alpaca or Dolly row as text, after any system text and earlier exchanges."""
-    system, given, context = (_optional(values.get(n)) for n in ("system", "input", "context"))
+    system, given, context = (optional_text(values.get(n)) for n in ("system", "input", "context"))
     (transcript, pairs), parts = _history(values.get("history")), [""]
     for text in filter(None, [system, transcript]):
         parts += [text, "\n\n"]
@@ -294,7 +282,7 @@ def _instruction(row: dict[str, Any], values: dict[str, Any]) -> Prompt:
         parts[-1] += "### Instruction:\n"
         parts += [instruction, "\n\n### Response:\n", response, "\n\n"]
     parts[-1] += "### Instruction:\n"
-    parts.append(_text(values["instruction"]))
+    parts.append(prompt_text(values["instruction"]))
     if given or context:
         parts += ["\n\n### Input:\n", "\n\n".join(filter(None, [context, given]))]
     return _joined([*parts, "\n\n### Response:\n"], row, values)
@@ -305,15 +293,15 @@ def _instruction_turns(values: dict[str, Any]) -> Messages:
     (transcript, pairs), turns = _history(values.get("history")), []
     for instruction, response in pairs:
         turns += [_user(instruction), {"role": "assistant", "content": response}]
-    inputs = (_optional(values.get(name)) for name in ("context", "input"))
-    texts = filter(None, [transcript, _text(values["instruction"]), *inputs])
+    inputs = (optional_text(values.get(name)) for name in ("context", "input"))
+    texts = filter(None, [transcript, prompt_text(values["instruction"]), *inputs])
     return [*turns, _user("\n\n".join(texts))]
 
 
 def _history(value: Any) -> tuple[str, list[tuple[str, str]]]:
     """Parse a history cell into either a transcript or (instruction, response) pairs."""
-    value = _plain(parse_cell(value) if isinstance(value, str) else value)
-    text = _optional(value)
+    value = as_lists(parse_cell(value) if isinstance(value, str) else value)
+    text = optional_text(value)
     if not text or (isinstance(value, str) and not value.startswith(("[[", "[(", "[{"))):
         return text, []
     if isinstance(value, list) and all(map(is_turn, value)):
@@ -327,37 +315,8 @@ def _history(value: Any) -> tuple[str, list[tuple[str, str]]]:
     return "", [(str(instruction), str(response)) for instruction, response in value]
 
 
-def _optional(value: Any) -> str:
-    """A column's text, or "" for an empty cell, which pandas gives as NaN."""
-    value = _plain(value)
-    return str(value) if value and value == value and str(value).strip() else ""
-
-
-def _plain(value: Any) -> Any:
-    """Convert arrays and tuples to lists, since pandas holds nested lists as NumPy arrays."""
-    value = value.tolist() if hasattr(value, "tolist") else value
-    return [*map(_plain, value)] if isinstance(value, list | tuple) else value
-
-
 def _joined(parts: list[str], row: dict[str, Any], values: dict[str, Any]) -> Prompt:
-    text = _text("".join(parts))
+    text = prompt_text("".join(parts))
     if "instruction" in values and "output" in values:
         row.setdefault("original_output", text + str(values["output"] or ""))
     return Prompt(text, row, tuple(parts))
-
-
-def _text(value: Any, may_be_empty: bool = False) -> str:
-    if not isinstance(value, str):
-        raise InputError(f"the prompt is {reprlib.repr(value)}, not text. Put it in quotes.")
-    if len(value) > MAX_ROW_CHARACTERS:
-        raise InputError(
-            f"the prompt has {len(value):,} characters, over the limit of "
-            f"{MAX_ROW_CHARACTERS:,}. Shorten or split it."
-        )
-    if not (value.strip() or may_be_empty):
-        raise InputError("the prompt is empty. Fill it in, or remove the row.")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InputError("the prompt holds half of a surrogate pair. Remove it.") from None
-    return value
