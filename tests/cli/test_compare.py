@@ -52,9 +52,15 @@ def test_runs_of_any_length_are_laid_over_each_other_and_told_apart(drawn):
     with (unfinished / "metrics.jsonl").open("ab") as log:
         log.write('{"iteration": 4, "metrics/é'.encode()[:-1])
     page, rows = compare(write_run("a/run"), unfinished, write_run("c/run", []))
-    assert rows["a/run"] == ["2", "none", "none", "1.500", "none"]
-    assert (rows["b/run"][0], rows["b/run"][3], rows["c/run"][0]) == ("3", "6.000", "0")
-    assert page.rows[-2:] == [["Setting", "a/run", "b/run", "c/run"], ["seed", "0", "1", "0"]]
+    assert rows["a/run"][:2] == ["Iterations 2", "First evaluation none"]
+    assert [rows[f"{name}/run"][5] for name in "abc"] == [
+        f"Training reward {mean}" for mean in ("1.500", "6.000", "none")
+    ]
+    assert (rows["b/run"][0], rows["c/run"][0]) == ("Iterations 3", "Iterations 0")
+    assert page.rows[-2:] == [
+        ["Setting", "a/run", "b/run", "c/run"],
+        ["seed", "a/run 0", "b/run 1", "c/run 0"],
+    ]
     chart = CHARTS["Reward in training"]
     lines = plotted(chart, drawn[chart]).lines
     assert [line.get_xydata().tolist() for line in lines] == [
@@ -63,7 +69,9 @@ def test_runs_of_any_length_are_laid_over_each_other_and_told_apart(drawn):
         [],
     ]
     legend = [attributes["style"] for tag, attributes in page.tags if tag == "i"][-3:]
-    assert legend == [f"background: {line.get_color()}" for line in lines]
+    assert [each.partition(";")[0] for each in legend] == [
+        f"--light: {line.get_color()}" for line in lines
+    ]
 
 
 @pytest.mark.parametrize("count", [8, 9, 40])
@@ -78,9 +86,9 @@ def test_a_run_of_version_1_differs_only_in_the_newer_settings_that_are_used():
     secret = "tracker_kwargs: {API_KEY: hunter2}"
     settings.write_text(settings.read_text().replace("tracker_kwargs: {}", secret))
     page, rows = compare(old, write_run("new", max_turns=3))
-    assert rows["old"][:4] == ["2", "1.667", "1.667", "1.875"]
-    assert rows["batch_size"] == ["4", "32"]
-    assert rows["max_turns"] == ["not recorded", "3"]
+    assert rows["old"][2] == "Latest evaluation 1.667 after iteration 2"
+    assert rows["batch_size"] == ["old 4", "new 32"]
+    assert rows["max_turns"] == ["old not recorded", "new 3"]
     assert "tool_timeout" not in rows
     assert "hunter2" not in page.text
 
@@ -89,7 +97,7 @@ def test_names_and_settings_stay_text():
     name = "<b>$x$ &amp;"
     page, rows = compare(write_run(name, system_prompt=HOSTILE), write_run("plain"))
     assert rows["Setting"] == [name, "plain"]
-    assert rows["system_prompt"] == [SHOWN, "null"]
+    assert rows["system_prompt"] == [f"{name} {SHOWN}", "plain unset"]
     assert all(source.startswith("data:") for source in page.sources)
 
 

@@ -52,13 +52,13 @@ def test_texts_stay_text_in_the_page_and_the_terminal(capsys, tmp_path, monkeypa
     history = History()
     text = {"stage": "eval", "prompt": HOSTILE, "reply": HOSTILE, "reward": 1.0}
     history.add_texts([text | {"updates": 0}, text | {"updates": 4}])
-    page = Page(render_report(history, RunSettings(model="<i>"), "Finished"))
+    page = Page(render_report(history, RunSettings(model="<i>"), "Finished", "<i>"))
     # Three times side by side, and twice in each of the two samples.
     assert page.text.count(SHOWN) == 3 + 4
     assert [tag for tag, _ in page.tags if tag in ("script", "i", "img")] == ["script"]
     logger = RunLogger(OutputDir(tmp_path, "best"), RunSettings(), Comm())
     logger.history = history
-    with Terminal(logger).during_run(0):
+    with Terminal(logger, []).during_run(0):
         pass
     assert capsys.readouterr().out.count(SHOWN) == 3
 
@@ -128,7 +128,7 @@ def sample(iteration, stage="train", **entries):
 
 
 def report(history, **settings):
-    return render_report(history, RunSettings(**settings), "Finished")
+    return render_report(history, RunSettings(**settings), "Finished", "run")
 
 
 def sample_rows(page):
@@ -203,10 +203,12 @@ def test_the_samples_of_a_long_run_are_spread_over_it_and_include_both_ends():
     history.add_texts([sample(0, "eval")] * 1000)
     for iteration in range(1, 10_001):
         history.add_texts([sample(iteration), sample(iteration, "eval")])
-    kept = history.samples()
-    training = [each["iteration"] for each in kept if each["stage"] == "train"]
-    assert training == list(range(1, 10_001, 64))[::-1]
-    assert [each["iteration"] for each in kept if each["stage"] == "eval"] == [10_000] + [0] * 100
+    assert [batch.iteration for batch in history.earlier] == list(range(1, 10_000, 8))
+    assert history.latest.iteration == 10_000
+    assert [(batch.iteration, batch.size) for batch in history.evaluated] == [
+        (0, 1000),
+        (10_000, 1),
+    ]
 
 
 @pytest.mark.usefixtures("blank_charts")

@@ -35,7 +35,8 @@ class Page(HTMLParser):
 
     @property
     def sources(self):
-        return [a[key] for _, a in self.tags for key in ("src", "href") if key in a]
+        named = [a[key] for _, a in self.tags for key in ("src", "href") if key in a]
+        return [source for source in named if not source.startswith("#")]
 
     @property
     def charts(self):

@@ -8,7 +8,7 @@ from ppotune.text import say
 
 
 def compare(runs: list[Path], /, output: Path = Path("comparison.html")) -> None:
-    """Lay the curves of runs over each other, and list the settings that differ.
+    """Lay the curves of runs over each other, and say how the runs differ.
 
     Args:
         runs: The output_dir of each run.
@@ -17,8 +17,8 @@ def compare(runs: list[Path], /, output: Path = Path("comparison.html")) -> None
     # Importing matplotlib would hold up every command's --help.
     from ppotune.run.report.comparison import write_comparison
 
-    write_comparison(runs, output)
-    say(f"The comparison is {output}.")
+    caveats = write_comparison(runs, output)
+    say(*(f"Note: {caveat}" for caveat in caveats), f"The comparison is {output}.")
 
 
 def main(arguments: list[str]) -> None:

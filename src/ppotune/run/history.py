@@ -14,8 +14,8 @@ _WINDOW = 5
 _RUNAWAY_KL_PER_TOKEN = 1.0
 _COLLAPSED_ENTROPY_SHARE = 0.2
 _MOST_EQUAL_GROUPS = 0.8
-_TRAINING_SAMPLES_KEPT = 300
-_SAMPLES_OF_AN_EVALUATION = 100
+_EARLIER_SAMPLES_KEPT = 2000
+_SAMPLES_OF_AN_EARLIER_BATCH = 64
 
 T = TypeVar("T")
 
@@ -27,67 +27,94 @@ def spread(items: Sequence[T], most: int) -> list[T]:
 
 
 @dataclass
+class Batch:
+    """The samples of one iteration or of one evaluation."""
+
+    is_evaluation: bool
+    iteration: int
+    updates: int
+    size: int = 0
+    """How many were logged. `samples` may hold fewer."""
+    samples: list[Record] = field(default_factory=list)
+
+
+@dataclass
 class History:
     metrics: list[Record] = field(default_factory=list)
     evaluations: list[Record] = field(default_factory=list)
     sample_count: int = 0
-    _first_texts: list[Record] = field(default_factory=list)
-    _last_texts: list[Record] = field(default_factory=list)
-    _training_texts: list[Record] = field(default_factory=list)
-    _training_count: int = 0
+    evaluated: list[Batch] = field(default_factory=list)
+    """The first evaluation and, if there is another, the latest. Both are whole."""
+    latest: Batch | None = None
+    """The latest iteration, whole."""
+    earlier: list[Batch] = field(default_factory=list)
+    """The iterations before that: all of a short run, and evenly spaced ones of a long run."""
+    _retired: int = 0
     _stride: int = 1
 
     @classmethod
     def read(cls, folder: Path) -> "History":
         history = cls(list(read_log(folder / METRICS)), list(read_log(folder / EVALUATIONS)))
-        history.add_texts(read_log(folder / SAMPLES))
+        # The samples are by far the largest log, so a copy of a run may lack them.
+        if (folder / SAMPLES).exists():
+            history.add_texts(read_log(folder / SAMPLES))
         return history
 
     def add_texts(self, texts: Iterable[Record]) -> None:
-        """Keep the samples of the first and the latest evaluation, and a subset of training's."""
         for text in texts:
+            batch = self._batch_of(text)
+            batch.samples.append(text)
+            batch.size += 1
             self.sample_count += 1
-            if text["stage"] != "eval":
-                self._add_training_text(text)
-            elif _moment(text) == (0, 0):
-                self._first_texts.append(text)
-            elif self._last_texts and _moment(self._last_texts[0]) == _moment(text):
-                self._last_texts.append(text)
-            else:
-                self._last_texts = [text]
 
-    def _add_training_text(self, text: Record) -> None:
-        if self._training_count % self._stride == 0:
-            self._training_texts.append(text)
-        self._training_count += 1
-        if len(self._training_texts) > _TRAINING_SAMPLES_KEPT:
-            del self._training_texts[1::2]
-            self._stride *= 2
+    def _batch_of(self, text: Record) -> Batch:
+        new = Batch(text["stage"] == "eval", text.get("iteration", 0), text["updates"])
+        last = next(reversed(self.evaluated), None) if new.is_evaluation else self.latest
+        if last and (last.iteration, last.updates) == (new.iteration, new.updates):
+            return last
+        if new.is_evaluation:
+            self.evaluated[1:] = [new]
+        else:
+            self.latest = new
+            if last:
+                self._retire(last)
+        return new
 
-    def samples(self) -> list[Record]:
-        """A few hundred samples at most, the newest first."""
-        first, last = (
-            spread(texts, _SAMPLES_OF_AN_EVALUATION)
-            for texts in (self._first_texts, self._last_texts)
-        )
-        return sorted(last + self._training_texts + first, key=_moment, reverse=True)
+    def _retire(self, batch: Batch) -> None:
+        if self._retired % self._stride == 0:
+            # Not a spread, since the responses to one prompt are neighbours.
+            del batch.samples[_SAMPLES_OF_AN_EARLIER_BATCH:]
+            self.earlier.append(batch)
+            if sum(len(each.samples) for each in self.earlier) > _EARLIER_SAMPLES_KEPT:
+                del self.earlier[1::2]
+                self._stride *= 2
+        self._retired += 1
 
     def before_and_after(self, most: int) -> list[tuple[Record, Record]]:
         """Responses to the same prompts, spread evenly over the evaluation set."""
-        both = zip(self._first_texts, self._last_texts, strict=False)
-        return spread([pair for pair in both if pair[0]["prompt"] == pair[1]["prompt"]], most)
+        if len(self.evaluated) < 2 or self.evaluated[0].iteration or self.evaluated[0].updates:
+            return []
+        both = zip(*(batch.samples for batch in self.evaluated), strict=False)
+        return spread([(a, b) for a, b in both if self.task(a) == self.task(b)], most)
+
+    @staticmethod
+    def task(sample: Record) -> str:
+        """What was asked. A chat's rendered text would not do, as a template may add the date."""
+        return str(sample.get("prompt_messages") or sample["prompt"])
 
     def recent(self, name: str) -> float:
         """The mean over the last few iterations, or NaN if they lack the metric."""
         values = (record.get(name) for record in self.metrics[-_WINDOW:])
         return fmean([x for x in values if x is not None and math.isfinite(x)] or [math.nan])
 
+    def ends(self) -> list["History"]:
+        """The first and the last few iterations, which do not overlap. A lone one is both."""
+        if count := min(_WINDOW, len(self.metrics) // 2):
+            return [History(self.metrics[:count]), History(self.metrics[-count:])]
+        return [History(self.metrics)] if self.metrics else []
+
     def series(self, name: str) -> list[float]:
         return [math.nan if (value := r.get(name)) is None else value for r in self.metrics]
-
-
-def _moment(text: Record) -> tuple[int, int]:
-    return text.get("iteration", 0), text["updates"]
 
 
 def diagnose(history: History, settings: RunSettings) -> list[str]:

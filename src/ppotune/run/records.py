@@ -52,6 +52,8 @@ def sample_record(rollout: Rollout, stage: str) -> Record:
         "finish_reason": "stop" if rollout.finished else "length",
         "columns": as_json(rollout.row.columns),
     }
+    if not isinstance(rollout.row.content, str):
+        record["prompt_messages"] = as_json(rollout.row.content)
     if rollout.messages is not None:
         record["messages"] = rollout.messages
     if rollout.score.extras:

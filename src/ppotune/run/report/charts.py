@@ -4,13 +4,15 @@ Titles and legends are left to the page, so matplotlib never reads a user's text
 lacks a glyph for it. Nothing here uses pyplot, so a user's own figures are left alone.
 """
 
+import colorsys
 import io
+import re
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib import colormaps, style
-from matplotlib.colors import to_hex
+from matplotlib.colors import to_hex, to_rgb
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
 from numpy.typing import NDArray
@@ -22,7 +24,13 @@ _MOST_POINTS = 200
 # Beyond this, matplotlib's arithmetic on an axis may overflow.
 _LARGEST = 1e100
 _PALETTE = ("#2463a8", "#d1690f", "#1b8a5a", "#b8336a", "#7a5cc4", "#5b6675", "#a68a00", "#17a2b8")
+# The colours of page.css, each with its twin in the dark theme.
+_PAPER, _INK, _FAINT, _RULE = "#ffffff", "#1c2430", "#566170", "#dde2e8"
+_ON_DARK = {_PAPER: "#14181e", _INK: "#e3e8ef", _FAINT: "#a3aebd", _RULE: "#2f3742"}
+_COLOUR = re.compile("(?:(?<=fill: )|(?<=stroke: ))#([0-9a-f]{6})")
 _STYLE = {
+    **dict.fromkeys(("text.color", "xtick.labelcolor", "ytick.labelcolor"), _INK),
+    **dict.fromkeys(("axes.edgecolor", "axes.labelcolor", "xtick.color", "ytick.color"), _FAINT),
     "svg.fonttype": "none",
     "font.sans-serif": ["DejaVu Sans"],
     "axes.formatter.limits": (-3, 6),
@@ -38,6 +46,23 @@ def colours(count: int) -> list[str]:
     if count <= len(_PALETTE):
         return list(_PALETTE[:count])
     return list(map(to_hex, colormaps["turbo"].resampled(count)(range(count))))
+
+
+def on_dark(colour: str) -> str:
+    """The colour's twin in the dark theme. A curve keeps its hue, and gets lighter."""
+    hue, lightness, saturation = colorsys.rgb_to_hls(*to_rgb(colour))
+    lighter = colorsys.hls_to_rgb(hue, max(lightness, 0.68), saturation)
+    return _ON_DARK.get(colour) or to_hex(lighter)
+
+
+def _themed(svg: str) -> str:
+    """Have the chart follow the reader's theme.
+
+    It keeps a background of its own, so it is readable where a browser tells no image the theme.
+    """
+    twins = "".join(f"--{c}: {on_dark('#' + c)};" for c in dict.fromkeys(_COLOUR.findall(svg)))
+    sheet = f"<style>@media (prefers-color-scheme: dark) {{ svg {{ {twins} }} }}</style>"
+    return _COLOUR.sub(r"var(--\1, #\1)", svg).replace("</svg>", f"{sheet}</svg>")
 
 
 def column(records: list[Record], name: str) -> Values:
@@ -131,6 +156,8 @@ class Chart(NamedTuple):
     """A trailing slash means one chart for each metric with this prefix, named in the title."""
     hint: str
     plot: Callable[[Any, Runs, str], None] = _both
+    figures: tuple[str, ...] = ()
+    """What must be alike for the curves of several runs to compare, as a `Caveat` names it."""
 
     def has_values(self, history: History) -> bool:
         training = [] if self.plot is _evaluation else history.metrics
@@ -138,30 +165,34 @@ class Chart(NamedTuple):
         return bool(np.isfinite(column(training + evaluations, self.metric)).any())
 
     def svg(self, runs: Runs) -> bytes:
-        file = io.BytesIO()
+        file = io.StringIO()
         with style.context(["default", _STYLE]):
             figure = Figure(figsize=(4.4, 2.8))
             figure.subplots_adjust(left=0.19, right=0.95, top=0.92, bottom=0.17)
             axes = figure.subplots()
             axes.spines[["top", "right"]].set_visible(False)
-            axes.grid(axis="y", color="#e8ecf0")
+            axes.grid(axis="y", color=_RULE)
             axes.set_axisbelow(True)
             axes.locator_params("y", nbins=5)
             self.plot(axes, runs, self.metric)
             figure.savefig(file, format="svg", metadata={"Date": None, "Creator": None})
-        return file.getvalue()
+        return _themed(file.getvalue()).encode()
 
 
 CHARTS = {
-    "Reward in training": Chart("reward", "The mean of each batch.", _training),
-    "Reward in evaluation": Chart("reward", "A band is the 95% interval.", _evaluation),
+    "Reward in training": Chart("reward", "The mean of each batch.", _training, ("training",)),
+    "Reward in evaluation": Chart(
+        "reward", "A band is the 95% interval.", _evaluation, ("evaluation",)
+    ),
     "Reward: {}": Chart("reward/", "Before its weight in the sum."),
     "Metric: {}": Chart("metrics/", "From metric_fn or log_metric."),
     "Groups without signal": Chart(
         "objective/equal_groups", "The share of trained groups with equal rewards.", _share
     ),
-    "KL from the starting model": Chart("objective/kl", "Summed over a response."),
-    "Reward against KL": Chart("objective/kl", "Darker is later.", _reward_against),
+    "KL from the reference": Chart("objective/kl", "Summed over a response.", figures=("kl",)),
+    "Reward against KL": Chart(
+        "objective/kl", "Fainter is earlier.", _reward_against, ("training", "kl")
+    ),
     "Learning rate": Chart("ppo/learning_rate", "The optimizer's, in each iteration."),
     "KL of one iteration": Chart("ppo/policy/step_kl", "How far each iteration moved the policy."),
     "Entropy of a token": Chart("ppo/policy/entropy", "Near 0, the responses hardly vary."),

@@ -36,6 +36,8 @@ class LiveReport(Listener):
     def _write(self, status: str) -> None:
         logger, started = self._logger, time.monotonic()
         if logger.comm.is_main and logger.has_begun:
-            logger.output.write(REPORT_FILE, render_report(logger.history, logger.settings, status))
+            name = logger.output.path.resolve().name
+            page = render_report(logger.history, logger.settings, status, name)
+            logger.output.write(REPORT_FILE, page)
         pause = (time.monotonic() - started) / _SHARE_OF_TIME_FOR_REPORTS
         self._due = started + max(pause, _SECONDS_BETWEEN_REPORTS)
