@@ -2,9 +2,11 @@
 
 import asyncio
 import inspect
+import math
 import os
 import signal
 import threading
+import time
 import traceback
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -34,10 +36,11 @@ def call_all(
 
     Plain calls run one by one on this thread. Then the async and threaded calls run together.
     """
-    results = [
-        _in_thread(function) if in_thread else _outcome(partial(_within, timeout, function))
-        for function, in_thread in calls
-    ]
+    with _time_limit(timeout if calls else None) as within:
+        results = [
+            _in_thread(function) if in_thread else _outcome(partial(within, function))
+            for function, in_thread in calls
+        ]
     running = {
         index: asyncio.run_coroutine_threadsafe(_awaited(result), _event_loop(os.getpid()))
         for index, result in enumerate(results)
@@ -119,36 +122,44 @@ def can_interrupt() -> bool:
     return os.name == "posix" and threading.current_thread() is threading.main_thread()
 
 
-def _within(seconds: float | None, call: Callable[[], Any]) -> Any:
-    """Raises `Overdue` in a plain function that takes too long, where that is possible.
+@contextmanager
+def _time_limit(seconds: float | None) -> Iterator[Callable[[Callable[[], Any]], Any]]:
+    """Gives a caller that raises `Overdue` in a plain function that takes too long, if it can.
 
     A watcher thread sends the signal. `signal.alarm` is not used, since `math_verify` resets it.
     """
     if seconds is None or not can_interrupt():
-        return call()
-    ended, is_late, caller = threading.Event(), threading.Event(), threading.get_ident()
+        yield lambda call: call()
+        return
+    deadline, caller = math.inf, threading.get_ident()
 
-    def watch() -> None:
-        while not ended.wait(min(seconds, 1) if is_late.is_set() else seconds):
-            is_late.set()
-            signal.pthread_kill(caller, signal.SIGVTALRM)
-
-    def run() -> Any:
+    def run(call: Callable[[], Any]) -> Any:
         return call()
+
+    def within(call: Callable[[], Any]) -> Any:
+        nonlocal deadline
+        deadline = time.monotonic() + seconds
+        try:
+            result = run(call)
+        finally:
+            is_late, deadline = time.monotonic() > deadline, math.inf
+        if is_late:
+            raise Overdue
+        return result
+
+    def watch(has_ended: threading.Event) -> None:
+        while not has_ended.wait(min(seconds / 2, 1)):
+            if time.monotonic() > deadline:
+                signal.pthread_kill(caller, signal.SIGVTALRM)
 
     def interrupt(_: int, frame: FrameType | None) -> None:
-        if any(each.f_code is run.__code__ for each, _ in traceback.walk_stack(frame)):
+        is_in_call = any(each.f_code is run.__code__ for each, _ in traceback.walk_stack(frame))
+        if is_in_call and time.monotonic() > deadline:
             raise Overdue
 
     previous = signal.signal(signal.SIGVTALRM, interrupt)
-    watcher = threading.Thread(target=watch, daemon=True)
-    watcher.start()
     try:
-        result = run()
+        with in_background(watch):
+            yield within
     finally:
-        ended.set()
-        watcher.join()
         signal.signal(signal.SIGVTALRM, previous)
-    if is_late.is_set():
-        raise Overdue
-    return result
