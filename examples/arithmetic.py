@@ -15,6 +15,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
 parser.add_argument("--iterations", type=int, default=15)
 parser.add_argument("--seed", type=int, default=0)
+parser.add_argument("--learning-rate", type=float, help="by default it is steered")
 parser.add_argument("--output-dir", default="arithmetic")
 arguments = parser.parse_args()
 
@@ -56,7 +57,5 @@ ppotune.train(
     eval_every=arguments.iterations,
     max_new_tokens=10,
     lora=True,
-    advantage_estimator="grpo",
-    ppo_epochs=1,
-    init_kl_coef=0,
+    learning_rate=arguments.learning_rate,
 )

@@ -53,7 +53,7 @@ def test_sentiment(example, model_folder, classifier_folder, tmp_path, monkeypat
 def test_rating_replies(example, model_folder, monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.StringIO("w5\ngood\n5\nw6\n3\nw7\n1\n"))
     example("scripts/rate_replies.py", "--model", model_folder)
-    assert "PPO steps</td><td>2" in Path("my-taste/README.md").read_text()
+    assert "Steps</td><td>2" in Path("my-taste/README.md").read_text()
 
 
 def test_t5(example, capsys):
@@ -133,7 +133,9 @@ def test_the_commands_of_the_readme(stand_ins, model_folder, hub, capsys):
     assert "Reward correct: mean" in printed["check"]
     assert "reward/correct" in runs.log("tuned")[-1]
     assert Path("tuned/report.html").is_file()
-    assert re.search(r"^prompts +50 +50$.*^difference ", printed["eval"], re.DOTALL | re.MULTILINE)
+    assert re.search(
+        r"baseline +difference$.*^prompts +50 +50$", printed["eval"], re.DOTALL | re.MULTILINE
+    )
     merged, tuned = map(AutoModelForCausalLM.from_pretrained, ("merged", "tuned"))
     ids = torch.tensor([[1, 2, 3]])
     assert not any("lora" in name for name in merged.state_dict())

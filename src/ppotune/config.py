@@ -303,7 +303,8 @@ class PPOConfig:
         for name, choices in BUILT_IN_FUNCTIONS.items():
             value = getattr(self, name)
             is_reference = isinstance(value, str) and names_function(value)
-            if not (value in choices or callable(value) or is_reference):
+            is_default = value == getattr(type(self), name)
+            if not (value in choices or callable(value) or is_reference or is_default):
                 raise InputError(
                     f"{name} must be one of {', '.join(choices)}, a function or FILE.py:FUNCTION, "
                     f"but is {value!r}."

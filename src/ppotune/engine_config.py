@@ -47,6 +47,8 @@ class FastPath(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreConfig:
+    ignores_wild_batches: bool = False
+    """Whether the running moments leave out a batch that has a score far beyond all others."""
     """What is done to the reward's scores before they become advantages."""
 
     scale: bool

@@ -8,6 +8,7 @@ import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +24,7 @@ _REMOVED_FAST_PATHS = ("tiled_attention", "packed_prefill")
 # The values that reproduce what 0.1 or 0.2 did, for settings that it did not have yet.
 _IMPLIED_SETTINGS: dict[str, Any] = {
     "model_class": "causal_lm",
+    "hold_out": "rows",
     "use_reference": True,
     "router_aux_loss_coef": 0.0,
     "standardise_value_head": False,
@@ -47,9 +49,7 @@ def saved_settings(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def resumed_settings(saved: dict[str, Any]) -> dict[str, Any]:
-    # Up to 0.2, single rows were held out, and such a run must keep its split.
-    split = {} if saved.get("eval_prompts") else {"hold_out": "rows"}
-    return _IMPLIED_SETTINGS | split | saved
+    return _IMPLIED_SETTINGS | saved
 
 
 def is_run_of_0_1(settings_file: Path) -> bool:
@@ -122,8 +122,8 @@ def _sampled_checksum(prompts: Any) -> int:
 
 def _were_read_alike(prompts: Any, settings: Any, version: int) -> bool:
     """Whether that version is sure to have read these prompts as they are read now."""
-    has_chats = any(not isinstance(each.content, str) for each in prompts.examples)
-    if has_chats and not (settings.chat or settings.system_prompt):
+    unwrapped = replace(prompts.reader, chat=False, system_prompt=None)
+    if not isinstance(unwrapped(prompts.table.rows[0]).content, str):
         return False
     if version == 1:
         return not (settings.prompts or prompts.stream or prompts.columns)
@@ -160,6 +160,11 @@ def checkpoint_signature(
         "frozen weights": now["frozen weights"] if is_same else None,
         "quantisation": FP4 if policy.has_default_quantization else now["quantisation"],
     }
+
+
+def score_moments(saved: Any) -> list[dict[str, Any]]:
+    """Up to 0.2, a checkpoint had the moments of all scores together, and not of each batch."""
+    return [each for each in (saved if isinstance(saved, list) else [saved]) if each["count"]]
 
 
 def model_quantization(manifest: Mapping[str, Any]) -> dict[str, Any]:

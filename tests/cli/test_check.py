@@ -114,7 +114,7 @@ def test_it_shows_what_a_run_would_see_and_writes_nothing(check, classifier_fold
 def test_problems_come_last_each_with_its_remedy(check):
     findings, problems, status = check(
         "--reward r.py:by_prompt r.py:constant r.py:never --advantage-estimator rloo "
-        "--max-prompt-tokens 1 --lam 0.5 --mask-unfinished"
+        "--max-prompt-tokens 1 --lam 0.5 --mask-unfinished --no-chat"
     )
     assert status == 0
     assert "Rewards differ within 0 of 2 groups." in findings
@@ -127,7 +127,6 @@ def test_problems_come_last_each_with_its_remedy(check):
         "--mask-unfinished leaves those out",
         "were cut on the left",
         "does not use lam",
-        "set chat=True",
     ):
         assert expected in problems
     assert "by_prompt" not in problems
@@ -221,7 +220,7 @@ def test_no_update_is_tried_if_only_the_models_fit(check, monkeypatch):
 
 def test_empty_responses_and_a_launch_of_several_ranks(check, monkeypatch):
     only_eos = json.dumps({"suppress_tokens": list(range(1, 64))}, separators=(",", ":"))
-    findings, problems, _ = check(f"--reward r.py:length --generation-kwargs {only_eos}")
+    findings, problems, _ = check(f"--reward r.py:length --no-chat --generation-kwargs {only_eos}")
     assert "0% cut off" in findings
     assert "there are no groups. Rewards do not differ" in findings
     assert "Most responses are empty" in problems
@@ -261,13 +260,13 @@ def test_the_time_is_scaled_up_from_a_part_of_one_update(check, monkeypatch):
     monkeypatch.setattr(Engine, "step", timed_step)
     findings, _, _ = check(
         "--reward r.py:length --batch-size 16 --token-budget 16 --ppo-epochs 3 --iterations 10 "
-        '--generation-kwargs {"min_new_tokens":4}'
+        '--no-chat --mini-batch-size 8 --generation-kwargs {"min_new_tokens":4}'
     )
     assert 0 < max(stateful) < 0.2
-    # 16 rows of 6 tokens, in three epochs and half as long a pass before them. Of those rows, 8 are
-    # measured after them.
-    assert "An iteration takes 348.0 s" in findings
-    assert "Time: about 0:58:00" in findings
+    # 16 rows of 6 tokens, in three epochs and half as long a pass before them. Such short rows
+    # are all measured after them, in a quarter of a second a token.
+    assert "An iteration takes 360.0 s" in findings
+    assert "Time: about 1:00:00" in findings
 
 
 def test_the_time_counts_every_response_of_an_evaluation(check, monkeypatch):

@@ -107,7 +107,7 @@ def test_flags_take_either_spelling():
     settings = parse(flags)
     assert settings == parse([flag.replace("_", "-") for flag in flags])
     assert (settings.use_score_scaling, settings.adap_kl_ctrl) == (True, False)
-    assert (settings.score_clip, settings.mini_batch_size) == (0.5, 3)
+    assert (settings.score_clip, settings.mini_batch_size) == (0.5, 6)
     assert parse(["--optimizer-kwargs", '{"eps": 0.1}']).optimizer_kwargs == {"eps": 0.1}
 
 
@@ -169,7 +169,7 @@ def test_flags_go_on_top_of_a_settings_file():
     Path("run.yaml").write_text(text, encoding="utf-16")
     settings = parse(["--config", "run.yaml", "--batch-size", "2"])
     assert (settings.learning_rate, settings.lora, settings.reward) == (1e-4, True, ["r.py:f"])
-    assert (settings.batch_size, settings.mini_batch_size) == (2, 1)
+    assert (settings.batch_size, settings.mini_batch_size) == (2, 2)
 
 
 def test_a_run_shows_progress_and_samples_and_resumes_from_its_own_settings(

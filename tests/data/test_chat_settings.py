@@ -166,14 +166,6 @@ def test_refusals_come_before_any_model_loads(row, settings, message, tmp_path):
         train(tmp_path / "absent", tmp_path, ["w7", row], str(tmp_path / "absent"), **settings)
 
 
-@pytest.mark.parametrize(
-    ("prompt", "count"), [("w7", 1), ({"messages": PREFILLED}, 0), ("w2 w7 <eos> w3 ", 0)]
-)
-def test_plain_text_for_a_chat_model_is_mentioned(prompt, count, model_folder, tmp_path, caplog):
-    train(model_folder, tmp_path, [prompt] * 2, iterations=2)
-    assert caplog.text.count("gets the prompts as plain text") == count
-
-
 def test_a_run_that_has_begun_with_unseen_tools_resumes(model_folder, tmp_path, monkeypatch):
     rows = [{"prompt": ASKS, "tools": [tool("w10")]}]
     with monkeypatch.context() as older:
@@ -199,6 +191,7 @@ def test_the_settings_are_flags_and_are_saved(tmp_path):
     )
     flags = (
         "--prompts a.jsonl --reward runs:high_words --output-dir a --iterations 1 --batch-size 2 "
+        "--samples-per-prompt 1 "
         r"--eval-size 0 --no-progress --chat --system-prompt w6\nw9 --continue-final-message "
         '--reward-retries 0 --reward-timeout 60 --chat-template-kwargs {"enable_thinking":true}'
     )

@@ -108,6 +108,7 @@ def folder_of(*names):
         ("data.jsonl", "notes.txt"),
         ("a.jsonl", "validation/a.jsonl"),
         ("mathTesting.jsonl", "mathTraining.jsonl"),
+        ("HumanEval_test.jsonl", "HumanEval_train.jsonl"),
         ("heldout.jsonl", "train-00001.jsonl"),
     ],
 )
@@ -130,7 +131,7 @@ def by_name(outputs, solution=None):
 
 
 def by_keyword(completions, **columns):
-    return [0.0] * len(completions)
+    return columns.get("solution", [0.0] * len(completions))
 
 
 @pytest.mark.parametrize("reward", [by_name, by_keyword])
@@ -141,10 +142,10 @@ def test_eval_prompts_need_the_columns_that_a_reward_reads(reward):
 
 
 def test_eval_prompts_may_lack_a_column_that_nothing_reads(model_folder):
-    rows = [{"prompt": "w1", "id": 1}]
-    runs.train(model_folder, "run", [runs.high_words, by_keyword], rows, eval_prompts=["w2"])
+    rows, others, name = [{"prompt": "w1", "id": 1}], [{"prompt": "w2", "source": 1}], "id"
+    runs.train(model_folder, "run", [runs.high_words, by_keyword], rows, eval_prompts=others)
     with pytest.raises(InputError, match=r"KeyError \('id'\)"):
-        runs.train(model_folder, "other", lambda **given: given["id"], rows, eval_prompts=["w2"])
+        runs.train(model_folder, "other", lambda **given: given[name], rows, eval_prompts=["w2"])
 
 
 def test_eval_prompts_need_the_columns_that_reset_takes():

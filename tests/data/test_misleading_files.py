@@ -56,6 +56,7 @@ def test_a_table_gives_its_rows_whatever_its_name_order_and_words(name):
         ("a.txt", "text,label\nGood,1\nBad,0\n", "is a table"),
         ("a.txt", "| prompt | answer |\n|---|---|\n| 1+1 | 2 |\n", "Markdown table"),
         ("a.csv", "text,category\nSort it,instruction\nHi,chat\n", "no header names"),
+        ("a.csv", "text,category\r\r\nSort,instruction\r\r\nHi,chat\r\r\n", "no header names"),
         ("a.csv", "text\nSort it\ninstruction\nHi\n", "no header names"),
     ],
 )
@@ -69,6 +70,9 @@ def test_a_table_without_a_known_header_is_refused(name, content, message):
     [
         ["Well, then", "So, now", "Oh, no"],
         ["3,1,2", "9,8,7", "5,4,6"],
+        ["gcd(12,18)", "gcd(3,9)", "gcd(4,6)"],
+        ["dog,ball,park", "cat,mat,sun", "ant,hill,log"],
+        ["Question, what is it", "Name a tree, please"],
         ["A question; or two?", "The problem; solved", "x; y"],
         ["\tindented", "\talso"],
     ],
@@ -132,7 +136,7 @@ def test_a_question_is_the_prompt_if_nothing_else_could_be():
         (prompt,) = load([row])
         assert (prompt.content, prompt.columns) == ("Q", row)
     assert load([{"prompt": "P", "question": "Q"}])[0].content == "P"
-    for other in ("problem", "context", "choices"):
+    for other in ("problem", "context", "choices", "body", "a"):
         with pytest.raises(InputError, match=f"in the column question, in {other} or in both"):
             runs.train("no model is loaded", "run", prompts=[{"question": "Q", other: "A"}])
 
@@ -143,3 +147,28 @@ def test_a_huge_file_is_refused_by_its_size(name):
         file.truncate(3 * 2**30)
     with pytest.raises(InputError, match="larger than 2 GiB"):
         load(name)
+
+
+@pytest.mark.filterwarnings("ignore:.*Skipped the title")
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.txt", "prompt,answer (%)\na,1\nb,2\n"),
+        ("a.txt", "Unnamed: 0,prompt,yes/no\n0,a,1\n1,b,2\n"),
+        ("a.csv", "# made by Ann, 2024\nprompt,answer\na,1\nb,2\n"),
+        ("a.csv", "My set\nquestion\na\nb\n"),
+        ("a.json", '{"query": "ferns", "results": [{"prompt": "a"}, {"prompt": "b"}]}'),
+        ("a.json", '{"problem": "addition", "prompts": ["a", "b"]}'),
+        ("a.json", '{"question": ["a", "b"], "answer": [1, 2]}'),
+    ],
+)
+def test_what_stands_around_the_prompts_is_not_taken_for_them(name, content):
+    assert [each.content for each in load(saved(name, content))] == ["a", "b"]
+
+
+def test_a_workbooks_text_is_unescaped_and_its_prompts_beat_its_questions():
+    book = openpyxl.Workbook()
+    list(map(book.active.append, [["Question"], ["How do I use this?"]]))
+    list(map(book.create_sheet().append, [["prompt"], ["one_x000D_\ntwo"]]))
+    book.save("a.xlsx")
+    assert [each.content for each in load("a.xlsx")] == ["one\r\ntwo"]

@@ -225,6 +225,7 @@ def test_an_episode_without_any_prompt_is_refused():
             None,
             [""],
             env=Mute,
+            system_prompt="w9",
             tokenizer=agents.tokenizer(),
             eval_size=0,
         )
@@ -241,3 +242,21 @@ def test_a_mistral_folder_has_its_chat_form(tmp_path):
     for given in (None, native):
         words = load_tokenizer(given, tmp_path, trust_remote_code=False)
         assert PromptEncoder(words, None, "left")(Prompt(chat, {})).ids == expected
+
+
+@pytest.mark.parametrize("family", ["gptoss", "llama3_1", "qwen2_5", "qwen3"])
+def test_a_tools_dict_is_encoded_once(family):
+    chat = [*CALLED[:2], CALLED[2] | {"content": {"wet": True}}, DONE, THANKS]
+    assert '{"wet": true}' in read_by(families.tokenizer(family), [chat])
+
+
+def test_a_question_is_the_prompt_unless_reset_takes_it():
+    row = {"question": "Why?", "answer": "So."}
+    assert prompts_of([row], environment_reads="answer".__eq__)[0].content == "Why?"
+    assert prompts_of([row], environment_reads=bool)[0].content == ""
+
+
+def test_a_column_that_the_template_fills_in_is_text():
+    assert (
+        prompts_of([{"video": "Cats"}], template="Describe {video}")[0].content == "Describe Cats"
+    )

@@ -117,6 +117,9 @@ def test_a_turn_ends_at_the_token_at_which_trl_ends_it(name):
     if chat.render.needs_parts:
         # TRL gives these templates parts only through a processor.
         theirs = words.get_vocab().get("<end_of_utterance>", words.eos_token_id)
+    elif name.startswith(("phi3", "phi4_mini", "llama3_1_v2")):
+        # These go on past the turn, and TRL takes a token of what follows.
+        theirs = words.get_vocab()["<|end|>" if "phi" in name else "<|eot_id|>"]
     else:
         theirs = trl.get_chat_template_end_of_turn_token_id(words)
     assert chat.closing_ids() == ([] if theirs is None else [theirs])

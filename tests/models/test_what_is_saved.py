@@ -244,3 +244,10 @@ def test_lora_targets_have_the_names_that_users_know(family, target):
     )
     assert not logits(trained.model).equal(logits(Wrapper.from_pretrained("base")))
     assert_same(Wrapper.from_pretrained("run"), trained.model)
+
+
+def test_a_damaged_manifest_is_named():
+    tiny.policy().save_pretrained("saved")
+    Path("saved/ppotune.json").write_text('{"format_')
+    with pytest.raises(InputError, match=r"ppotune\.json is damaged"):
+        Wrapper.from_pretrained("saved")

@@ -4,7 +4,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 
-from ppotune.run.evaluation.estimates import (
+from ppotune.run.estimates import (
     by_prompt,
     paired_difference,
     pass_at_k,
@@ -12,6 +12,10 @@ from ppotune.run.evaluation.estimates import (
 )
 
 NAN = math.nan
+
+
+def grid(scores, samples):
+    return by_prompt(scores, [place // samples for place in range(len(scores))])
 
 
 @pytest.mark.parametrize(
@@ -26,7 +30,7 @@ def test_the_interval_is_students_over_the_prompts_means(prompts, t):
 
 @pytest.mark.parametrize("totals", [[0.5, 2, 3, 1], [0, 1, 1, 1], [0, 0, 0, 0]])
 def test_copies_of_a_sample_do_not_narrow_it(totals):
-    once = by_prompt(totals, 1)
+    once = grid(totals, 1)
     assert reward_interval(once.repeat(8, 1)) == pytest.approx(reward_interval(once))
 
 
@@ -39,10 +43,10 @@ def test_it_covers_the_true_rate_of_success(shape, samples):
 
 
 def test_samples_without_a_score_are_left_out():
-    scores = by_prompt([2, NAN, NAN, NAN, 5, NAN, 3, NAN], 2)
-    assert reward_interval(scores) == pytest.approx(reward_interval(by_prompt([2, 5, 3], 1)))
+    scores = grid([2, NAN, NAN, NAN, 5, NAN, 3, NAN], 2)
+    assert reward_interval(scores) == pytest.approx(reward_interval(grid([2, 5, 3], 1)))
     assert all(map(math.isnan, reward_interval(scores[:2]) + reward_interval(scores[1:2])))
-    assert pass_at_k(by_prompt([1, NAN, 0, 0], 2), 1) == 0.5
+    assert pass_at_k(grid([1, NAN, 0, 0], 2), 1) == 0.5
 
 
 @pytest.mark.parametrize("k", [1, 2, 3, 5])
@@ -53,7 +57,39 @@ def test_pass_at_k_is_the_mean_over_all_subsets(k):
 
 
 def test_pairing_takes_out_what_the_prompts_differ_in():
-    baseline = by_prompt([0, 100, 200, NAN], 1)
+    baseline = grid([0, 100, 200, NAN], 1)
     half = 4.3027 / math.sqrt(3)
-    found = paired_difference(by_prompt([1, 102, 203, 7], 1), baseline)
+    found = paired_difference(grid([1, 102, 203, 7], 1), baseline)
     assert found == pytest.approx((2, 2 - half, 2 + half), abs=1e-3)
+
+
+def coverage(intervals, truth):
+    return np.mean([low <= truth <= high for low, high in intervals])
+
+
+@pytest.mark.parametrize("is_binary", [False, True])
+def test_equal_prompts_are_one_cluster(is_binary):
+    """20 prompts, each 5 times, on which two models differ although their means are equal."""
+    rng, keys, means, differences = np.random.default_rng(0), list(range(20)) * 5, [], []
+    for _ in range(400):
+        chances = np.tile(rng.beta(0.3, 0.3, (2, 20)), 5)
+        scores = rng.random((2, 100)) < chances if is_binary else rng.normal(chances, 0.1)
+        ours, theirs = (by_prompt(each.tolist(), keys) for each in scores)
+        means.append(reward_interval(ours))
+        differences.append(paired_difference(ours, theirs)[1:])
+    assert coverage(means, 0.5) >= 0.9
+    assert coverage(differences, 0) >= 0.9
+    assert np.mean([low > 0 for low, _ in differences]) <= 0.05
+
+
+@pytest.mark.parametrize("outcomes", [(0, 1), (-1, 1), (-5, 5), (-1, 0)])
+@pytest.mark.parametrize("shares", [(0.02, 0), (0.05, 0.02), (0.1, 0), (0.5, 0.4)])
+def test_rare_successes_are_covered_whatever_their_score(shares, outcomes):
+    rng, span = np.random.default_rng(0), outcomes[1] - outcomes[0]
+    scores = outcomes[0] + span * (rng.random((300, 2, 50, 1)) < np.reshape(shares, (2, 1, 1)))
+    pairs = scores.astype(float)
+    differences = [paired_difference(*pair)[1:] for pair in pairs]
+    assert all(low < high for low, high in differences)
+    assert coverage(differences, span * (shares[0] - shares[1])) >= 0.9
+    means = [reward_interval(ours) for ours, _ in pairs]
+    assert coverage(means, outcomes[0] + span * shares[0]) >= 0.9

@@ -14,6 +14,7 @@ from transformers import AutoModelForCausalLM
 import ppotune
 from ppotune import InputError
 from ppotune.cli.main import main
+from ppotune.run.records import as_json
 from ppotune.sampling.batching import DecodeLoop
 
 pytestmark = [
@@ -33,7 +34,9 @@ def size(outputs):
 
 
 def evaluate(model, reward=runs.high_words, prompts=runs.PROMPTS[:6], **settings):
-    return ppotune.evaluate(model, prompts, reward, **{"max_new_tokens": 3} | settings)
+    return ppotune.evaluate(
+        model, prompts, reward, **{"max_new_tokens": 3, "chat": False} | settings
+    )
 
 
 def responses(model, **settings):
@@ -61,13 +64,13 @@ def test_json_stands_alone_on_stdout(command, model_folder, capfd):
     assert result["pass@1"] < result["pass@2"] <= result["pass@3"]
     assert "pass@4" not in result
     assert result["baseline"]["metrics/size"] == result["metrics/size"] > 0
-    assert result["difference"] == result["difference_low"] == result["difference_high"] == 0
+    assert result["difference_low"] < result["difference"] == 0 < result["difference_high"]
 
 
 def test_the_table_and_an_interval_of_one_prompt(command, model_folder, capsys):
     main([*command, "--greedy", "--baseline", model_folder])
     rows = {line.split()[0]: line.split()[1:] for line in capsys.readouterr().out.splitlines()}
-    assert (rows["difference"], rows["prompts"]) == (["0", "[0,", "0]"], ["8", "8"])
+    assert (rows["reward"][-3], rows["prompts"]) == ("0", ["8", "8"])
     Path("prompts.txt").write_text("w1")
     main([*command, "--json"])
     assert json.loads(capsys.readouterr().out)["reward_low"] is None
@@ -156,7 +159,7 @@ def test_parts_change_no_number_and_each_binary_reward_has_its_pass_at_k(model_f
     options = {"samples_per_prompt": 2, "baseline": other}
     whole = evaluate(model_folder, rewards, iter(runs.PROMPTS[:6]), **options)
     monkeypatch.setattr("ppotune.run.evaluation.api._SAMPLES_AT_A_TIME", {"cpu": 4})
-    assert evaluate(model_folder, rewards, **options) == whole
+    assert as_json(evaluate(model_folder, rewards, **options)) == as_json(whole)
     assert [name for name in whole if "@" in name] == ["pass@1/right", "pass@2/right"]
     assert whole["difference"] == pytest.approx(whole["reward"] - whole["baseline"]["reward"])
 

@@ -169,3 +169,13 @@ def test_only_our_files_are_replaced_and_never_an_input(model_folder, capsys):
         assert message in capsys.readouterr().err
     assert runs.contents(".") == before
     assert not Path("new").exists()
+
+
+@pytest.mark.parametrize("flags", ["", " --no-load-in-4bit"])
+def test_a_quantised_runs_adapter_is_merged_into_the_base_that_it_trained_on(flags, model_folder):
+    pytest.importorskip("bitsandbytes")
+    options = {"lora": True, "load_in_4bit": True, "iterations": 1, "eval_size": 0}
+    trained = runs.train(model_folder, "run", **options).model.pretrained_model
+    merge("run --output-dir out" + flags)
+    on_the_original = PeftModel.from_pretrained(Causal.from_pretrained(model_folder), "run")
+    assert_merged(on_the_original if flags else trained, tolerance=1e-3)

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+from itertools import count
 from pathlib import Path
 
 import agents
@@ -157,11 +158,11 @@ def test_scores_of_different_rewards_are_never_compared(through, caplog):
     class Paying(agents.Game):
         def step(self, response):
             observation, _, done = super().step(response)
-            return observation, offset + len(steps), done
+            return observation, offset + next(calls) / 1000, done
 
-    steps = []
+    calls = count()
     settings = {"reward": reward, "max_turns": 8} if through == "reward" else {"env": Paying}
-    settings |= {"eval_prompts": [{"prompt": "w1", "goal": 9}] * 2, "callbacks": [steps.append]}
+    settings |= {"eval_prompts": [{"prompt": "w1", "goal": 9}] * 2}
     agents.train("run", iterations=2, eval_every=1, **settings)
     assert "The reward has changed" not in caplog.text
     offset = 0

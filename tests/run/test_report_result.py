@@ -11,7 +11,7 @@ import pytest
 import runs
 from pages import Page
 
-from ppotune.run.evaluation.estimates import paired_difference
+from ppotune.run.estimates import paired_difference
 from ppotune.run.history import History
 from ppotune.run.report.page import render_report
 from ppotune.run.settings import RunSettings

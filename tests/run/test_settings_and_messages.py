@@ -63,7 +63,7 @@ def test_a_label_applies_to_a_classifier_wherever_it_is_named(model_folder, clas
 @pytest.mark.parametrize(
     ("theirs", "ours"),
     [
-        ("epochs", "iterations"),
+        ("num_train_epochs", "epochs"),
         ("num_generations", "samples_per_prompt"),
         ("beta", "init_kl_coef"),
         ("max_completion_length", "max_new_tokens"),

@@ -87,10 +87,42 @@ def test_only_the_first_update_of_a_run_is_spent_at_the_starting_rate(
     assert first > 1e-5
 
 
-def test_a_lone_update_is_logged_with_the_rate_that_it_had(model_folder, rates_of_updates):
-    lines = runs.train(model_folder, "run", iterations=2, mini_batch_size=4, **STEERED).metrics
-    assert rates_of_updates == [line["ppo/learning_rate"] for line in lines]
-    assert rates_of_updates[0] == pytest.approx(1e-6)
+def test_a_lone_first_update_is_lengthened_to_the_rate_that_is_logged(model_folder):
+    options = {"iterations": 1, "mini_batch_size": 4, "advantage_estimator": "reinforce++"}
+    steered = runs.train(model_folder, "steered", **STEERED | options)
+    (rate,) = (line["ppo/learning_rate"] for line in steered.metrics)
+    fixed = runs.train(model_folder, "fixed", **STEERED | options | {"learning_rate": rate})
+    start = tiny.weights(AutoModelForCausalLM.from_pretrained(model_folder))
+    updates = (tiny.weights(run.model.pretrained_model) - start for run in (steered, fixed))
+    assert rate > 1e-4
+    assert tiny.relative_error(*updates) < 1e-3
+
+
+@pytest.mark.parametrize("optimizer", ["adam", "adamw"])
+def test_a_step_that_goes_too_far_is_shortened(optimizer, model_folder, monkeypatch):
+    def target(tokens, count):
+        return 4.0 if count == 1 else 1e-3
+
+    monkeypatch.setattr("ppotune.run.steering.step_kl_target", target)
+    options = {"iterations": 2, "mini_batch_size": 4, "optimizer": optimizer}
+    _, line = runs.train(model_folder, "run", **STEERED | options).metrics
+    assert line["ppo/policy/step_kl_undone"] > 0.01
+    assert line["ppo/policy/step_kl"] == pytest.approx(1e-3, rel=1)
+    assert line["ppo/policy/step_kl"] > 0
+
+
+def test_adams_last_step_is_rescaled_exactly():
+    def weights(factor):
+        ppo = tiny.trainer(tiny.policy("llama"))
+        ppo.step(*tiny.batch())
+        ppo.optimizer.param_groups[0]["lr"] *= 1 if factor else 0.25
+        change = -tiny.weights(ppo.model)
+        ppo.step(*tiny.batch(seed=1))
+        if factor:
+            ppo._engine.backend.rescale_step(factor, damp_momentum=True)
+        return change + tiny.weights(ppo.model)
+
+    assert tiny.relative_error(weights(0.25), weights(None)) < 1e-3
 
 
 def test_the_rate_leaves_its_start_once_the_critics_warm_up_is_over(model_folder, rates_of_updates):

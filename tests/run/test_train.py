@@ -1,4 +1,5 @@
 import gc
+import math
 import random
 import re
 import weakref
@@ -114,6 +115,22 @@ def test_a_weighted_sum_is_logged_in_parts_with_the_penalty(model_folder, tmp_pa
         assert (record["reward"], record["ppo/mean_scores"]) == pytest.approx((expected, expected))
 
 
+def raising(prompts, trouble):
+    return [1 / (prompt != trouble) for prompt in prompts]
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        (raising, r"ZeroDivisionError.*test_train.py, line \d+ on a batch of 4"),
+        (
+            lambda prompts, trouble: [math.nan if p == trouble else 0 for p in prompts],
+            "prompt '{}'.* is nan",
+        ),
+        (lambda prompts, trouble: [0], "returned 1 scores for 4 samples"),
+        (lambda prompts, trouble: None, "returned None for 4 samples"),
+    ],
+)
 def test_a_failing_reward_names_its_sample_and_loses_nothing(
     fault, message, model_folder, tmp_path
 ):

@@ -5,7 +5,7 @@ import random
 from pathlib import Path
 from statistics import fmean, pstdev
 
-from ppotune.run.evaluation.estimates import by_prompt, reward_interval
+from ppotune.run.estimates import by_prompt, reward_interval
 from ppotune.run.history import History
 from ppotune.run.report.page import render_report
 from ppotune.run.settings import RunSettings

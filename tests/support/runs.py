@@ -14,6 +14,8 @@ SETTINGS = {
     "batch_size": 4,
     "mini_batch_size": 2,
     "ppo_epochs": 1,
+    "chat": False,
+    "advantage_estimator": "gae",
     "max_new_tokens": 5,
     "learning_rate": 1e-3,
     "progress": False,

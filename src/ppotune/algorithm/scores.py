@@ -1,7 +1,10 @@
 """Scaling of the scores that a reward gives."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median_low
 
 from torch import Tensor
 
@@ -9,6 +12,7 @@ from ppotune.algorithm.advantages import on_last_token
 
 # A std this small relative to the mean is rounding error, and dividing by it would blow scores up.
 _NEGLIGIBLE_SPREAD = 1e-6
+_WILD_GAP, _BATCHES_FOR_EACH_WILD = 3.0, 5
 
 
 @dataclass(frozen=True)
@@ -24,17 +28,37 @@ class RunningMoments:
         return math.sqrt(self.squared_deviations / max(self.count - 1, 1))
 
     def merged(self, scores: Tensor) -> "RunningMoments":
-        """These moments with a batch added, by the pairwise formula of Chan, Golub and LeVeque."""
+        """These moments with a batch added."""
         batch = scores.cpu().double()
-        count = self.count + len(batch)
-        shift = batch.mean().item() - self.mean
         within = (batch - batch.mean()).square().sum().item()
-        between = shift**2 * self.count * len(batch) / count
+        return self + RunningMoments(len(batch), batch.mean().item(), within)
+
+    def __add__(self, other: "RunningMoments") -> "RunningMoments":
+        """The moments of both, by the pairwise formula of Chan, Golub and LeVeque."""
+        count, shift = self.count + other.count, other.mean - self.mean
+        between = shift**2 * self.count * other.count / count
         return RunningMoments(
             count,
-            self.mean + shift * len(batch) / count,
-            self.squared_deviations + within + between,
+            self.mean + shift * other.count / count,
+            self.squared_deviations + other.squared_deviations + between,
         )
+
+
+def without_wild_batches(batches: Sequence[RunningMoments]) -> RunningMoments:
+    """The moments to scale the last batch by, which no wild score in an earlier one can spoil.
+
+    A batch is wild if its scores lie several times further from the median than those of nearly
+    all other batches. Learning moves them gradually, and leaves no such gap.
+    """
+    centre = median_low(each.mean for each in batches)
+    sizes = [math.sqrt(b.squared_deviations / b.count + (b.mean - centre) ** 2) for b in batches]
+    ranked = sorted(filter(None, sizes), reverse=True)[: 2 + len(batches) // _BATCHES_FOR_EACH_WILD]
+    limit = min((low for high, low in pairwise(ranked) if high > _WILD_GAP * low), default=math.inf)
+    if sizes[-1] > limit:
+        # Scaled by its own size, the wild batch makes a step of ordinary length.
+        return RunningMoments(2, centre, sizes[-1] ** 2)
+    usual = (each for each, size in zip(batches, sizes, strict=True) if size <= limit)
+    return sum(usual, RunningMoments())
 
 
 def scaled_scores(scores: Tensor, mask: Tensor, moments: RunningMoments, *, centre: bool) -> Tensor:

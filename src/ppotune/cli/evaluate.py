@@ -13,10 +13,12 @@ from typing import Any
 from ppotune.cli import train
 from ppotune.data.sources import locate
 from ppotune.run.evaluation.settings import SHARED, eval_settings, require_eval_names
+from ppotune.run.report.wording import difference_key, figure_names, gain_sentences
 from ppotune.run.settings import require_essentials
 from ppotune.text import printable, say
 from ppotune.user_code.loading import file_and_name
 
+_NO_SETTINGS = ("json", "baseline", "config", "output")
 _FLAG = re.compile(r"--(?:no[-_])?([a-z][\w-]*)(?:=.*)?", re.DOTALL)
 
 
@@ -40,7 +42,10 @@ def _parser() -> argparse.ArgumentParser:
     add("--greedy", action=argparse.BooleanOptionalAction, help="take the likeliest tokens")
     add("--baseline", metavar="NAME", help="a second model, to compare with prompt by prompt")
     add("--batch-size", "--batch_size", type=int, metavar="N", help="the most to sample at once")
-    add("--config", metavar="FILE.yaml", help="a run's settings, which flags override")
+    add("--config", metavar="FILE.yaml", help="settings, in place of those of the model's run")
+    add(
+        "--output", metavar="FILE", help="save the responses, as FILE.jsonl or as a page, FILE.html"
+    )
     add("--json", action="store_true", help="print one JSON object, and all else to stderr")
     return parser
 
@@ -48,23 +53,24 @@ def _parser() -> argparse.ArgumentParser:
 def main(arguments: list[str]) -> None:
     known, flags = _parser().parse_known_args(arguments)
     own = {name: value for name, value in vars(known).items() if value is not None}
-    wants_json, baseline, config = (own.pop(name, None) for name in ("json", "baseline", "config"))
+    wants_json, baseline, config, output = (own.pop(name, None) for name in _NO_SETTINGS)
     names = [match[1].replace("-", "_") for match in map(_FLAG.fullmatch, flags) if match]
     require_eval_names(names)
     typed = train.parse([*flags, "--config", config] if config else flags)
     settings = eval_settings({name: getattr(typed, name) for name in names} | own, config)
-    require_essentials(vars(settings), ("model", "prompts"))
-    locate(str(settings.prompts), "prompts")
-    for reference in settings.reward:
+    require_essentials(vars(settings.run), ("model", "prompts"))
+    locate(str(settings.run.prompts), "prompts")
+    for reference in settings.run.reward:
         file_and_name(reference)
 
     with _stdout_to_stderr():
-        train.load_runner(progress=settings.progress)
+        train.load_runner(progress=settings.run.progress)
         from ppotune.distributed.comm import Comm
         from ppotune.run.evaluation.api import run_evaluation
         from ppotune.run.records import as_json
 
-        result = run_evaluation(settings, baseline, {})
+        result = run_evaluation(settings, baseline, {}, output)
+        del result["responses"]
     if Comm.of_this_launch().is_main:
         say(json.dumps(as_json(result)) if wants_json else _table(result))
 
@@ -91,11 +97,12 @@ def _table(result: dict[str, Any]) -> str:
         value = record.get(name, "")
         return f"{value:.4g}{interval}" if isinstance(value, float) else str(value)
 
-    records = [result, result["baseline"]] if "baseline" in result else [result]
-    left_out = ("reward_low", "reward_high", "baseline", "difference_low", "difference_high")
-    names = dict.fromkeys(name for record in records for name in record if name not in left_out)
-    rows = [["", "model", "baseline"]] if "baseline" in result else []
-    rows += [[printable(name), *(cell(record, name) for record in records)] for name in names]
+    baseline = result.get("baseline")
+    rows = [["", "model", "baseline", "difference"]] if baseline else []
+    for name in figure_names(result):
+        cells = [cell(baseline, name), cell(result, difference_key(name))] if baseline else []
+        rows.append([printable(name), cell(result, name), *cells])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-    return "\n".join([*lines, "In brackets: the 95% interval, over prompts."])
+    lines.append("In brackets: the 95% interval, over distinct prompts.")
+    return "\n".join([*lines, *map(printable, gain_sentences(result))])

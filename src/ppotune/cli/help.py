@@ -47,6 +47,7 @@ _HEADINGS = {
 _TYPES = get_type_hints(RunSettings)
 # A switch of PPOConfig stays one, even where a run's default for it follows other settings.
 _TYPES |= {name: bool for name, kind in get_type_hints(PPOConfig).items() if kind is bool}
+_TYPES["chat"] = bool
 _PLACEHOLDERS = {int: "N", float: "X", str: "TEXT", dict: "JSON"}
 _WIDEST = 100
 _INDENT = 26

@@ -18,7 +18,7 @@ from ppotune.errors import InputError
 from ppotune.run.other_names import hint_for
 from ppotune.run.output_dir import OutputDir
 from ppotune.run.resume import on_top_of, resumed_values
-from ppotune.run.settings import RunSettings, require_essentials
+from ppotune.run.settings import LENGTHS, RunSettings, require_essentials
 from ppotune.run.settings_file import read_settings
 from ppotune.user_code.loading import file_and_name
 
@@ -47,6 +47,7 @@ class _Flags(RunSettings):
     # These stay switches, although their default follows other settings.
     use_score_scaling: tyro.conf.DisallowNone[bool | None] = None
     use_score_norm: tyro.conf.DisallowNone[bool | None] = None
+    chat: tyro.conf.DisallowNone[bool | None] = None
     world_size: tyro.conf.Suppress[int] = field(default=1, init=False)
     is_peft_model: tyro.conf.Suppress[bool | None] = field(default=None, init=False)
     is_encoder_decoder: tyro.conf.Suppress[bool | None] = field(default=None, init=False)
@@ -78,6 +79,9 @@ def parse(
     registry = tyro.constructors.ConstructorRegistry()
     registry.primitive_rule(lambda info: _JSON if info.type_origin is dict else None)
     typed = tyro.cli(_Flags, args=flags, prog=early.prog, default=defaults, registry=registry)
+    if given := [name for name in LENGTHS if getattr(typed, name) != getattr(defaults, name)]:
+        # A length that is typed replaces a file's or a resumed run's, however that gave it.
+        vars(typed).update({name: getattr(RunSettings, name) for name in {*LENGTHS} - {*given}})
     # What a file or a resumed run holds is text already, and only what was typed has escapes.
     if typed.stop_sequences != defaults.stop_sequences:
         typed.stop_sequences = list(map(_unescaped, typed.stop_sequences))

@@ -1,13 +1,12 @@
 """Checks that the prompts, the chat settings and the model's chat template are compatible."""
 
-import logging
 import reprlib
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 from ppotune.data.chat_template import ChatRenderer
-from ppotune.data.chats import Messages, texts_of
+from ppotune.data.chats import Messages, is_rendered_chat, texts_of
 from ppotune.data.prompt_set import PromptSet
 from ppotune.errors import InputError, PPOWarning, warn
 
@@ -22,8 +21,8 @@ def check_chats(
     chats = [(p.content, p.template_options) for p in examples if not isinstance(p.content, str)]
     if prompts.reader.chat_template_kwargs and not chats:
         raise InputError(
-            "chat_template_kwargs has no effect on prompts of plain text. Set chat=True (--chat), "
-            "or leave it out."
+            "chat_template_kwargs has no effect on prompts of plain text. Use a chat model "
+            "without chat=False, or leave it out."
         )
     # Silence the warnings here, since the run's own renderer repeats them.
     with warnings.catch_warnings(action="ignore", category=PPOWarning):
@@ -56,13 +55,6 @@ def _require_whole(render: ChatRenderer, messages: Messages, options: Mapping[st
             )
 
 
-def mention_plain_text(prompts: PromptSet, tokenizer: Any) -> None:
-    """Log that a chat template goes unused. Not a warning, since many base models have one."""
-    texts = [each.content for each in prompts.examples if isinstance(each.content, str)]
-    if texts and tokenizer.chat_template:
-        frame = ChatRenderer(tokenizer).frame
-        if not frame or frame[-1] not in texts[0]:
-            logging.getLogger(__name__).warning(
-                "The model has a chat template, but gets the prompts as plain text. To make each "
-                "a user's turn, set chat=True (--chat) or system_prompt."
-            )
+def is_rendered(tokenizer: Any, text: str) -> bool:
+    """Whether the text is a chat that this or another chat template has rendered already."""
+    return is_rendered_chat(text) or ChatRenderer(tokenizer).has_rendered(text)

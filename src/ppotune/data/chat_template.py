@@ -6,11 +6,11 @@ import reprlib
 from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import product, starmap
 from typing import Any, NamedTuple
 
-from ppotune.data.chats import Messages, text_of
+from ppotune.data.chats import RESULT_ROLES, Messages, text_of
 from ppotune.errors import InputError, Notices
 
 _MARK = "PPOTUNE_TEXT"
@@ -100,6 +100,19 @@ class ChatRenderer:
         """Whether the text is a chat that this template has rendered for the model to answer."""
         return bool(self.frame) and text.endswith(self.frame[-1])
 
+    @cached_property
+    def _writes_results_as_json(self) -> bool:
+        """Such a template takes a tool's dict as it is, and would encode its JSON a second time."""
+        call = {"type": "function", "function": {"name": "tool", "arguments": {}}}
+        chat: Messages = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "tool_calls": [call]},
+        ]
+        with suppress(Exception):
+            result = {"role": "tool", "content": f'"{_MARK}'}
+            return f'\\"{_MARK}' in self._render([*chat, result], _FORMS[0], {})
+        return False
+
     def _options(self, messages: Messages, own: Mapping[str, Any]) -> dict[str, Any]:
         options = {**self.options, **own}
         is_open = options.get("add_generation_prompt") and messages[-1]["role"] == "assistant"
@@ -136,8 +149,15 @@ class ChatRenderer:
 
     def _render(self, messages: Messages, form: _Form, options: dict[str, Any]) -> str:
         turns = [_in_form(message, form) for message in _linked(messages, form.numbered_calls)]
-        if not re.search(r"""["']developer["']""", self._template(options)):
-            turns = [t | {"role": "system"} if t["role"] == "developer" else t for t in turns]
+        named = _quoted_words(self._template(options))
+        for turn, message in zip(turns, messages, strict=True):
+            if turn["role"] == "developer" and "developer" not in named:
+                turn["role"] = "system"
+            # "function" is also a key of every call, so it shows nothing of the roles.
+            elif turn["role"] in {*RESULT_ROLES} - (named - {"function"}) and "tool" in named:
+                turn["role"] = "tool"
+            if isinstance(message.get("content"), dict) and self._writes_results_as_json:
+                turn["content"] = message["content"]
         return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))
 
 
@@ -149,6 +169,12 @@ def check_template_options(options: Any) -> None:
     for name in _SET_BY_THE_RUN.intersection(options):
         remedy = "Give it as a setting" if name == "continue_final_message" else "Leave it out"
         raise InputError(f"chat_template_kwargs cannot set {name}: the run does. {remedy}.")
+
+
+@lru_cache(maxsize=16)
+def _quoted_words(template: str) -> set[str]:
+    """They include the roles that the template knows."""
+    return set(re.findall(r"""["'](\w+)["']""", template))
 
 
 def _marked(messages: Messages) -> tuple[Messages, dict[str, str]]:
@@ -180,7 +206,7 @@ def _linked(messages: Messages, renumber: bool) -> Messages:
             numbered = [c | {"id": f"{len(linked):05}{n:04}"} for n, c in enumerate(calls)]
             unanswered = [(c.get("id"), new) for c, new in zip(calls, numbered, strict=True)]
             message = message | {"tool_calls": numbered if renumber else calls}
-        elif message["role"] == "tool" and unanswered:
+        elif message["role"] in RESULT_ROLES and unanswered:
             ids, own = [given for given, _ in unanswered], message.get("tool_call_id")
             _, call = unanswered.pop(ids.index(own) if own in ids else 0)
             message = {"name": call["function"]["name"]} | message

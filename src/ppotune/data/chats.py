@@ -13,11 +13,12 @@ from ppotune.errors import InputError
 
 Messages = list[dict[str, Any]]
 
+RESULT_ROLES = ("tool", "function", "ipython", "observation")
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bard", "bing", "model", "ai"), "assistant"),
-    **dict.fromkeys(("tool", "function", "ipython", "observation", "function_response"), "tool"),
-    **{role: role for role in ("system", "developer", "function_call")},
+    "function_response": "tool",
+    **{role: role for role in ("system", "developer", "function_call", *RESULT_ROLES)},
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
 _START_OF_A_CHAT = re.compile(r"""\s*\[\s*\{\s*["']\w+["']\s*:""")
@@ -72,7 +73,7 @@ def without_arrow_padding(value: Any) -> Any:
 def as_messages(turns: Iterable[Any]) -> Messages:
     """A copy of the turns in transformers' form.
 
-    A content is then None, a string or a list of typed parts, and a call's arguments are a dict.
+    A content is None, a string, a list of typed parts or a tool's dict, and arguments are a dict.
     """
     return [message for turn in turns for message in _as_messages(turn)]
 
@@ -93,8 +94,10 @@ def _as_messages(turn: Any) -> Messages:
     if role == "function_call":
         role, content, calls = "assistant", None, content
     calls, results = _listed(parse_cell(calls) if isinstance(calls, str) else calls), []
-    if role == "tool" and not is_parts(content):
-        content = _as_text(content)
+    if role in RESULT_ROLES and not is_parts(content):
+        # Only ShareGPT's name is replaced: a template may know the others.
+        role = role if "role" in turn else "tool"
+        content = content if isinstance(content, dict) else _as_text(content)
     elif isinstance(content, list | dict):
         # Anthropic's form has calls, results and thinking among the parts.
         parts, content = list(map(_as_part, _listed(content))), []
@@ -116,7 +119,8 @@ def _as_messages(turn: Any) -> Messages:
     message = {"role": role, "content": "" if content == [] else content} | message
     if calls:
         message |= {"content": content or "", "tool_calls": list(map(_as_call, calls))}
-    return [*results, message]
+    # In the row's own order of keys, which the checksums of older runs depend on.
+    return [*results, {key: message[key] for key in (*turn, *message) if key in message}]
 
 
 def _listed(value: Any) -> list[Any]:
@@ -175,7 +179,7 @@ def text_of(content: Any) -> str:
     """A content's text. Parts are joined without a gap, as the templates that read parts do."""
     if isinstance(content, list):
         return "".join(part.get("text", "") for part in content)
-    return content or ""
+    return _as_text(content) or ""
 
 
 def with_texts(messages: Messages, texts: list[str]) -> Messages:

@@ -5,7 +5,7 @@ import re
 from contextlib import ExitStack, suppress
 from pathlib import Path
 
-from ppotune.data.table import ANY_COLUMN, MAX_ROW_CHARACTERS, Table, column_key
+from ppotune.data.table import ANY_COLUMN, MAX_ROW_CHARACTERS, Table, by_preference, column_key
 from ppotune.errors import InputError, warn
 
 # U+FFFF never occurs in text. It stands for a single column, whose commas need no quotes.
@@ -40,8 +40,11 @@ def header_rows(
     grids: dict[str, Grid], columns: tuple[str, ...], place: str, hint: str
 ) -> dict[str, Grid]:
     """For each grid that has a header, its rows up to and including the header."""
-    heads = {key: grid[: _header_number(grid, columns)] for key, grid in grids.items()}
-    if not any(heads.values()):
+    for wanted in by_preference(columns):
+        heads = {key: grid[: _header_number(grid, wanted)] for key, grid in grids.items()}
+        if any(heads.values()):
+            break
+    else:
         raise InputError(
             f"{place}: no header names a column {' or '.join(columns)}. {hint}. Add a header, or "
             "name a column with --prompt-column."
@@ -54,14 +57,20 @@ def _header_number(grid: Grid, columns: tuple[str, ...]) -> int:
     rows = dict(enumerate(map(_names, grid[:_HEADER_SEARCH_ROWS]), 1))
     filled = {n: [i for i, x in enumerate(rows[n]) if x] for n in rows if any(rows[n])}
 
+    def has_only_names(number: int) -> bool:
+        return all(re.fullmatch(r"\s*\w*\s*", cell) for cell in grid[number - 1])
+
     def may_be_header(number: int) -> bool:
         """A row of data is as wide as the header above it, whatever words it holds."""
-        above = [filled[n] for n in filled if n < number]
-        is_widest = all(cells[-1] < filled[number][-1] for cells in above)
-        is_under_titles = all(cells == filled[number][:1] for cells in above) and (
+        above = [n for n in filled if n < number]
+        is_widest = all(filled[n][-1] < filled[number][-1] for n in above)
+        is_set_off = number - 1 not in filled and number + 1 in filled
+        is_under_prose = has_only_names(number) and not any(map(has_only_names, above))
+        is_under_titles = all(filled[n] == filled[number][:1] for n in above) and (
             len(filled[number]) > 1 or columns[0] in rows[number]
         )
-        return is_widest or is_under_titles or number - 1 not in filled
+        is_near = len(above) <= _TITLE_ROWS
+        return is_widest or is_set_off or (is_near and (is_under_prose or is_under_titles))
 
     named = [n for n in filled if {*rows[n]} & {*columns} and may_be_header(n)]
     if not named:

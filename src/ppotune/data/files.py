@@ -1,12 +1,13 @@
 """Reads one file of prompts, in the format that its name or its content shows."""
 
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from ppotune.data.delimited import read_delimited
 from ppotune.data.json_rows import read_json, unpack
-from ppotune.data.table import Table, column_key
+from ppotune.data.table import MAX_ROW_CHARACTERS, Table, by_preference, column_key
 from ppotune.data.text_files import DECOMPRESSORS, read_bytes, read_text, require_size
 from ppotune.data.workbooks import read_workbook
 from ppotune.data.yaml_text import parse_yaml
@@ -26,7 +27,11 @@ _REFUSED_CONTENTS = {
     rb"(?i)<!doctype html[^>]*>\s*(<html|$)": f"an HTML page. {_CONVERT}",
     rb"<\?xml ": f"an XML document. {_CONVERT}",
 }
-_LINES_THAT_SHOW_A_TABLE = 20
+_LINES_THAT_SHOW_A_TABLE, _WORDS_IN_A_NAME = 20, 3
+_USUAL_NAMES = {
+    *("id", "text", "input", "output", "answer", "label", "target", "response", "solution"),
+    "completion",
+}
 _WORKBOOKS = (".xlsx", ".xlsm", ".xlsb", ".xls", ".ods")
 _COLUMNAR = {".parquet": "Parquet", ".pq": "Parquet", ".arrow": "Arrow", ".feather": "Arrow"}
 
@@ -41,7 +46,7 @@ def is_text(path: Path) -> bool:
     return format_of(path) not in (*_WORKBOOKS, *_COLUMNAR)
 
 
-def read_file(path: Path, columns: tuple[str, ...], encoding: str | None) -> Table:
+def read_file(path: Path, columns: tuple[str, ...], encoding: str | None, is_strict: bool) -> Table:
     """Read a file of prompts. `columns` names the columns that may hold the prompt."""
     suffix = format_of(path)
     if remedy := _REFUSED_SUFFIXES.get(suffix):
@@ -60,6 +65,8 @@ def read_file(path: Path, columns: tuple[str, ...], encoding: str | None) -> Tab
     text = read_text(path, encoding, remedy)
     if re.fullmatch(r"(?s)\s*```\w*\n.*\n```\s*", text):
         raise InputError(f"{path} is inside a Markdown code fence. Remove the two ``` lines.")
+    if is_strict and _TEXT_READERS.get(suffix, _read_lines) is _read_lines:
+        _refuse_other_tables(text, path, columns)
     return _TEXT_READERS.get(suffix, _read_lines)(text, path, columns)
 
 
@@ -102,7 +109,7 @@ def _read_lines(text: str, path: Path, columns: tuple[str, ...]) -> Table:
             if len(table.rows) != len(lines) or {*map(column_key, names)} & {*columns}:
                 return table
     is_list = len(lines) > 1 and all(line.startswith(("- ", "  ", "---")) for line in lines)
-    if not looks_like_json and _is_table(lines, path, columns):
+    if not looks_like_json and _has_header(text, columns):
         return read_delimited(text, path, columns)
     if looks_like_json or (is_list and first.startswith("-")):
         warn(
@@ -112,28 +119,38 @@ def _read_lines(text: str, path: Path, columns: tuple[str, ...]) -> Table:
     return Table(lines, lambda row: f"{path}, line {numbered[row][0]}")
 
 
-def _is_table(lines: list[str], path: Path, columns: tuple[str, ...]) -> bool:
+def _first_rows(text: str) -> Iterator[tuple[str, list[list[str]]]]:
+    """The first lines, split at each delimiter in turn."""
+    lines = [line.strip() for line in text[:MAX_ROW_CHARACTERS].split("\n") if line.strip()]
+    for delimiter in ",;\t|" * bool(lines):
+        yield delimiter, [line.split(delimiter) for line in lines[:_LINES_THAT_SHOW_A_TABLE]]
+
+
+def _has_header(text: str, columns: tuple[str, ...]) -> bool:
     """Whole lines of a table must not become prompts, since they would hold the answers."""
-    if len(lines) > 1 and re.fullmatch(r"[\s|:]*-[\s:-]*\|[\s|:-]*", lines[1]):
-        raise InputError(f"{path} is a Markdown table. {_CONVERT}.")
-    for delimiter in ",;\t|":
-        rows = [line.strip().split(delimiter) for line in lines[:_LINES_THAT_SHOW_A_TABLE]]
+    for _, rows in _first_rows(text):
         # A title may stand above the header, and has no delimiter.
-        header = next((row for row in rows[:3] if len(row) > 1), rows[0] if rows else [])
-        names = [column_key(cell.strip(' "')) for cell in header]
-        are_names = all(re.fullmatch(r"[\w.#()]{0,30}", name) for name in names)
-        if are_names and {*names} & {*columns}:
+        header = next((row for row in rows[:3] if len(row) > 1), rows[0])
+        # A sentence may begin "Question, what", but hardly "prompt, what".
+        is_prose = any(cell.startswith(" ") for cell in header)
+        wanted = by_preference(columns)[0 if is_prose else -1]
+        is_named = any(column_key(cell.strip(' "')) in wanted for cell in header)
+        if is_named and all(len(cell.split()) <= _WORDS_IN_A_NAME for cell in header):
             return True
-        # Prose has a space after a comma, and no tab inside every line.
-        is_tight = are_names and " " not in "".join(header) and not "".join(names).isdigit()
-        is_even = len(rows) > 1 and all(len(row) == len(header) > 1 for row in rows)
-        if is_even and (delimiter == "\t" or (is_tight and len(rows) > 2)):
-            raise InputError(
-                f"{path} is a table, but its first line, {lines[0][:60]!r}, names no prompt "
-                "column. Give it a header and name the column with --prompt-column. If each whole "
-                "line is a prompt, save them as JSON."
-            )
     return False
+
+
+def _refuse_other_tables(text: str, path: Path, columns: tuple[str, ...]) -> None:
+    if re.match(r"\s*.*\n[ |:]*-[ :-]*\|[ |:-]*\n", text):
+        raise InputError(f"{path} is a Markdown table. {_CONVERT}.")
+    for delimiter, rows in () if _has_header(text, columns) else _first_rows(text):
+        is_even = len(rows) > 1 and all(len(row) == len(rows[0]) > 1 for row in rows)
+        if is_even and (delimiter == "\t" or _USUAL_NAMES & {*map(str.lower, rows[0])}):
+            raise InputError(
+                f"{path} is a table, but its first line, {delimiter.join(rows[0])[:60]!r}, names "
+                "no prompt column. Give it a header and name the column with --prompt-column. If "
+                "each whole line is a prompt, save them as JSON."
+            )
 
 
 _TEXT_READERS = {

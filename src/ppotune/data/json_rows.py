@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ppotune.data.chats import is_turn
-from ppotune.data.table import Table, column_key
+from ppotune.data.table import Table, by_preference, column_key
 from ppotune.errors import InputError
 
 _START_OF_A_VALUE = re.compile(r"[^\s,]")
@@ -52,8 +52,11 @@ def unpack(whole: Any, name: str, columns: tuple[str, ...]) -> Table | None:
     """Extract the rows from a mapping that holds many. None for a single row or a non-mapping."""
     if not isinstance(whole, Mapping):
         return None
-    named = [value for key, value in whole.items() if column_key(str(key)) in columns]
     lists = [key for key, value in whole.items() if isinstance(value, list)]
+    # Beside the one list of rows, a key such as "query" describes the file.
+    for wanted in by_preference(columns)[: 1 if len(lists) == 1 else None]:
+        if named := [value for key, value in whole.items() if column_key(str(key)) in wanted]:
+            break
     # A chat is a list and its turns are dicts, but neither is a column.
     if any(not isinstance(x, list | tuple | dict) or any(map(is_turn, [x, *x])) for x in named):
         return None

@@ -1,7 +1,7 @@
 """A set of prompts. Rows are validated up front, and tokenized only when they are drawn."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
@@ -52,8 +52,13 @@ class PromptSet:
         reader: RowReader,
         encoding: str | None = None,
         least_head: int = 0,
+        needs_template: Callable[[str], bool] | None = None,
     ) -> "PromptSet":
-        """`label` names the source in errors. At least `least_head` rows of a stream are read."""
+        """`label` names the source in errors. At least `least_head` rows of a stream are read.
+
+        Args:
+            needs_template: Says of the first prompt's text whether all texts become users' turns.
+        """
         stream = None
         if is_stream(source):
             size = _HEAD_OF_AN_ITERATOR if isinstance(source, Iterator) else _HEAD_OF_A_DATASET
@@ -63,6 +68,9 @@ class PromptSet:
         if not (size := len(table.rows)):
             name = source if isinstance(source, str | os.PathLike) else label
             raise InputError(f"{name} holds no prompts. Give at least one.")
+        first = _read(table, reader, 0, table.rows[0]).content
+        if needs_template and isinstance(first, str) and needs_template(first):
+            reader = replace(reader, chat=True)
         columns: set[str] = set()
         examples: dict[object, Prompt] = {}
         keys, whole = np.empty(size, np.uint64), 0

@@ -23,13 +23,14 @@ from ppotune.data.chats import (
     text_of,
     texts_of,
 )
-from ppotune.data.table import ANY_COLUMN, column_key
+from ppotune.data.table import ANY_COLUMN, QUESTION_COLUMNS, column_key
 from ppotune.errors import InputError
 
 _PROMPT_COLUMNS = ("prompt", "messages", "instruction", "conversations", "conversation")
-_QUESTION_COLUMNS = ("question", "problem", "query")
-"""One of these is the prompt if no other column could be the prompt or a part of it."""
-_PARTS_OF_A_QUESTION = ("context", "passage", "input", "text", "choices", "options")
+_PARTS_OF_A_QUESTION = (
+    *("context", "passage", "paragraph", "article", "story", "document", "table", "body", "input"),
+    *("text", "choices", "options", "endings", "a", "option_a", "starter_code"),
+)
 _MEDIA_COLUMN = re.compile(r"(decoded_)?(image|img|video|audio)s?(_(\d+|urls?|paths?|files?))?")
 _WHOLE_CHATS = ("messages", "conversations", "conversation")
 """Columns that normally end with a reference response, so removing it needs no warning."""
@@ -80,7 +81,8 @@ class RowReader:
     @classmethod
     def of(cls, settings: Any, **facts: Any) -> "RowReader":
         chats = ("chat", "system_prompt", "chat_template_kwargs", "continue_final_message")
-        options = {name: getattr(settings, name) for name in chats} | {"chat": bool(settings.chat)}
+        options = {name: getattr(settings, name) for name in chats}
+        options["chat"] = bool(settings.chat)
         return cls(settings.prompt_column, settings.prompt_template, **options, **facts)
 
     @property
@@ -94,13 +96,18 @@ class RowReader:
             return (column_key(self.column),)
         if self.template is not None:
             return tuple(map(column_key, _placeholders(self.template)))
-        return _PROMPT_COLUMNS + ((ANY_COLUMN,) if self.environment_reads else _QUESTION_COLUMNS)
+        if (reads := self.environment_reads) is None:
+            return _PROMPT_COLUMNS + QUESTION_COLUMNS
+        # A question that `reset` takes is its own to pose.
+        return (*_PROMPT_COLUMNS, *(n for n in QUESTION_COLUMNS if not reads(n)), ANY_COLUMN)
 
     def __call__(self, row: Any) -> Prompt:
         prompt = self._read(row)
         cells = {column_key(str(key)): value for key, value in prompt.columns.items()}
         if self.is_strict:
-            _require_readable(prompt, cells)
+            _require_readable(
+                prompt, {n: x for n, x in cells.items() if n not in self.prompt_columns}
+            )
         given = {
             n: cells[n] for n in ("chat_template_kwargs", "tools") if optional_text(cells.get(n))
         }
@@ -148,7 +155,7 @@ class RowReader:
                 f"there is no column {' or '.join(self.prompt_columns)} among {list(row)}. Name "
                 "the right one with prompt_column."
             )
-        if name in _QUESTION_COLUMNS and self.column is None:
+        if name in QUESTION_COLUMNS and self.column is None:
             _require_sole_question(name, values)
             return self._prompt(values[name], row, system)
         if name == "instruction" and self.column is None:
@@ -223,7 +230,7 @@ def _require_readable(prompt: Prompt, cells: dict[str, Any]) -> None:
 
 
 def _require_sole_question(name: str, values: dict[str, Any]) -> None:
-    rivals = (*_QUESTION_COLUMNS, *_PARTS_OF_A_QUESTION)
+    rivals = (*QUESTION_COLUMNS, *_PARTS_OF_A_QUESTION)
     if others := [each for each in rivals if each != name and optional_text(values.get(each))]:
         raise InputError(
             f"the prompt could be in the column {name}, in {others[0]} or in both. Name one with "

@@ -44,7 +44,7 @@ def open_table(
         else:
             if is_strict:
                 _require_one_split(place, source)
-            return _joined([read_file(path, columns, encoding) for path in place])
+            return _joined([read_file(path, columns, encoding, is_strict) for path in place])
     if hasattr(source, "iloc"):
         source = source.to_dict("records") if source.ndim == 2 else source.tolist()
     if table := unpack(source, label, columns):
@@ -95,9 +95,9 @@ def _require_one_split(files: list[Path], source: Any) -> None:
     names = [str(file.absolute().relative_to(root)) for file in files]
     kinds = {}
     for name in reversed(names):
-        split = _SPLIT.search(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
+        splits = _SPLIT.findall(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower())
         is_plain_text = format_of(Path(name)) in (".txt", ".text")
-        kinds[split and split[1], is_plain_text] = name
+        kinds[*splits, is_plain_text] = name
     if len(kinds) > 1:
         listed = sorted([*dict.fromkeys([*kinds.values(), *names])][:_FILES_LISTED])
         raise InputError(

@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -28,15 +28,18 @@ def load_prompt_sets(
     seed: int,
     encoding: str | None = None,
     by_row: bool = False,
+    needs_template: Callable[[str], bool] | None = None,
 ) -> tuple[PromptSet, PromptSet | None]:
     """The prompts to train on, and any to evaluate on. `by_row` takes equal rows as distinct."""
     if eval_source is not None and eval_size is not None:
         raise InputError("eval_prompts and eval_size exclude each other. Give one of them.")
     if encoding and not any(map(_names_text_files, (source, eval_source))):
         raise InputError("encoding is for text files, and the prompts are in none. Leave it out.")
-    prompts = PromptSet.load(source, "prompts", reader, encoding, (eval_size or 0) + 1)
+    prompts = PromptSet.load(
+        source, "prompts", reader, encoding, (eval_size or 0) + 1, needs_template
+    )
     if eval_source is not None:
-        given = PromptSet.load_for_evaluation(eval_source, reader, encoding)
+        given = PromptSet.load_for_evaluation(eval_source, prompts.reader, encoding)
         _mention_overlap(prompts, given)
         return prompts, given
     if eval_size == 0:

@@ -7,6 +7,8 @@ from functools import lru_cache
 from typing import Any
 
 MAX_ROW_CHARACTERS = 1_000_000
+QUESTION_COLUMNS = ("question", "problem", "query")
+"""One of these is the prompt if no other column could be the prompt or a part of it."""
 ANY_COLUMN = "*"
 """Among the columns that may hold the prompt, it means that a row needs none of them."""
 
@@ -22,3 +24,9 @@ class Table:
 def column_key(column: str) -> str:
     """Normalise a column name's case and spacing, so that it can be a keyword argument."""
     return re.sub(r"[\s-]+", "_", column.strip().lower())
+
+
+def by_preference(columns: tuple[str, ...]) -> list[tuple[str, ...]]:
+    """The sets of columns to look for in turn: a question is the prompt only if nothing else is."""
+    first = tuple(name for name in columns if name not in (*QUESTION_COLUMNS, ANY_COLUMN))
+    return [first, columns] if "prompt" in first else [columns]

@@ -3,13 +3,16 @@
 import io
 import re
 import warnings
-from collections.abc import Callable
+from collections.abc import Iterator
+from contextlib import suppress
 from datetime import datetime, time
 from decimal import ROUND_HALF_UP, Context, Decimal
 from pathlib import Path
 from typing import Any
 
-from ppotune.data.delimited import Grid, header_rows, table_of
+from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
+
+from ppotune.data.delimited import header_rows, table_of
 from ppotune.data.table import Table
 from ppotune.data.text_files import read_bytes
 from ppotune.errors import InputError, warn
@@ -20,22 +23,22 @@ _PLAIN_FORMAT = re.compile(
 )
 _WIDE = Context(prec=400, rounding=ROUND_HALF_UP)
 
-_Sheets = dict[str, list[list[tuple[Any, str | None]]]]
-"""Each visible sheet's cells, as a value and its number format. None is an unknown format."""
+_Looks = dict[tuple[int, int], tuple[str | None, str | None]]
+"""By row and column, a cell's error text and its number format."""
 
 
 def read_workbook(path: Path, suffix: str, columns: tuple[str, ...]) -> Table:
     """Read the first visible sheet that has a header."""
     file = io.BytesIO(read_bytes(path))
-    read: Callable[[io.BytesIO], _Sheets] = _formatted if suffix in (".xlsx", ".xlsm") else _values
     try:
-        sheets = read(file)
-    except Exception as failure:  # A damaged archive fails in its zip, XML or cell reader.
+        book = CalamineWorkbook.from_filelike(file)
+        shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
+        values = {name: book.get_sheet_by_name(name).to_python(False) for name in shown}
+    except CalamineError as failure:
         raise InputError(f"Cannot read {path} as a workbook: {failure}. Save it anew.") from failure
-    grids: dict[str, Grid] = {}
-    for name, rows in sheets.items():
-        width = max(map(len, rows), default=0)
-        grids[name] = [[_text(*cell) for cell in row] + [""] * (width - len(row)) for row in rows]
+    looks = _looks(file) if suffix in (".xlsx", ".xlsm") else {}
+    sheets = {name: _with_looks(rows, looks.get(name)) for name, rows in values.items()}
+    grids = {name: [[_text(*cell) for cell in row] for row in sheets[name]] for name in sheets}
     hint = f"Its sheets are {list(sheets)}"
     (name, head), *others = header_rows(grids, columns, str(path), hint).items()
     if others:
@@ -45,37 +48,40 @@ def read_workbook(path: Path, suffix: str, columns: tuple[str, ...]) -> Table:
     return table_of(head, body, f"{path}, sheet {name}, row")
 
 
-def _formatted(file: io.BytesIO) -> _Sheets:
+def _looks(file: io.BytesIO) -> dict[str, _Looks]:
+    """What calamine does not give. openpyxl does, but reads fewer files, and texts less exactly."""
     import openpyxl
 
-    def sheets(*, data_only: bool) -> dict[str, list[tuple[Any, ...]]]:
-        book = openpyxl.load_workbook(file, read_only=True, data_only=data_only)
-        shown = [sheet for sheet in book.worksheets if sheet.sheet_state == "visible"]
-        for sheet in shown:
+    def cells(*, data_only: bool) -> Iterator[tuple[str, Any]]:
+        for sheet in openpyxl.load_workbook(file, read_only=True, data_only=data_only).worksheets:
             # Some programs state too small a size, and the rows beyond it would be lost.
             sheet.reset_dimensions()
-        return {sheet.title: list(sheet.iter_rows()) for sheet in shown}
+            yield from ((sheet.title, cell) for row in sheet.iter_rows() for cell in row)
 
-    def cell(stored: Any, typed: Any) -> tuple[Any, str | None]:
-        is_uncomputed = stored.value is None and stored.data_type == "n" and typed.data_type == "f"
-        return (None, None) if is_uncomputed else (stored.value, stored.number_format or "General")
+    looks: dict[str, _Looks] = {}
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        for (name, stored), (_, typed) in zip(
+            cells(data_only=True), cells(data_only=False), strict=True
+        ):
+            if typed.value is not None:
+                error = stored.value if stored.data_type == "e" else None
+                is_uncomputed = stored.value is None and stored.data_type == "n"
+                look = error, None if is_uncomputed else stored.number_format
+                looks.setdefault(name, {})[typed.row - 1, typed.column - 1] = look
+        return looks
+    return {}
 
-    with warnings.catch_warnings(action="ignore"):
-        stored, typed = sheets(data_only=True), sheets(data_only=False)
-    return {
-        name: [list(map(cell, *rows)) for rows in zip(stored[name], typed[name], strict=True)]
-        for name in stored
-    }
 
+def _with_looks(rows: list[list[Any]], looks: _Looks | None) -> list[list[tuple[Any, str | None]]]:
+    """Each cell's value and number format. The format is None if it is unknown."""
 
-def _values(file: io.BytesIO) -> _Sheets:
-    """calamine reads the other formats. It gives no number formats, and an error as no text."""
-    from python_calamine import CalamineWorkbook, SheetVisibleEnum
+    def cell(value: Any, place: tuple[int, int]) -> tuple[Any, str | None]:
+        error, number_format = (
+            (None, None) if looks is None else looks.get(place, (None, "General"))
+        )
+        return error or value, number_format
 
-    book = CalamineWorkbook.from_filelike(file)
-    shown = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-    sheets = {name: book.get_sheet_by_name(name).to_python(False) for name in shown}
-    return {name: [[(x, None) for x in row] for row in rows] for name, rows in sheets.items()}
+    return [[cell(x, (r, c)) for c, x in enumerate(row)] for r, row in enumerate(rows)]
 
 
 def _text(value: Any, number_format: str | None) -> str:

@@ -66,6 +66,7 @@ class Backend:
         self.device, self.autocast = device, autocast
         self.learner, self.bare_optimizer = learner, optimizer
         self.module, self.optimizer = self._prepare()
+        self._stepped: list[nn.Parameter] = []
         if comm.world_size > 1 or self.shards_weights:
             for part in (learner.policy, learner.critic):
                 if isinstance(part, PreTrainedModelWrapper):
@@ -135,8 +136,35 @@ class Backend:
         if is_finite and (limit := self.config.update.max_grad_norm) is not None:
             nn.utils.clip_grads_with_norm_(parameters, limit, norm)
         if is_finite:
+            group = self.bare_optimizer.param_groups[0]
+            self._stepped = [p for p in group["params"] if p.grad is not None]
             self.optimizer.step()
         return is_finite
+
+    @property
+    def can_rescale_step(self) -> bool:
+        """Adam's last step follows from its state, so changing it needs no copy of the weights."""
+        is_adam = type(self.bare_optimizer) in (torch.optim.Adam, torch.optim.AdamW)
+        return is_adam and not self.shards_optimizer
+
+    @torch.no_grad()
+    def rescale_step(self, factor: float, *, damp_momentum: bool) -> None:
+        """Make the first parameter group's last step `factor` times as long, but for weight decay.
+
+        The momentum is scaled to match, or else the rate, so the state describes the new step.
+        """
+        group = self.bare_optimizer.param_groups[0]
+        for parameter in self._stepped:
+            state = self.bare_optimizer.state[parameter]
+            first, second = (1 - beta ** float(state["step"]) for beta in group["betas"])
+            scale = (state.get("max_exp_avg_sq", state["exp_avg_sq"]) / second).sqrt_()
+            change = (1 - factor) * float(group["lr"]) / first
+            parameter.addcdiv_(state["exp_avg"], scale.add_(group["eps"]), value=change)
+            if damp_momentum:
+                state["exp_avg"].mul_(factor)
+        if not damp_momentum:
+            group["lr"] *= factor
+        self.drop_gathered_weights()
 
     def attempts(self) -> Iterator[None]:
         """Yield once per try at an update. Under fp16, each retry has a lower loss scale.

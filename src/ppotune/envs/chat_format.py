@@ -78,8 +78,15 @@ class ChatFormat:
         last: list[int] = []
         for observation in kinds:
             with suppress(InputError):
-                ids = bare_ids(tokenizer, self._stand_in([observation])[0].partition(_MARK)[2])
-                last += [each for each in ids if decoded(tokenizer, [each], False).strip()][-1:]
+                closing = self._stand_in([observation])[0].partition(_MARK)[2]
+                ids = [
+                    t
+                    for t in bare_ids(tokenizer, closing)
+                    if decoded(tokenizer, [t], False).strip()
+                ]
+                # Some templates go on past the turn: Phi's to EOS, and others to the next turn.
+                ids = ids[:-1] if ids[1:][-1:] == [tokenizer.eos_token_id] else ids
+                last += ids[:1] if self.render.has_rendered(closing) else ids[-1:]
         markup = {id_ for id_, token in tokenizer.added_tokens_decoder.items() if token.special}
         # A tag that closes a call, such as </tool_call>, is no special token: another may follow.
         return [each for each in last if each in markup]

@@ -220,10 +220,14 @@ def _with_opening(row: Prompt, opening: Any, reset: str) -> Prompt:
         row = replace(row, content=row.content + opening, parts=()) if opening else row
     else:
         row = replace(row, content=extended(row.content, opening or ""))
-    if not "".join(
-        [row.content] if isinstance(row.content, str) else texts_of(row.content)
-    ).strip():
-        raise InputError(f"A row has no prompt, and {reset} returned none. Have it return one.")
+    said = row.content
+    if not isinstance(said, str):
+        said = "".join(texts_of([each for each in said if each["role"] != "system"]))
+    if not said.strip():
+        raise InputError(
+            f"A row has no prompt, and {reset} returned none. Have it return one, or name a "
+            "column with prompt_column."
+        )
     return row
 
 

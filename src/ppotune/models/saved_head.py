@@ -21,7 +21,13 @@ def read_head(source: Source) -> Weights | None:
     manifest = source.file(MANIFEST_FILE)
     if manifest is None:
         return None
-    version = json.loads(manifest.read_text(encoding="utf-8"))["format_version"]
+    try:
+        version = int(json.loads(manifest.read_bytes())["format_version"])
+    except (ValueError, LookupError, TypeError) as failure:
+        raise InputError(
+            f"{manifest} is damaged. Restore it, or delete it to load the model without its value "
+            "head."
+        ) from failure
     if version > FORMAT_VERSION:
         raise InputError(
             f"{source.name} is in format {version}, and this ppotune reads up to format "

@@ -13,6 +13,7 @@ from safetensors.torch import save_file
 from torch import nn
 from transformers.utils import logging
 
+from ppotune.errors import InputError
 from ppotune.models.manifest import VALUE_HEAD_FILE
 from ppotune.models.model_utils import LanguageModel, block_stacks, is_sharded
 from ppotune.models.residual_init import convert_saved_adapter
@@ -29,6 +30,8 @@ def no_gather(_: Sequence[nn.Parameter]) -> AbstractContextManager[None]:
 
 def write_model(folder: Path, wrapper: Any, gather: Gather, **options: Any) -> None:
     model, value_head = wrapper.pretrained_model, wrapper.v_head
+    if wrapper.first_adapter and options.get("safe_serialization") is False:
+        raise InputError("This adapter is saved only as safetensors. Leave safe_serialization out.")
     if isinstance(model, PeftModel):
         # "auto" asks the Hub whether the vocabulary has grown.
         options.setdefault("save_embedding_layers", _embeddings_changed(model))

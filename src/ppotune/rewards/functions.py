@@ -88,9 +88,12 @@ class UserFunction:
             offered[name] = [own_copy(of_rows[name](rollout)) for rollout in rollouts]
         return self._function(**{name: value for name, value in offered.items() if name in wanted})
 
-    def reads(self, column: str) -> bool | None:
-        """Whether the function takes this column. None if only its `**kwargs` would."""
-        return True if column in self._named else None if self._takes_all else False
+    def reads(self, column: str) -> bool:
+        """Whether the function takes this column by name, or spells it to look in `**kwargs`."""
+        code = getattr(inspect.unwrap(self._function), "__code__", None)
+        return column in self._named or (
+            self._takes_all and column in getattr(code, "co_consts", ())
+        )
 
     def texts(
         self, rollouts: Sequence[Rollout], context: RewardContext

@@ -31,6 +31,7 @@ _LARGEST_SHARE_OF_TIME = 0.1
 _SECONDS_UNTIL_STUCK = 20.0
 _LARGEST_KEPT_OPTIMIZER_BYTES = 2**30
 _ADAM_BYTES_A_WEIGHT = 8
+_NEVER_RESTORED = {"counts_updates", "prompts_checksum"}
 
 
 @dataclass
@@ -297,12 +298,15 @@ class Checkpoints:
         self._reporter.load_state_dict(shared)
         for listener in self._parts.listeners:
             listener.load_state_dict(stored)
-        if stored["prompts_checksum"] != fresh.prompts_checksum:
+        may_change = self._settings.allow_changed_inputs
+        # An environment's tasks include columns, and those may be corrected like any other.
+        is_excused = may_change and self._parts.prompts.reader.environment_reads
+        if stored["prompts_checksum"] != fresh.prompts_checksum and not is_excused:
             raise InputError(
                 f"The prompts are not those of the run in {checkpoint}. Resume with the same ones, "
                 "or start anew in another folder."
             )
-        kept = stored.keys() & {each.name for each in fields(Progress)} - {"counts_updates"}
+        kept = stored.keys() & {each.name for each in fields(Progress)} - _NEVER_RESTORED
         progress = replace(fresh, **{name: stored[name] for name in kept})
         # If the number of ranks has changed, keep the place in the order of the prompts.
         now = self._prompts_per_iteration
@@ -310,7 +314,6 @@ class Checkpoints:
             stored.get("prompts_an_iteration", now) - now
         )
 
-        may_change = self._settings.allow_changed_inputs
         has_new_reward = self._comm.on_main(
             "resuming",
             lambda: inputs.compare(progress.inputs, fresh.inputs, checkpoint, may_change),
@@ -318,6 +321,7 @@ class Checkpoints:
         if has_new_reward:
             # Scores of the old reward say nothing about which model is best under the new one.
             progress.best_reward, progress.best_turns = None, []
+            self._engine.moments.clear()
         # Keep the starting model's checksum, since the given model may have been trained in place.
         began_with = {} if may_change else progress.inputs
         progress.inputs = fresh.inputs | began_with | {"reward": fresh.inputs["reward"]}

@@ -34,6 +34,8 @@ class RunComponents:
     value_model: torch.nn.Module | None = None
     ref_model: torch.nn.Module | None = None
     environments: Environments | None = None
+    is_chat: bool = False
+    """Whether the model reads the prompts as chats, also if they came rendered."""
     listeners: tuple[Listener, ...] = ()
     sources: tuple[Any, ...] = ()
     """What the components were loaded from. The run refuses to overwrite any path among them."""

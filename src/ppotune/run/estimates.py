@@ -1,7 +1,7 @@
 """Confidence intervals and pass@k. Prompts, not responses, are the independent samples."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from statistics import fmean
 
 import numpy as np
@@ -12,8 +12,15 @@ Grid = np.ndarray[tuple[int, ...], np.dtype[np.float64]]
 """(prompts, samples of each), with NaN where no reward applied."""
 
 
-def by_prompt(totals: Sequence[float], samples_per_prompt: int) -> Grid:
-    return np.array(totals, dtype=np.float64).reshape(-1, samples_per_prompt)
+def by_prompt(scores: Sequence[float], prompts: Sequence[Hashable]) -> Grid:
+    """A row for each distinct prompt, in order. `prompts` has each score's, or a key for it."""
+    rows: dict[Hashable, list[float]] = {}
+    for prompt, score in zip(prompts, scores, strict=True):
+        rows.setdefault(prompt, []).append(score)
+    grid = np.full((len(rows), max(map(len, rows.values()), default=0)), np.nan)
+    for place, row in enumerate(rows.values()):
+        grid[place, : len(row)] = row
+    return grid
 
 
 def is_binary(scores: Grid) -> bool:
@@ -22,31 +29,41 @@ def is_binary(scores: Grid) -> bool:
 
 
 def reward_interval(scores: Grid) -> tuple[float, float]:
-    """The 95% interval of the mean: Student's, or for rewards of 0 and 1 Wilson's.
+    """The 95% interval of the mean: Student's, or for a reward with two outcomes Wilson's.
 
-    Student's interval would have no width if every reward is 0, and reach below 0 if most are.
+    Student's interval would have no width if all scores are equal, and too little if most are.
     """
     mean, error, prompts = _mean_and_error(scores)
     t = _t_quantile(prompts - 1)
-    if prompts < 2 or not is_binary(scores):
+    if prompts < 2 or not (outcomes := _two_outcomes(scores)):
         return mean - t * error, mean + t * error
+    worst, span = outcomes[0], outcomes[1] - outcomes[0]
+    share, error = min(max((mean - worst) / span, 0), 1), error / span
     # The number of independent samples that would give this error.
-    variance, samples = mean * (1 - mean), np.isfinite(scores).sum().item()
+    variance, samples = share * (1 - share), np.isfinite(scores).sum().item()
     size = variance / max(error**2, variance / samples) if variance else prompts
     weight = t**2 / size
-    centre, half = mean + weight / 2, math.sqrt(weight * variance + weight**2 / 4)
-    low, high = (centre - half) / (1 + weight), (centre + half) / (1 + weight)
+    centre, half = share + weight / 2, math.sqrt(weight * variance + weight**2 / 4)
+    low, high = (worst + span * (centre + sign * half) / (1 + weight) for sign in (-1, 1))
     # Rounding must not put the mean outside.
-    return (low if mean > 0 else 0.0), (high if mean < 1 else 1.0)
+    return (low if share > 0 else mean), (high if share < 1 else mean)
 
 
 def paired_difference(scores: Grid, baseline: Grid) -> tuple[float, float, float]:
     """The mean gain and its 95% interval, over the prompts that have a score on both sides."""
     with np.errstate(invalid="ignore"):
         ours, theirs = (np.nansum(x, 1) / np.isfinite(x).sum(1) for x in (scores, baseline))
-    mean, error, prompts = _mean_and_error((ours - theirs)[:, None])
+    gains = (ours - theirs)[np.isfinite(ours - theirs)]
+    mean, error, prompts = _mean_and_error(gains[:, None])
+    centre, both = mean, np.concatenate([scores.ravel(), baseline.ravel()])
+    outcomes = _two_outcomes(both)
+    if prompts > 1 and (outcomes or np.count_nonzero(gains) < prompts / 2):
+        # Where few prompts differ, their variance is too small by chance. So add a whole gain and
+        # a whole loss, as Bonett and Price (2012) do for paired shares.
+        low, high = outcomes or (np.nanmin(both), np.nanmax(both))
+        centre, error, _ = _mean_and_error(np.append(gains, [high - low, low - high])[:, None])
     half = _t_quantile(prompts - 1) * error
-    return mean, mean - half, mean + half
+    return mean, min(centre - half, mean), max(centre + half, mean)
 
 
 def pass_at_k(scores: Grid, k: int) -> float:
@@ -54,6 +71,14 @@ def pass_at_k(scores: Grid, k: int) -> float:
     counts = zip(np.isfinite(scores).sum(1).tolist(), (scores == 0).sum(1).tolist(), strict=True)
     chances = [1 - math.comb(wrong, k) / math.comb(n, k) for n, wrong in counts if n >= k]
     return fmean(chances or [math.nan])
+
+
+def _two_outcomes(scores: Grid) -> tuple[float, float] | None:
+    """The lower and the higher score, if there are at most two. A lone one suggests the other."""
+    seen = np.unique(scores[np.isfinite(scores)]).tolist()
+    if len(seen) == 1:
+        seen = sorted([seen[0], 0.0 if seen[0] > 0 else -seen[0] or 1.0])
+    return (seen[0], seen[1]) if len(seen) == 2 else None
 
 
 def _mean_and_error(scores: Grid) -> tuple[float, float, int]:

@@ -32,11 +32,15 @@ class Listener:
     def on_step(self, global_step: int) -> None:
         """Called after each global step: in the middle of an iteration, if those count updates."""
 
-    def on_iteration(self, iteration: Iteration) -> bool | None:
-        """Called after an iteration is logged. Returning True, on all ranks, ends the run."""
+    def on_iteration(self, iteration: Iteration) -> None:
+        """Called after an iteration is logged."""
 
     def on_evaluation(self, global_step: int, metrics: Record) -> None:
         """Called after an evaluation is logged."""
+
+    def ends_run(self, metrics: Record) -> bool:
+        """Asked after each iteration and any evaluation of it. All ranks must answer alike."""
+        return False
 
     def state_dict(self) -> dict[str, Any]:
         """Goes into each checkpoint, beside the fields of `Progress`."""

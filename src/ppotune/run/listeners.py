@@ -48,8 +48,8 @@ class Callbacks(Listener):
                 raise InputError(f"callbacks holds {each!r}. Give functions that take the metrics.")
         return cls(functions, comm)
 
-    def on_iteration(self, iteration: Iteration) -> bool:
-        return self.comm.on_main("the callbacks", partial(self._call_all, iteration.record))
+    def ends_run(self, metrics: Record) -> bool:
+        return self.comm.on_main("the callbacks", partial(self._call_all, metrics))
 
     def _call_all(self, record: Record) -> bool:
         """Only True ends the run: a callback may return a truthy value, as `file.write` does."""

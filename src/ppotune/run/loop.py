@@ -20,6 +20,7 @@ from ppotune.run.components import RunComponents
 from ppotune.run.evaluation.held_out import evaluate, score_again
 from ppotune.run.events import Iteration, Listener
 from ppotune.run.logger import RunLogger
+from ppotune.run.logs import Record
 from ppotune.run.records import reward_metrics
 from ppotune.run.worker import Job, RolloutWorker
 from ppotune.stopwatch import Stopwatch
@@ -61,16 +62,19 @@ class TrainLoop:
             self._score_best_again()
         self._evaluate_if_due()
         while not self._is_done:
-            self._iterate()
+            record = self._iterate()
             interrupts.raise_pending()
-            self._evaluate_if_due()
-            if not self._is_done:
+            record = record | {f"eval/{name}": x for name, x in self._evaluate_if_due().items()}
+            self._is_called_off = any(each.ends_run(record) for each in self.listeners)
+            if self._is_done:
+                self._evaluate_if_due()
+            else:
                 self.checkpoints.write_if_due(progress)
         self.checkpoints.finish(progress)
         if progress.global_step < settings.length:
             self._say(f"The run ended at iteration {progress.global_step}: {self._early_end}.")
 
-    def _iterate(self) -> None:
+    def _iterate(self) -> Record:
         progress, settings = self.progress, self.settings
         # Seed each iteration by its number, so that an interrupted one repeats exactly.
         seed = np.random.SeedSequence([settings.seed, progress.iterations]).generate_state(1)[0]
@@ -102,7 +106,8 @@ class TrainLoop:
 
         iteration = Iteration(progress.global_step, record, metrics, rollouts)
         for listener in self.listeners:
-            self._is_called_off |= bool(listener.on_iteration(iteration))
+            listener.on_iteration(iteration)
+        return record
 
     def _sync(self, timed: Stopwatch) -> None:
         with timed("sample"), timed("sync") if self.settings.sampler_url else nullcontext():
@@ -172,15 +177,15 @@ class TrainLoop:
         for listener in self.listeners:
             listener.on_step(self.progress.global_step)
 
-    def _evaluate_if_due(self) -> None:
+    def _evaluate_if_due(self) -> Record:
         progress, step, timed = self.progress, self.progress.global_step, Stopwatch()
         is_due = step % self.settings.eval_every == 0 or self._is_done
         if self.parts.eval_prompts is None or not is_due or progress.evaluated_at == step:
-            return
+            return {}
         if self._next_job:
             # The server must finish with the old weights before it gets the new ones.
             self.worker.result(self._next_job)
-        metrics, rollouts = evaluate(
+        metrics, rollouts, *_ = evaluate(
             self.parts, self.worker, self.parts.eval_prompts, step, waiting=self._waiting
         )
         self.logger.begin()
@@ -196,6 +201,7 @@ class TrainLoop:
             progress.evaluated_at = step
         for listener in self.listeners:
             listener.on_evaluation(step, metrics)
+        return metrics
 
     def _score_best_again(self) -> None:
         """The reward may have been edited while the run was stopped, and scores must compare."""
@@ -205,6 +211,7 @@ class TrainLoop:
         now = score_again(self.parts, self.worker, prompts, progress.best_at, progress.best_turns)
         if not math.isclose(now, before, rel_tol=_SCORE_ROUNDING):
             progress.best_reward = None if math.isnan(now) else now
+            self.engine.moments.clear()
             self._say(
                 f"The reward has changed, or is random: the best evaluation's responses scored "
                 f"{before:.4g}, and now score {now:.4g}. Later evaluations are compared with that."

@@ -1,6 +1,5 @@
 """Merges an adapter into its base, and saves a folder that needs neither PEFT nor ppotune."""
 
-import logging
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -22,7 +21,7 @@ from ppotune.models.source import Source
 from ppotune.models.wrappers import wrapper_for
 from ppotune.run.output_dir import OutputDir, check_losses
 from ppotune.run.policy import check_loading, load_tokenizer, loading_options
-from ppotune.run.resume import holds_run, settings_that_trained
+from ppotune.run.resume import holds_run
 from ppotune.run.settings import RunSettings
 
 _LANGUAGE_TASKS = (None, "CAUSAL_LM", "SEQ_2_SEQ_LM")
@@ -46,7 +45,6 @@ def merge(settings: RunSettings, base_name: str | None = None) -> None:
         raise InputError(f"{folder.path} is a file. Give a folder as output_dir.")
     with folder.locked():
         _check_folder(folder.path, [Path(each.name) for each in (adapter, base, words)], settings)
-        _mention_quantization(Path(name), settings)
         with explained_failures(f"the base model {base.name}, which --base can replace"):
             config = model_config(base.name, options | {"revision": None} | base.hub_options)
             kind = wrapper_for(is_encoder_decoder=config.is_encoder_decoder)
@@ -95,17 +93,6 @@ def _check_folder(folder: Path, inputs: list[Path], settings: RunSettings) -> No
         raise InputError(f"{folder} belongs to a run. Choose another output_dir.")
     if ours and not settings.overwrite:
         raise InputError(f"{folder} already holds a model. Set --overwrite, or choose another.")
-
-
-def _mention_quantization(adapter: Path, settings: RunSettings) -> None:
-    stored = settings_that_trained(adapter)
-    for bits in ("load_in_4bit", "load_in_8bit"):
-        if stored.get(bits) and not getattr(settings, bits):
-            logging.getLogger(__name__).warning(
-                "The run trained on a quantised base, and this merges into the original weights. "
-                "For the very model that it trained, add --%s.",
-                bits.replace("_", "-"),
-            )
 
 
 def _dequantized(model: LanguageModel) -> LanguageModel:

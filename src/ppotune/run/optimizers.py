@@ -61,7 +61,7 @@ def run_optimizer(
 
 def run_schedule(settings: RunSettings, optimizer: torch.optim.Optimizer) -> Any:
     """Warm-up, then decay. The first and the last iteration both have a rate above zero."""
-    warmup, decay = settings.warmup, _DECAYS[settings.schedule]
+    warmup, decay = settings.warmup_iterations, _DECAYS[settings.schedule]
     if warmup >= settings.length:
         raise InputError(f"warmup ({warmup}) covers the whole run of {settings.length}. Lower it.")
 

@@ -2,9 +2,7 @@
 
 # Each text begins with the name of our setting.
 _THEIR_NAMES = {
-    "iterations (passes over the prompts times their number, over the prompts in a batch)": (
-        "epochs num_epochs num_train_epochs total_epochs"
-    ),
+    "epochs": "num_epochs num_train_epochs total_epochs",
     "iterations": "max_steps total_training_steps",
     "samples_per_prompt": "num_generations n group_size rloo_k",
     "eval_samples_per_prompt": "num_generations_eval",
@@ -31,7 +29,7 @@ _THEIR_NAMES = {
     "entropy_coef": "entropy_coeff",
     "learning_rate": "lr",
     "schedule": "lr_scheduler_type warmup_style",
-    "warmup (counted in iterations)": "warmup_steps warmup_ratio lr_warmup_steps",
+    "warmup (in iterations, or as a share of them)": "warmup_steps warmup_ratio lr_warmup_steps",
     "critic_warmup_steps": "critic_warmup",
     "max_grad_norm": "grad_clip",
     "optimizer": "optim",

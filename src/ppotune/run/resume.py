@@ -11,7 +11,7 @@ from ppotune import upgrade
 from ppotune.config import BUILT_IN_FUNCTIONS
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets
-from ppotune.run.settings import LOADING, RunSettings
+from ppotune.run.settings import LENGTHS, LOADING, RunSettings
 from ppotune.run.settings_file import SETTINGS_FILE, read_settings, stored_values
 from ppotune.user_code.loading import names_file
 
@@ -26,12 +26,15 @@ CHANGE_REMEDY = (
     "--allow-changed-inputs (allow_changed_inputs=True)."
 )
 # If unset, a resumed run keeps the saved values, since another version's defaults may differ.
-_CHOSEN_BY_THE_RUN = ("learning_rate", "value_learning_rate", "standardise_value_head")
+_CHOSEN_BY_THE_RUN = (
+    *("learning_rate", "value_learning_rate", "standardise_value_head", "chat", "max_new_tokens"),
+    *("advantage_estimator", "samples_per_prompt", "mini_batch_size", "horizon"),
+)
 # What may change on resuming. Paths are not compared: their content is, once it is loaded.
 _MAY_CHANGE = {
     *("output_dir", *PATH_SETTINGS, "reward_on_main", "trust_remote_code"),
     *("eval_every", "keep_best", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-    *("stop_at_reward", "iterations", "steps", "hold_out"),
+    *("stop_at_reward", *LENGTHS, "hold_out"),
     *("token_budget", "gradient_checkpointing", "optimize_device_cache", "optimize_cuda_cache"),
     *("fast_paths", "disabled_fast_paths", "torch_compile"),
     *("reward_batch_size", "reward_retries", "reward_timeout", "tool_timeout"),
@@ -50,12 +53,10 @@ def holds_run(folder: Path) -> bool:
     return (folder / RUN_MANIFEST).is_file() or upgrade.is_run_of_0_1(folder / SETTINGS_FILE)
 
 
-def settings_that_trained(model: Path) -> dict[str, Any]:
-    """The settings of the run that saved `model` as its result or best/. Empty if there is none."""
-    for folder in (model, model.resolve().parent):
-        if holds_run(folder) and (folder / SETTINGS_FILE).is_file():
-            return read_settings(folder / SETTINGS_FILE)
-    return {}
+def run_that_saved(model: Path) -> Path | None:
+    """The folder of the run that has `model` as its result or its best/."""
+    folders = [model, *[model.resolve().parent] * (model.resolve().name == "best")]
+    return next((f for f in folders if holds_run(f) and (f / SETTINGS_FILE).is_file()), None)
 
 
 def resumed_values(given: Mapping[str, Any]) -> dict[str, Any]:
@@ -64,15 +65,17 @@ def resumed_values(given: Mapping[str, Any]) -> dict[str, Any]:
     if not given.get("resume") or not isinstance(place, str):
         return {}
     folder = Path(place)
-    return _saved_values(folder) if holds_run(folder) and (folder / SETTINGS_FILE).is_file() else {}
+    return saved_values(folder) if holds_run(folder) and (folder / SETTINGS_FILE).is_file() else {}
 
 
 def on_top_of(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
     chosen = {n: saved[n] for n in _CHOSEN_BY_THE_RUN if n in saved and given.get(n) is None}
-    return {**saved, **given, **chosen}
+    has_new_length = any(given.get(name) is not None for name in LENGTHS)
+    kept = {name: x for name, x in saved.items() if not (has_new_length and name in LENGTHS)}
+    return {**kept, **given, **chosen}
 
 
-def _saved_values(folder: Path) -> dict[str, Any]:
+def saved_values(folder: Path) -> dict[str, Any]:
     """The saved settings, with relative paths resolved from where the run was started."""
     values = upgrade.resumed_settings(read_settings(folder / SETTINGS_FILE))
     homes = _working_directories(folder, values.get("output_dir"))
@@ -118,7 +121,7 @@ def paths_named(source: str, home: Path = Path()) -> list[Path]:
 
 
 def require_same_settings(folder: Path, settings: RunSettings) -> None:
-    saved, now = without_secrets(_saved_values(folder)), stored_values(settings)
+    saved, now = without_secrets(saved_values(folder)), stored_values(settings)
     free = set(_MAY_CHANGE)
     if settings.model is None:
         # A model that is passed loaded has its own precision, and may have its own adapter.

@@ -1,12 +1,14 @@
 """The settings of a whole run. Imports no torch, so the command line can read it."""
 
+import math
 import re
 from dataclasses import dataclass, field, fields, replace
-from typing import Annotated, Any, Literal
+from itertools import combinations
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from annotated_types import Le
+from annotated_types import Gt, Le, Lt
 
-from ppotune.config import PPOConfig
+from ppotune.config import NameOrFunction, PPOConfig
 from ppotune.engine_config import NF4, EngineConfig, KLConfig, ModelClass, OptimizerName
 from ppotune.errors import InputError
 from ppotune.validation import Count, Options, Positive, Weight, Whole, check_value
@@ -15,6 +17,17 @@ Side = Literal["left", "right"]
 RewardForm = Literal["probability", "log_odds"]
 ScheduleName = Literal["constant", "linear", "cosine"]
 DtypeName = Literal["float32", "bfloat16", "float16", "auto"]
+# None means unset only as the settings are built. Code that reads them always finds a value.
+if TYPE_CHECKING:
+    CountOrUnset = int
+    NameOrFunctionOrUnset = NameOrFunction
+else:
+    CountOrUnset = Count | None
+    NameOrFunctionOrUnset = NameOrFunction | None
+_UNSET: Any = None
+_FOR_PLAIN_TEXT = {"max_new_tokens": 32, "advantage_estimator": "gae"}
+LENGTHS = ("iterations", "epochs", "steps")
+"""The ways to give a run's length."""
 
 FOR_SCRIPTS = {
     "model_name": "model",
@@ -45,11 +58,10 @@ _URL = re.compile(
     r"https?://([^/?#\s]*@)?(\[[\da-fA-F:]+\]|[\w.-]+)(:(?P<port>\d+))?(/[^?#@\s]*)?", re.ASCII
 )
 _EXCLUSIVE = (
-    ("iterations", "steps"),
+    *combinations(LENGTHS, 2),
     ("resume", "overwrite"),
     ("mask_unfinished", "unfinished_penalty"),
     ("eval_prompts", "eval_size"),
-    ("eval_prompts", "hold_out"),
     ("prompt_column", "prompt_template"),
     ("load_in_4bit", "load_in_8bit"),
 )
@@ -92,16 +104,19 @@ class _Run:
 
     iterations: Count | None = None
     """Batches to train on. Unset: as many as it takes to see `steps` rows."""
+    epochs: Positive | None = None
+    """Passes over the prompts, in place of iterations."""
     samples_per_prompt: Count | None = None
-    """Responses to each prompt in a batch. Unset: 4 under grpo and rloo, and otherwise 1."""
+    """Responses to each prompt in a batch. Unset: up to 8 where the run chooses grpo for chats, 4
+    under grpo or rloo that you name, and otherwise 1."""
     dynamic_sampling: bool = False
     """Replace each group whose rewards are all equal with responses to a new prompt."""
     dynamic_sampling_rounds: Count = 3
     """The most rounds of that in an iteration. Groups that are still equal then stay."""
     mask_unfinished: bool = False
     """Leave responses that were cut off out of the update, and out of their groups."""
-    max_new_tokens: Count = 32
-    """The longest response."""
+    max_new_tokens: CountOrUnset = _UNSET
+    """The longest response. Unset: 32 for plain text, and for chats 512 or half the context."""
     stop_sequences: list[str] = field(default_factory=list)
     """Texts that end a response."""
     generation_kwargs: Options = field(default_factory=dict)
@@ -175,8 +190,9 @@ class _Run:
     else question, problem or query."""
     prompt_template: str | None = None
     """Makes each prompt from its row's columns, as in 'Q: {question} A:'."""
-    chat: bool = False
-    """Make each prompt of plain text a user's turn, for the model's chat template."""
+    chat: bool | None = None
+    """Make each prompt of plain text a user's turn, for the model's chat template. Unset: if the
+    model has one, and the text is not rendered already."""
     system_prompt: str | None = None
     """The system turn of each prompt that has none. It implies chat."""
     chat_template_kwargs: Options = field(default_factory=dict)
@@ -221,8 +237,8 @@ class _Run:
     Unset: on, unless the critic has blocks of its own, or value_learning_rate or sgd is given."""
     schedule: ScheduleName = "constant"
     """How the learning rate falls to 0 over the run, if it does."""
-    warmup: Whole = 0
-    """Iterations over which the learning rate first rises."""
+    warmup: Whole | Annotated[float, Gt(0), Lt(1)] = 0
+    """Iterations over which the learning rate first rises, or below 1 their share of the run."""
 
     checkpoint_every: Count | None = None
     """Iterations between the checkpoints that are kept. Unset: only when the run is stopped."""
@@ -252,11 +268,15 @@ class RunSettings(PPOConfig, _Run):
     batch_size: Annotated[Count, Le(2**20)] = 32
     """Responses in one iteration, on each rank."""
     mini_batch_size: Count | None = None
-    """Rows in one optimizer update, before accumulation. Unset: about half the batch."""
-    ppo_epochs: Count = 2
+    """Rows in one optimizer update, before accumulation. Unset: the whole batch."""
+    ppo_epochs: Count = 1
     """Passes over each batch."""
     steps: int = 1600
     """Responses to train on in all, on each rank."""
+    advantage_estimator: NameOrFunctionOrUnset = _UNSET
+    """grpo and rloo compare responses to the same prompt, reinforce++ compares across the batch,
+    and gae trains a critic. Or your own function, or FILE.py:FUNCTION. Unset: grpo for chats, and
+    gae for plain text or if a critic's setting is given."""
     learning_rate: Weight | None = None  # type: ignore[assignment]
     """Unset: it starts low, and is steered by how far each iteration moves the policy."""
     init_kl_coef: Weight = 0.1
@@ -271,6 +291,10 @@ class RunSettings(PPOConfig, _Run):
     """Subtract the running mean too. Unset: as use_score_scaling."""
 
     def __post_init__(self) -> None:
+        self.unset = {name for name in _FOR_PLAIN_TEXT if getattr(self, name) is None}
+        """These have their defaults for plain text, until `run/defaults.py` has decided them."""
+        vars(self).update({name: _FOR_PLAIN_TEXT[name] for name in self.unset})
+        self.prompt_count = 1
         if self.use_score_scaling is None:
             self.use_score_scaling = self.scale_by_group_std or bool(self.use_score_norm)
         if self.use_score_norm is None:
@@ -282,9 +306,7 @@ class RunSettings(PPOConfig, _Run):
         return replace(super()._kl_config(), horizon=horizon)
 
     def _default_mini_batch_size(self) -> int:
-        size = super()._default_mini_batch_size()
-        is_whole_batch = size * self.gradient_accumulation_steps == self.batch_size
-        return size // 2 if is_whole_batch and size % 2 == 0 else size
+        return max(1, self.batch_size // self.gradient_accumulation_steps)
 
     def check(self) -> None:
         super().check()
@@ -310,10 +332,11 @@ class RunSettings(PPOConfig, _Run):
             )
         for name in changed.intersection(_NEED_EVALUATION) if self.eval_size == 0 else ():
             raise InputError(f"{name} needs evaluation, which eval_size=0 turns off. Drop one.")
-        if self.max_episode_tokens and self.max_episode_tokens <= self.max_new_tokens:
+        longest = 1 if "max_new_tokens" in self.unset else self.max_new_tokens
+        if self.max_episode_tokens and self.max_episode_tokens <= longest:
             raise InputError(
                 f"max_episode_tokens ({self.max_episode_tokens}) counts the prompt too, so it must "
-                f"exceed max_new_tokens ({self.max_new_tokens}). Change one of the two."
+                f"exceed max_new_tokens ({longest}). Change one of the two."
             )
         if self.advantage_estimator in ("grpo", "rloo") and self.group_size == 1:
             raise InputError(
@@ -325,7 +348,11 @@ class RunSettings(PPOConfig, _Run):
                 "standardise_value_head is for a critic that is the policy's value head alone, "
                 'under advantage_estimator="gae". Leave it out.'
             )
-        if self.dynamic_sampling and self.group_size == 1:
+        if (
+            self.dynamic_sampling
+            and self.group_size == 1
+            and "advantage_estimator" not in self.unset
+        ):
             raise InputError("dynamic_sampling needs groups. Set samples_per_prompt to 2 or more.")
         if self.batch_size % self.group_size:
             raise InputError(
@@ -339,6 +366,7 @@ class RunSettings(PPOConfig, _Run):
         ignores_clipped = self.steers_rate and not config.kl.in_loss
         return replace(
             config,
+            scores=replace(config.scores, ignores_wild_batches=True),
             loss=replace(config.loss, length=self.loss_length or self.max_new_tokens),
             critic=config.critic
             and replace(config.critic, standardise=self.standardises_value_head),
@@ -390,7 +418,14 @@ class RunSettings(PPOConfig, _Run):
     @property
     def length(self) -> int:
         """Iterations in the run."""
+        if self.epochs:
+            rows = self.epochs * self.prompt_count * self.group_size
+            return math.ceil(round(rows / self.global_batch_size, 9))
         return self.iterations or self.total_ppo_epochs
+
+    @property
+    def warmup_iterations(self) -> int:
+        return math.floor(self.warmup * self.length + 0.5 if self.warmup < 1 else self.warmup)
 
 
 def _check_url(url: str) -> None:

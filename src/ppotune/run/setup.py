@@ -2,12 +2,13 @@
 
 import logging
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
 from ppotune.core import set_seed
-from ppotune.data.chat_checks import check_chats, mention_plain_text
+from ppotune.data.chat_checks import check_chats, is_rendered
 from ppotune.data.chat_template import ChatRenderer
 from ppotune.data.chats import texts_of
 from ppotune.data.prompt_set import PromptSet
@@ -17,10 +18,12 @@ from ppotune.distributed.comm import Comm
 from ppotune.envs.chat_format import ChatFormat
 from ppotune.envs.environments import Environments
 from ppotune.errors import InputError, warn
+from ppotune.models.model_utils import context_length
 from ppotune.models.placement import own_device
 from ppotune.models.precision import trains_in_half_precision
 from ppotune.rewards.combined import Reward, RewardConfig
 from ppotune.rewards.functions import UserFunction
+from ppotune.run import defaults
 from ppotune.run.components import RunComponents
 from ppotune.run.listeners import Callbacks
 from ppotune.run.optimizers import run_optimizer, run_schedule, settle_value_model
@@ -47,7 +50,6 @@ def load_components(
     """
     given = vars(settings) | objects
     require_essentials(given, ("model", "prompts"))
-    _mention_idle_settings(settings)
     if given["ref_model"] is not None and not settings.has_reference:
         raise InputError(
             "ref_model would lie idle: use_reference=False or init_kl_coef=0 turns the reference "
@@ -55,6 +57,9 @@ def load_components(
         )
     callbacks = Callbacks.load(given["callbacks"], comm)
     parts = load_sampling_components(settings, comm, objects, has_begun=has_begun)
+    has_value_model = given["value_model"] is not None
+    defaults.settle_estimator(settings, is_chat=parts.is_chat, has_value_model=has_value_model)
+    _mention_idle_settings(settings)
     value_model = load_value_model(given["value_model"], settings)
     ref_model = load_reference(given["ref_model"], settings, parts.tokenizer)
     policy = parts.policy
@@ -83,7 +88,7 @@ def load_sampling_components(
     has_begun: bool = False,
     is_trainable: bool = True,
 ) -> RunComponents:
-    """The components that sampling and scoring need. If nothing trains, all prompts evaluate."""
+    """The components that sampling and scoring need. If nothing trains, both sets are one."""
     given: dict[str, Any] = vars(settings) | {"reward": None} | objects
     check_loading(given["model"], settings)
     if settings.eval_samples_per_prompt > 1 and not settings.eval_options.get("do_sample", True):
@@ -91,17 +96,21 @@ def load_sampling_components(
     environments = _environments(settings, given, comm.world_size)
     reads = environments.reads if environments and environments.has_instances else None
     reader = RowReader.of(settings, environment_reads=reads, is_strict=not has_begun)
+    tokenizer = cache(partial(tokenizer_for, given["model"], given["tokenizer"], settings))
     prompts, eval_prompts = load_prompt_sets(
         given["prompts"],
         given["eval_prompts"],
         reader,
-        eval_size=settings.eval_size if is_trainable else 0,
+        eval_size=settings.eval_size,
         seed=settings.seed,
         encoding=settings.encoding,
         by_row=settings.hold_out == "rows",
+        needs_template=partial(_needs_template, tokenizer) if settings.chat is None else None,
     )
+    settings.chat = prompts.reader.chat
+    defaults.settle_run_length(settings, len(prompts), is_stream=bool(prompts.stream))
     if not is_trainable:
-        eval_prompts = _whole(prompts)
+        prompts = eval_prompts = _whole(eval_prompts or prompts)
     columns = prompts.columns
     metric_fn = given["metric_fn"]
     if metric_fn is not None:
@@ -110,7 +119,6 @@ def load_sampling_components(
         metric_fn = load_function(metric_fn) if isinstance(metric_fn, str) else metric_fn
         offered = columns | eval_prompts.columns
         metric_fn = UserFunction(metric_fn, "metric_fn", offered, settings.keep_special_tokens)
-    tokenizer = cache(partial(tokenizer_for, given["model"], given["tokenizer"], settings))
     check_chats(prompts, eval_prompts, tokenizer)
     if environments:
         _check_episodes(environments, [*filter(None, (prompts, eval_prompts))], tokenizer)
@@ -124,8 +132,12 @@ def load_sampling_components(
 
     set_seed(settings.seed)
     policy = load_policy(given["model"], settings, given["peft_config"], is_trainable=is_trainable)
-    if comm.is_main and environments is None:
-        mention_plain_text(prompts, tokenizer())
+    first = prompts.examples[0].content
+    is_chat = not isinstance(first, str) or is_rendered(tokenizer(), first)
+    is_chat |= bool(environments and tokenizer().chat_template)
+    defaults.settle_response_length(
+        settings, is_chat=is_chat, context=context_length(policy.pretrained_model)
+    )
     parts = RunComponents(
         settings=settings,
         policy=policy,
@@ -135,10 +147,18 @@ def load_sampling_components(
         reward=reward,
         metric_fn=metric_fn,
         environments=environments,
+        is_chat=is_chat,
         sources=tuple(objects.values()),
     )
     stop_at_end_of_turn(parts)
     return parts
+
+
+def _needs_template(tokenizer: Callable[[], Any], text: str) -> bool:
+    # A tokenizer that does not load raises again later, after the checks that need none.
+    with suppress(InputError):
+        return bool(tokenizer().chat_template) and not is_rendered(tokenizer(), text)
+    return False
 
 
 def _whole(prompts: PromptSet) -> PromptSet:
@@ -155,8 +175,7 @@ def _require_same_columns(prompts: PromptSet, eval_prompts: PromptSet, reward: R
     others = sorted(map(str, eval_prompts.columns - prompts.columns))
     for column in sorted(map(str, prompts.columns - eval_prompts.columns)):
         for name, function in reward.functions.items():
-            # What `**kwargs` reads is unknown, but a column with another name is telling.
-            if (reads := function.reads(column)) or (reads is None and others):
+            if function.reads(column):
                 raise InputError(
                     f"eval_prompts has no column {column}, which the reward {name} gets from the "
                     f"training prompts. Add it{f', or rename {others[0]}' if others else ''}."
@@ -193,6 +212,8 @@ def _mention_idle_settings(settings: RunSettings) -> None:
         )
     if settings.resume:
         return
+    if settings.hold_out != RunSettings.hold_out and settings.eval_prompts:
+        warn("hold_out has no effect beside eval_prompts. Leave it out.")
     if settings.allow_changed_inputs:
         warn("allow_changed_inputs has no effect without resume. Leave it out.")
     for text in settings.stop_sequences:

@@ -15,6 +15,7 @@ from ppotune.run.logger import RunLogger
 from ppotune.run.loop import TrainLoop
 from ppotune.run.output_dir import OutputDir
 from ppotune.run.report.live import LiveReport
+from ppotune.run.report.opening import opening_lines
 from ppotune.run.report.terminal import Terminal
 from ppotune.run.serving import served_policy
 from ppotune.run.worker import RolloutWorker, prompt_encoder
@@ -41,7 +42,8 @@ def run_training(parts: RunComponents, runtime: Runtime, output: OutputDir) -> H
         RunLogger(output, settings, comm),
     )
     checkpoints = Checkpoints(parts, output, engine, reporter, logger)
-    listeners = [Trackers(reporter), Terminal(logger), LiveReport(logger), *parts.listeners]
+    terminal = Terminal(logger, opening_lines(parts, engine))
+    listeners = [Trackers(reporter), terminal, LiveReport(logger), *parts.listeners]
 
     with reporter.ending(), ExitStack() as contexts:
 

@@ -13,6 +13,9 @@ _LEAST_TOKEN_KL = 1e-3
 _SEARCH_ITERATIONS = 8
 _LARGEST_CHANGE, _LEAST_GAIN = 32.0, 0.5
 _LOWEST_SHARE_OF_START = 0.1
+# Adam moves every weight by about the rate. Beyond this it scrambles them, whatever the KL says.
+_HIGHEST_ADAPTIVE_RATE = 2e-3
+_TOO_FAR, _NEAR, _TRIES = 3.0, 1.4, 4
 
 
 def step_kl_target(tokens: float, count: int) -> float:
@@ -49,20 +52,35 @@ class SteeredLR(torch.optim.lr_scheduler.LambdaLR):
         self.highest = float(self.base_lrs[0])
         self.lowest = _LOWEST_SHARE_OF_START * self.highest
 
+    @property
+    def _ceiling(self) -> float:
+        return math.inf if isinstance(self.optimizer, torch.optim.SGD) else _HIGHEST_ADAPTIVE_RATE
+
     def after_update(self, step: Step, tokens: float) -> None:
         """Steer once, after the run's first update. `tokens` is the mean response length."""
         is_first = not self.measurements and len(step.taken) == 1 and step.planned_updates > 1
-        if is_first and (kl := step.measure_kl()) is not None:
+        if is_first and step.batch.advantages.any() and (kl := step.measure_kl()) is not None:
             # If all updates go the way of the first, KL grows with the square of their number.
             self.leave_start(kl * step.planned_updates**2, tokens)
 
     def after_step(self, step: Step, tokens: float) -> dict[str, float]:
-        """Set the rate for the next iteration, and give this one's metrics."""
-        metrics = {"ppo/learning_rate": float(self.optimizer.param_groups[0]["lr"])}
-        if (kl := step.measure_kl()) is not None:
-            metrics["ppo/policy/step_kl"] = kl
+        """Correct the step if it can be, set the next rate, and give this iteration's metrics."""
+        group, has_signal = self.optimizer.param_groups[0], bool(step.batch.advantages.any())
+        metrics = {"ppo/learning_rate": float(group["lr"])}
+        if (kl := step.measure_kl()) is None:
+            return metrics
+        share = float(group["lr"] / self.base_lrs[0])
+        target = step_kl_target(tokens, self.measurements + 1) * share**2
+        if has_signal and not self.measurements and step.can_rescale:
+            kl = _fit(step, kl, target, self._ceiling / float(self.base_lrs[0]))
+            self.base_lrs[0], metrics["ppo/learning_rate"] = group["lr"] / share, group["lr"]
+        if has_signal:
             self.steer(kl, tokens)
-        return metrics
+        # Also without a signal, since Adam's momentum then still moves the weights.
+        if kl > _TOO_FAR * target and step.can_rescale:
+            metrics["ppo/policy/step_kl_undone"] = kl
+            kl = _fit(step, kl, target, 1.0, damp_momentum=True)
+        return metrics | {"ppo/policy/step_kl": kl}
 
     def leave_start(self, forecast_kl: float, tokens: float) -> None:
         """Steer in the middle of the first iteration, so that its other updates are not wasted.
@@ -86,5 +104,18 @@ class SteeredLR(torch.optim.lr_scheduler.LambdaLR):
         target = step_kl_target(tokens, self.measurements)
         rate = base * rate_change(at_base, target, self.measurements)
         if self.measurements <= _SEARCH_ITERATIONS:
-            self.highest = max(self.highest, rate)
+            self.highest = min(max(self.highest, rate), self._ceiling)
         self.base_lrs[0] = min(max(rate, self.lowest), self.highest)
+
+
+def _fit(
+    step: Step, kl: float, target: float, most: float, *, damp_momentum: bool = False
+) -> float:
+    """Rescale the step, up to `most` times, until its KL is near the target. Gives that KL."""
+    for _ in range(_TRIES):
+        factor = min(math.sqrt(target / kl), _LARGEST_CHANGE, most) if 0 < kl < math.inf else 1
+        if 1 / _NEAR < factor < _NEAR:
+            break
+        step.rescale(factor, damp_momentum=damp_momentum)
+        kl, most = step.measure_kl() or 0.0, most / factor
+    return kl

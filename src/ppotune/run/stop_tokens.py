@@ -1,5 +1,6 @@
 """Makes a response to a chat end where the chat template ends a turn."""
 
+from ppotune.data.chat_checks import is_rendered
 from ppotune.data.chat_template import ChatRenderer
 from ppotune.envs.chat_format import ChatFormat
 from ppotune.models.generation_config import token_ids
@@ -16,7 +17,7 @@ def stop_at_end_of_turn(parts: RunComponents) -> None:
         return
     kinds = [{"tools": each.schemas} if each.schemas else {} for each in parts.environments or ()]
     for prompt in parts.prompts.examples + (parts.eval_prompts or parts.prompts).examples:
-        if not isinstance(prompt.content, str) or render.has_rendered(prompt.content):
+        if not isinstance(prompt.content, str) or is_rendered(parts.tokenizer, prompt.content):
             kinds.append({k: v for k, v in prompt.template_options.items() if k in _SHAPE_A_TURN})
     closing = [each for kind in kinds for each in ChatFormat(render, (), kind).closing_ids()]
     if missing := [each for each in dict.fromkeys(closing) if each not in stop_ids]:

@@ -112,10 +112,9 @@ class RolloutWorker:
 
     def note_format(self) -> None:
         """Tell the model what it trains on, which its saved stop tokens and its card follow."""
-        policy, first = self._parts.policy, self._parts.prompts.examples[0].content
+        policy = self._parts.policy
         note_stops(policy, self._params(is_training=True))
-        is_chat = not isinstance(first, str) or self._encoder.render.has_rendered(first)
-        policy.training_notes.is_chat = is_chat or self._parts.environments is not None
+        policy.training_notes.is_chat = self._parts.is_chat
         policy.training_notes.needs_parts = self._encoder.render.needs_parts
 
     @contextmanager

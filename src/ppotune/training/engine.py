@@ -11,8 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
+from ppotune import upgrade
 from ppotune.algorithm.kl import AdaptiveKLController, FixedKLController
-from ppotune.algorithm.scores import RunningMoments, scaled_scores
+from ppotune.algorithm.scores import RunningMoments, scaled_scores, without_wild_batches
 from ppotune.core import release_device_memory, set_seed
 from ppotune.distributed.runtime import Runtime
 from ppotune.engine_config import EngineConfig, FastPath
@@ -28,6 +29,8 @@ from ppotune.training.sampler import PolicySampler
 from ppotune.training.stages import Stages, StepPlan
 from ppotune.training.step import Step
 from ppotune.types import Metrics, TrainBatch, Trajectory
+
+_MOST_BATCHES_REMEMBERED = 1000
 
 
 class Engine:
@@ -71,7 +74,9 @@ class Engine:
             if kl.target is None
             else AdaptiveKLController(kl.initial_coef, kl.target, kl.horizon)
         )
-        self.moments, self.steps = RunningMoments(), 0
+        self.steps = 0
+        self.moments: list[RunningMoments] = []
+        """The scores' moments: each batch's, or one for all where no batch is ever left out."""
         self._shuffler = torch.Generator().manual_seed(config.seed)
         self._guard = Guard(self.models, may_skip=not self.backend.shards_weights)
         self._reference_match = prepare_models.ReferenceMatch(self.backend)
@@ -207,8 +212,13 @@ class Engine:
     def _with_scaled_scores(self, batch: TrainBatch) -> TrainBatch:
         config, scores = self.config.scores, batch.scores
         if config.scale:
-            self.moments = self.moments.merged(scores.sum(1))
-            scores = scaled_scores(scores, batch.mask, self.moments, centre=config.centre)
+            if config.ignores_wild_batches:
+                self.moments.append(RunningMoments().merged(scores.sum(1)))
+                del self.moments[:-_MOST_BATCHES_REMEMBERED]
+            else:
+                self.moments = [sum(self.moments, RunningMoments()).merged(scores.sum(1))]
+            moments = without_wild_batches(self.moments)
+            scores = scaled_scores(scores, batch.mask, moments, centre=config.centre)
         if config.clip is not None:
             scores = scores.clamp(-config.clip, config.clip)
         return replace(batch, scores=scores)
@@ -257,7 +267,7 @@ class Engine:
         shared = shared | {name: part.state_dict() for name, part in parts.items()}
         shared |= {
             "kl_coef": float(self.kl_controller.value),
-            "moments": asdict(self.moments),
+            "moments": list(map(asdict, self.moments)),
             "shuffler": self._shuffler.get_state(),
             "steps": self.steps,
             "results": self.model.training_notes.results,
@@ -278,7 +288,7 @@ class Engine:
             if name in saved:
                 part.load_state_dict(saved[name])
         self.kl_controller.value, self.steps = saved["kl_coef"], saved["steps"]
-        self.moments = RunningMoments(**saved["moments"])
+        self.moments = [RunningMoments(**each) for each in upgrade.score_moments(saved["moments"])]
         self._shuffler.set_state(saved["shuffler"])
         self.model.training_notes.results = saved["results"]
         stored = [each.to(self.device) for each in saved.get("value_head", ())]

@@ -14,13 +14,14 @@ from ppotune.models.value_head import Standardisation
 from ppotune.training.models import Models
 from ppotune.types import TrainBatch
 
-_FEWEST_ROWS, _ROWS_FOR_EACH_MEASURED = 8, 16
+_FEWEST_ROWS, _FEWEST_TOKENS, _ROWS_FOR_EACH_MEASURED = 8, 80, 16
 _ROWS_TO_STANDARDISE_BY = 16
 
 
-def measured_rows(rows: int) -> int:
-    """How many of a step's rows its KL is measured on."""
-    return min(rows, max(_FEWEST_ROWS, rows // _ROWS_FOR_EACH_MEASURED))
+def measured_rows(rows: int, mean_tokens: float) -> int:
+    """How many of a step's rows its KL is measured on. Short responses each say little."""
+    fewest = max(_FEWEST_ROWS, round(_FEWEST_TOKENS / mean_tokens))
+    return min(rows, max(fewest, rows // _ROWS_FOR_EACH_MEASURED))
 
 
 @torch.no_grad()
@@ -30,7 +31,7 @@ def step_kl(models: Models, backend: Backend, batch: TrainBatch) -> float:
     The estimate is half the squared log-ratio, made linear beyond 1 (Huber), since one rare token
     that the step has memorised would otherwise dominate so few rows.
     """
-    rows = _spread(batch, measured_rows(len(batch.mask)))
+    rows = _spread(batch, measured_rows(len(batch.mask), int(batch.mask.sum()) / len(batch.mask)))
     total = batch.logprobs.new_zeros(())
     with backend.reading([models.policy.model], []), models.active():
         for micro_batch, output in _own_passes(models, backend, batch, rows):

@@ -111,7 +111,8 @@ def _check_models(model: PreTrainedModelWrapper, ref_model: Any, value_model: An
             raise InputError(
                 f'init_lora_weights="{init}" has changed the base in a way that loading the saved '
                 'adapter could not repeat. Use "pissa", or give the plain model and peft_config to '
-                "ppotune, which then saves an adapter for the unchanged base."
+                "ppotune, which then saves an adapter for the unchanged base. To go on from a "
+                "saved adapter, merge it first."
             )
     if not any(p.requires_grad for p in policy.parameters()):
         raise InputError(

@@ -59,12 +59,21 @@ class Step:
         return self._config.update.epochs * self._updates_in_epoch
 
     def measure_kl(self) -> float | None:
-        """The KL per response that the updates so far caused. None if they had nothing to learn."""
-        has_moved = any(each.is_applied for each in self.taken) and not self.plan.is_warming_up
-        if not (has_moved and self.batch.advantages.any()):
+        """The KL per response that the updates so far caused. None if none moved the policy."""
+        if self.plan.is_warming_up or not any(each.is_applied for each in self.taken):
             return None
         with self._backend.comm.sharing_failures():
             return measuring.step_kl(self.stages.models, self._backend, self.batch)
+
+    @property
+    def can_rescale(self) -> bool:
+        """Whether all that this step has done so far is one update whose length can be changed."""
+        return [each.is_applied for each in self.taken] == [True] and self._backend.can_rescale_step
+
+    def rescale(self, factor: float, *, damp_momentum: bool) -> None:
+        """See `Backend.rescale_step`."""
+        self._backend.rescale_step(factor, damp_momentum=damp_momentum)
+        self.stages.models.version += 1
 
     def _epochs(self) -> Generator[Update, None, None]:
         with self._training() as prepare_gradients:

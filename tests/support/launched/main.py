@@ -40,6 +40,7 @@ EXPECTED_WARNINGS = {
     "from_one_process": ["The checkpoint's 1 processes are now 2"],
     "half_precision_base": ["Rows [0, 1] are left out"],
     "main_alone": ["The table of texts lacks"],
+    "extending": ["The optimizer's state was too large"],
     "overflow": ["Skipped an update: its gradient"],
 }
 

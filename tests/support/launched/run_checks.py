@@ -2,6 +2,7 @@
 
 import shutil
 import signal
+import time
 from unittest.mock import patch
 
 import agents
@@ -107,6 +108,25 @@ def steered_rate(folder):
     ranks.all_gather("a check", None)
     runs.assert_same_run(folder / "whole", folder / "resumed")
     return whole
+
+
+def extending(folder):
+    """One rank's reward hangs until the run is saved. The last checkpoint has no optimizer."""
+    model, saved = folder.parents[1] / "model", folder / "whole/checkpoint_1/state"
+    options = {"optimizer": "sgd", "eval_size": 0, "max_new_tokens": 2, "mini_batch_size": 4}
+
+    def high_words(outputs, trainer_state):
+        while RANK and trainer_state.global_step == 1 and not saved.exists():
+            time.sleep(0.01)
+        return runs.high_words(outputs)
+
+    with patch("ppotune.run.checkpoints._SECONDS_UNTIL_STUCK", 0.1):
+        runs.train(model, folder / "whole", high_words, iterations=2, **options)
+    with patch("ppotune.run.checkpoints._LARGEST_KEPT_OPTIMIZER_BYTES", 0):
+        runs.train(model, folder / "parts", iterations=1, **options)
+    runs.train(model, folder / "parts", iterations=2, resume=True, **options)
+    comm.Comm.of_this_launch().all_gather("a check", None)
+    runs.assert_same_run(folder / "whole", folder / "parts")
 
 
 def ending_and_evaluating(folder):

@@ -126,10 +126,12 @@ def train(
         prompts = [tokenizer.bos_token] * config.train.batch_size
     elif prompts is None:
         raise InputError("The tokenizer has no BOS token to start from. Give prompts.")
-    training = PromptSet.load(prompts, "prompts", RowReader())
+    # To trlX, all other keys of a row are the reward's own, whatever their names.
+    reader = RowReader(is_strict=False)
+    training = PromptSet.load(prompts, "prompts", reader)
     evaluation = training.subset(range(len(training))[: config.train.batch_size])
     if eval_prompts is not None:
-        evaluation = PromptSet.load_for_evaluation(eval_prompts, RowReader())
+        evaluation = PromptSet.load_for_evaluation(eval_prompts, reader)
     metrics = None
     if metric_fn is not None and comm.is_main:
         metrics = _TrlxFunction(metric_fn, "metric_fn", training.columns | evaluation.columns)

@@ -92,6 +92,8 @@ def run_settings(config: TRLConfig, stop_sequences: Sequence[str]) -> RunSetting
         # trlX always measures KL, and has no load-balancing loss for MoE models.
         "use_reference": True,
         "model_class": "causal_lm",
+        "chat": False,
+        "advantage_estimator": "gae",
         "router_aux_loss_coef": 0.0,
         "standardise_value_head": False,
     }
@@ -136,7 +138,8 @@ def _check(config: TRLConfig) -> None:
 
 def _controller(method: PPOConfig) -> dict[str, Any]:
     if method.target is None:
-        return {"adap_kl_ctrl": False}
+        # The horizon is unused, but a stored run has this one, and must find it again.
+        return {"adap_kl_ctrl": False, "horizon": 2000.0}
     check_value("With a target, method.horizon", method.horizon, Positive)
     return {"target": method.target, "horizon": method.horizon}
 

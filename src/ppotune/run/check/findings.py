@@ -27,6 +27,7 @@ from ppotune.run.output_dir import OutputDir
 from ppotune.run.policy import check_loading, tokenizer_for
 from ppotune.run.records import episode_metrics
 from ppotune.run.settings import LOADING, RunSettings
+from ppotune.run.settings_file import build_settings
 from ppotune.run.setup import load_components
 from ppotune.run.worker import prompt_encoder, sampling_options
 from ppotune.sampling.client import Client, ServerError
@@ -43,6 +44,7 @@ _PROMPTS_MEASURED = 256
 _SAVINGS_SHOWN = 4
 # The starts of the names of settings that have weights loaded, or need them.
 _OF_WEIGHTS = (*LOADING, "reward_", "lora", "peft_config", "ref_model", "value_", "num_layers")
+_DECIDED = ("max_new_tokens", "advantage_estimator", "samples_per_prompt", "prompt_count")
 _OF_EPISODES = ("turns", "tool_calls", "tool_errors")
 _NEEDS = {
     FastPath.GATHERED_WEIGHTS: "it needs weights that FSDP2 or ZeRO 3 has sharded",
@@ -118,8 +120,11 @@ class _Check:
             tokenizer = tokenizer_for(settings.model, settings.tokenizer, settings)
             objects = {"model": meta_policy(settings), "tokenizer": tokenizer}
             objects |= {"reward": lambda outputs: None} if settings.reward_model else {}
-            settings = RunSettings(**values)
-        return load_components(settings, self._runtime.comm, has_begun=self._done > 0, **objects)
+            settings = build_settings(values | dict.fromkeys(settings.unset))
+        parts = load_components(settings, self._runtime.comm, has_begun=self._done > 0, **objects)
+        # The estimates must see the defaults that loading has decided.
+        vars(self._settings).update({name: getattr(settings, name) for name in _DECIDED})
+        return parts
 
     def _show_server(self, components: RunComponents, longest_prompt: int) -> bool:
         """It is only asked how it was started, since weights would reach it through files."""
@@ -183,8 +188,7 @@ class _Check:
             )
         if fmean(not each.response.strip() for each in rollouts) > 0.5 and not episodes:
             self._problems.append(
-                "Most responses are empty. Look at --stop-sequences and at how the prompt ends. A "
-                "chat model needs --chat."
+                "Most responses are empty. Look at --stop-sequences and at how the prompt ends."
             )
 
     def _show_signal(self, rollouts: list[Rollout]) -> float:

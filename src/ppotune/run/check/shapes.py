@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from peft import PeftConfig, get_peft_model
 
-from ppotune.models.loading import explained_failures, model_config
+from ppotune.models.loading import base_class, explained_failures, model_config
 from ppotune.models.model_utils import LanguageModel, block_stacks, text_config, vocabulary_size
 from ppotune.models.multimodal import excluding, needs_multimodal_class, towers
 from ppotune.models.source import Source
@@ -33,7 +33,10 @@ def meta_model(name: str, options: dict[str, Any], kind: Any = None) -> Any:
 def meta_policy(settings: RunSettings) -> LanguageModel:
     """With the adapter that it was saved with, or else any that the settings add."""
     name, options = str(settings.model), loading_options(settings)
-    model, source = meta_model(name, options), Source.of(name, options)
+    source = Source.of(name, options)
+    model = meta_model(
+        name, options | ({"model_class": base_class(source)} if source.is_adapter() else {})
+    )
     config = new_adapter(settings, settings.peft_config, is_seq2seq=model.config.is_encoder_decoder)
     if source.is_adapter():
         config = PeftConfig.from_pretrained(source.name, **source.hub_options)

@@ -15,7 +15,7 @@ from ppotune.distributed.runtime import Runtime
 from ppotune.engine_config import FastPath
 from ppotune.errors import PPOWarning
 from ppotune.launch import build_engine
-from ppotune.rollouts import Rollout
+from ppotune.rollouts import Rollout, mean_trained_tokens
 from ppotune.run.check.memory import rows_at_once
 from ppotune.run.components import RunComponents
 from ppotune.run.scoring import compute_rewards
@@ -93,9 +93,9 @@ class Trial:
         before = stats["time/ppo/total"] - stats["time/ppo/optimize_step"]
         scale = settings.batch_size * per_row / _tokens(some)
         an_epoch = scale * passes + whole * settings.batch_size / settings.backward_batch_size
-        after = (
-            stats["time/steering"] * measured_rows(settings.batch_size) / measured_rows(len(some))
-        )
+        length = mean_trained_tokens(rollouts)
+        measured = measured_rows(settings.batch_size, length) / measured_rows(len(some), length)
+        after = stats["time/steering"] * measured
         return float(scale * before + settings.ppo_epochs * an_epoch + after)
 
     def _step(self, rows: Sequence[Trajectory]) -> dict[str, Any]:

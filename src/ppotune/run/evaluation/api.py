@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -13,17 +14,11 @@ from ppotune.core import release_device_memory
 from ppotune.data.chat_checks import check_chats
 from ppotune.launch import start_runtime
 from ppotune.models.options import four_bit_options
-from ppotune.rollouts import scores_by_reward
 from ppotune.run.components import RunComponents
-from ppotune.run.evaluation import held_out
-from ppotune.run.evaluation.estimates import (
-    Grid,
-    by_prompt,
-    is_binary,
-    paired_difference,
-    pass_at_k,
-)
-from ppotune.run.evaluation.settings import eval_settings
+from ppotune.run.evaluation import held_out, results
+from ppotune.run.evaluation.held_out import Evaluation
+from ppotune.run.evaluation.output import check_output, write_output
+from ppotune.run.evaluation.settings import EvalSettings, eval_settings
 from ppotune.run.logs import Record
 from ppotune.run.policy import load_policy, tokenizer_for
 from ppotune.run.settings import RunSettings, require_essentials
@@ -49,18 +44,24 @@ def evaluate(
     env: Callable[[], Any] | str | None = None,
     tokenizer: Any = None,
     config: str | os.PathLike[str] | None = None,
+    output: str | os.PathLike[str] | None = None,
+    return_responses: bool = False,
     **settings: Any,
 ) -> Record:
     """Score a model's responses to all the prompts. The arguments mean what they do in `train`.
 
+    For a model that a run has saved, the run's settings and held-out prompts are the defaults.
+
     Args:
         baseline: A second model, by name or loaded, to compare with prompt by prompt.
+        output: A .jsonl or .html file to save the responses in.
+        return_responses: Whether to give those records too, under `responses`.
         **settings: Any flag of `ppotune eval`, such as `samples_per_prompt` or `greedy`.
 
     Returns:
         `reward`, with its 95% interval from `reward_low` to `reward_high`; each reward and metric;
         and for rewards of 0 and 1, `pass@1` and up. With a baseline, the same for that under
-        `baseline`, and `difference` with `difference_low` and `difference_high`.
+        `baseline`, and `difference` with `difference_low` and `difference_high`, and its parts.
     """
     names, objects = names_and_objects(
         settings,
@@ -73,24 +74,40 @@ def evaluate(
         env=env,
         tokenizer=tokenizer,
     )
-    return run_evaluation(eval_settings(names, config, objects), baseline, objects)
+    result = run_evaluation(eval_settings(names, config, objects), baseline, objects, output)
+    return {name: x for name, x in result.items() if return_responses or name != "responses"}
 
 
-def run_evaluation(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> Record:
-    results: list[tuple[Record, Grid]] = []
+def run_evaluation(
+    settings: EvalSettings, baseline: Any, objects: dict[str, Any], output: Any = None
+) -> Record:
+    if output is not None:
+        check_output(Path(output))
+    evaluations: list[Evaluation] = []
     with held_out.own_random_states():
-        models = _load(settings, baseline, objects)
+        models = _load(settings.run, baseline, objects)
+        reward, comm = models[0].reward, start_runtime(settings.run).comm
+        names = [str(each.policy.pretrained_model.name_or_path) for each in models]
         while models:
             # One model at a time is on the GPU.
-            results.append(_evaluate_one(models.pop(0), "Baseline" if results else "Model"))
+            title = "Baseline" if evaluations else "Model"
+            evaluations.append(_evaluate_one(models.pop(0), title, settings.seed))
             if models and torch.accelerator.is_available():
                 release_device_memory()
-    (metrics, scores), *others = results
-    for baseline_metrics, baseline_scores in others:
-        names = "difference", "difference_low", "difference_high"
-        metrics.update(zip(names, paired_difference(scores, baseline_scores), strict=True))
-        metrics["baseline"] = baseline_metrics
-    return metrics
+    model, other = evaluations[0], evaluations[1] if len(evaluations) > 1 else None
+    size = settings.run.eval_samples_per_prompt
+    result = results.summary(model, size)
+    if other:
+        own = {part.name: part.weight for part in reward.parts} if reward else {}
+        weights = comm.on_main("the rewards' weights", lambda: own)
+        result |= results.comparison(model, other, weights, settings.run.unfinished_penalty)
+        result["baseline"] = results.summary(other, size)
+    responses = results.responses(model, other)
+    if output is not None:
+        given = zip((settings.run.model, baseline), names, strict=False)
+        names = [os.fspath(x) if isinstance(x, str | os.PathLike) else own for x, own in given]
+        comm.on_main("the output", lambda: write_output(Path(output), result, responses, names))
+    return result | {"responses": responses}
 
 
 def _load(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list[RunComponents]:
@@ -103,7 +120,7 @@ def _load(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list
         return [parts]
     # Quantise both models alike, or part of their difference would come from rounding.
     alike = four_bit_options(parts.policy) if settings.load_in_4bit else {}
-    own = replace(settings, revision=None, **alike)
+    own = replace(settings, revision=None, eval_size=None, **alike)
     policy = load_policy(baseline, own, None, is_trainable=False)
     tokenizer = tokenizer_for(baseline, given["tokenizer"], own)
     check_chats(parts.prompts, None, lambda: tokenizer)
@@ -112,7 +129,7 @@ def _load(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list
     return [parts, other]
 
 
-def _evaluate_one(parts: RunComponents, title: str) -> tuple[Record, Grid]:
+def _evaluate_one(parts: RunComponents, title: str, seed: int) -> Evaluation:
     size, everything = parts.settings.eval_samples_per_prompt, range(len(parts.prompts))
     encoder = prompt_encoder(parts)
     runtime = start_runtime(parts.settings)
@@ -130,13 +147,6 @@ def _evaluate_one(parts: RunComponents, title: str) -> tuple[Record, Grid]:
         auto_refresh=False,
     )
     worker = RolloutWorker(parts, encoder, sampler)
-    metrics, rollouts = held_out.evaluate(parts, worker, parts.prompts, chunks=chunks)
+    evaluation = held_out.evaluate(parts, worker, parts.prompts, chunks=chunks, seed=seed)
     encoder.warn_of_truncation()
-    scores, by_reward = by_prompt([r.reward for r in rollouts], size), scores_by_reward(rollouts)
-    passed = {"": scores}
-    if len(by_reward) > 1 or not is_binary(scores):
-        passed |= {f"/{name}": by_prompt(own, size) for name, own in by_reward.items()}
-    for suffix, own in passed.items():
-        if is_binary(own):
-            metrics |= {f"pass@{k}{suffix}": pass_at_k(own, k) for k in range(1, size + 1)}
-    return metrics | {"prompts": len(everything), "samples_per_prompt": size}, scores
+    return evaluation

@@ -3,9 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor
 
 from ppotune import interrupts
 from ppotune.core import set_seed
@@ -15,12 +16,21 @@ from ppotune.rewards.combined import call_or_explain
 from ppotune.rewards.functions import CallLog
 from ppotune.rollouts import Rollout
 from ppotune.run.components import RunComponents
-from ppotune.run.evaluation.estimates import by_prompt, reward_interval
+from ppotune.run.estimates import by_prompt, reward_interval
 from ppotune.run.logs import Record
 from ppotune.run.records import reward_metrics
 from ppotune.run.scoring import Waiting, compute_rewards
 from ppotune.run.worker import RolloutWorker
 from ppotune.training.state import random_states, set_random_states
+
+
+class Evaluation(NamedTuple):
+    metrics: Record
+    rollouts: list[Rollout]
+    keys: list[int]
+    """For each rollout, a number that all responses to the same prompt share."""
+    by_sample: dict[str, list[float]]
+    """Those of `metric_fn`'s metrics that have a value for each rollout."""
 
 
 def evaluate(
@@ -30,25 +40,34 @@ def evaluate(
     global_step: int = 0,
     chunks: Iterable[range] | None = None,
     waiting: Waiting = nullcontext,
-) -> tuple[Record, list[Rollout]]:
+    seed: int | None = None,
+) -> Evaluation:
     """Each evaluation uses the same random numbers, and leaves those of training as they were.
 
     Args:
         chunks: The prompts to sample and score at a time. By default all at once.
+        seed: Of the random numbers. By default the run's.
     """
     size, comm, rollouts = parts.settings.eval_samples_per_prompt, worker.comm, list[Rollout]()
     with own_random_states():
         worker.sync()
-        set_seed(comm.rank_seed(parts.settings.seed))
+        set_seed(comm.rank_seed(parts.settings.seed if seed is None else seed))
         for chunk in chunks or [range(len(prompts))]:
             rows = [prompts[index] for index in chunk for _ in range(size)]
             drawn = worker.result(worker.submit(rows, is_training=False))
             rollouts += compute_rewards(
                 parts, comm, drawn, global_step, is_training=False, waiting=waiting
             )
-        metrics = comm.on_main("metric_fn", lambda: _metrics(parts, rollouts, global_step))
-    low, high = reward_interval(by_prompt([each.reward for each in rollouts], size))
-    return reward_metrics(rollouts) | {"reward_low": low, "reward_high": high} | metrics, rollouts
+        found = comm.on_main("metric_fn", lambda: _metrics(parts, rollouts, global_step))
+    keys = prompts.keys.repeat(size).tolist()
+    if parts.environments and len({*keys}) == 1:
+        # All rows are alike, so the environment has drawn a task for each episode.
+        keys = list(range(len(keys)))
+    low, high = reward_interval(by_prompt([each.reward for each in rollouts], keys))
+    metrics = reward_metrics(rollouts) | {"reward_low": low, "reward_high": high}
+    metrics |= {name: values.mean().item() for name, values in found.items()}
+    by_sample = {name: x.tolist() for name, x in found.items() if x.shape == (len(rollouts),)}
+    return Evaluation(metrics, rollouts, keys, by_sample)
 
 
 def score_again(
@@ -77,7 +96,9 @@ def own_random_states() -> Iterator[None]:
         set_random_states(states)
 
 
-def _metrics(parts: RunComponents, rollouts: Sequence[Rollout], global_step: int) -> Record:
+def _metrics(
+    parts: RunComponents, rollouts: Sequence[Rollout], global_step: int
+) -> dict[str, Tensor]:
     if (function := parts.metric_fn) is None:
         return {}
     log, context = CallLog(), parts.reward_context(global_step, is_training=False)
@@ -90,11 +111,11 @@ def _metrics(parts: RunComponents, rollouts: Sequence[Rollout], global_step: int
     if not isinstance(result, Mapping):
         raise InputError(f"metric_fn returned a {type(result).__name__}. Return {{name: values}}.")
     found = {**log.metrics, **result}
-    return {f"metrics/{name}": _mean(name, values) for name, values in found.items()}
+    return {f"metrics/{name}": _numbers(name, values) for name, values in found.items()}
 
 
-def _mean(name: str, values: Any) -> float:
+def _numbers(name: str, values: Any) -> Tensor:
     try:
-        return torch.as_tensor(values, dtype=torch.float64).mean().item()
+        return torch.as_tensor(values, dtype=torch.float64).cpu()
     except (TypeError, ValueError, RuntimeError) as failure:
         raise InputError(f"metric_fn's {name!r} is not numbers: {failure}") from failure

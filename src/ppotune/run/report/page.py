@@ -14,10 +14,10 @@ import numpy as np
 from jinja2 import Environment, PackageLoader, Template
 from markupsafe import Markup, escape
 
-from ppotune.run.evaluation import wording
-from ppotune.run.evaluation.estimates import by_prompt, paired_difference
+from ppotune.run.estimates import by_prompt, paired_difference
 from ppotune.run.history import Batch, History, diagnose, spread
 from ppotune.run.logs import Record
+from ppotune.run.report import wording
 from ppotune.run.report.charts import CHARTS, Runs, colours, on_dark
 from ppotune.run.settings import RunSettings
 from ppotune.run.settings_file import as_yaml

@@ -24,7 +24,8 @@ _PROMPT_CHARACTERS_SHOWN = 200
 
 
 class Terminal(Listener):
-    def __init__(self, logger: RunLogger) -> None:
+    def __init__(self, logger: RunLogger, opening: list[str]) -> None:
+        self._opening, self._noted = opening, set[str]()
         self._logger, is_shown = logger, logger.settings.progress and logger.comm.is_main
         self._console = Console(quiet=not is_shown, markup=False, highlight=False, emoji=False)
         self._is_live = is_shown and self._console.is_terminal
@@ -43,6 +44,8 @@ class Terminal(Listener):
 
     @contextmanager
     def during_run(self, global_step: int) -> Iterator[None]:
+        for line in self._opening:
+            self._console.print(self._shown(line), soft_wrap=True)
         self._bar.reset(self._task, completed=global_step)
         self._bar.advance(self._task, 0)
         if self._is_live:
@@ -58,14 +61,17 @@ class Terminal(Listener):
 
     def on_iteration(self, iteration: Iteration) -> None:
         step, record = iteration.global_step, iteration.record
-        kl = record.get("objective/kl", math.nan)
-        drift = "" if math.isnan(kl) else f"KL {kl:z.2f}  "
-        status = f"reward {record['reward']:.3f}  {drift}{record['tokens_per_second']:.0f} tokens/s"
+        status = self._shown(_status(record))
         self._bar.update(self._task, completed=step, description=status, refresh=self._is_live)
         if not self._is_live:
             task = self._bar.tasks[0]
             left = TimeRemainingColumn().render(task).plain
             self._console.print(f"{step}/{task.total:.0f}  {status}  {left} left", soft_wrap=True)
+        for finding in diagnose(self._logger.history, self._logger.settings):
+            # A note is said once, although its figures change.
+            if (topic := finding.partition("(")[0]) not in self._noted:
+                self._noted.add(topic)
+                self._console.print(f"Note: {finding}", style="yellow")
 
     def on_evaluation(self, global_step: int, metrics: Record) -> None:
         names = [name for name in metrics if name == "reward" or name.startswith("metrics/")]
@@ -93,3 +99,18 @@ class Terminal(Listener):
 
     def _shown(self, text: str) -> str:
         return encodable(text, self._console.encoding)
+
+
+def _status(record: Record) -> str:
+    parts = [
+        f"{n.removeprefix('reward/')} {x:.3g}" for n, x in record.items() if n.startswith("reward/")
+    ]
+    kl = record.get("objective/kl", math.nan)
+    figures = [
+        f"reward {record['reward']:.3f}" + f" ({', '.join(parts)})" * (len(parts) > 1),
+        *([] if math.isnan(kl) else [f"KL {kl:z.2f}"]),
+        f"length {record['reply_tokens']:.0f}",
+        f"cut off {record['unfinished']:.0%}",
+        f"{record['tokens_per_second']:.0f} tokens/s",
+    ]
+    return "  ".join(figures)
