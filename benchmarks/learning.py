@@ -21,7 +21,7 @@ from matplotlib.figure import Figure
 
 HERE = Path(__file__).parent
 RESULTS = HERE / "learning.json"
-SEEDS, TIMED_SEEDS = range(3), range(5)
+SEEDS = range(3)
 TIMED = {"iterations": 12, "eval_every": 1, "eval_repeats": 4}
 # Short enough that a quicker learner is still ahead.
 VARIANT_ITERATIONS = 10
@@ -66,7 +66,7 @@ def peer(arguments):
     }
     histories = {name: [] for name in contestants}
     # They take turns, because a machine's speed drifts over half an hour.
-    for seed, name in product(TIMED_SEEDS, contestants):
+    for seed, name in product(SEEDS, contestants):
         histories[name] += runs(*contestants[name], [seed])
         store(name, histories[name])
 

@@ -304,8 +304,9 @@ def test_train_starts_its_critic_from_a_reward_model(model_folder, tmp_path):
 @pytest.mark.usefixtures("without_charts")
 def test_each_model_gets_the_default_rate_for_what_trains_in_it(model_folder, tmp_path):
     options = {"lora": True, "value_model": model_folder, "learning_rate": None, "iterations": 1}
-    # With one update, the rate has no chance to leave its start.
-    (line,) = runs.train(model_folder, tmp_path, mini_batch_size=4, **options).metrics
+    # SGD's one update cannot be lengthened, so the rate has no chance to leave its start.
+    options |= {"mini_batch_size": 4, "optimizer": "sgd"}
+    (line,) = runs.train(model_folder, tmp_path, **options).metrics
     assert line["ppo/learning_rate"] == pytest.approx(5e-4 / 30)
     saved = yaml.safe_load((tmp_path / "settings.yaml").read_text())
     assert (saved["learning_rate"], saved["value_learning_rate"]) == (None, 3e-5)

@@ -34,13 +34,13 @@ LAUNCHES = [
     {
         "ddp-bf16": HALF,
         "ddp-fp16": HALF,
-        "ddp": [*EVERYTHING, "own_seeds", "balanced_tokens", "selection", "crash"],
+        "ddp": [*EVERYTHING, "own_seeds", "balanced_tokens", "selection", "rescaled_step", "crash"],
     },
     {
         "fsdp2-bf16": [*HALF, "half_precision_base"],
         "fsdp2-fp16": ["learning", "overflow"],
         "fsdp2-kept": ["all weights", "value layers", "no usable row on one"],
-        "fsdp2": [*EVERYTHING, *SHARDED, *FSDP2, "crash"],
+        "fsdp2": [*EVERYTHING, *SHARDED, *FSDP2, "rescaled_step", "crash"],
     },
     {
         "zero1": [

@@ -110,7 +110,7 @@ def test_every_kind_of_reward_sees_what_reset_added(prompt, monkeypatch):
         seen.append(prompts[0] if isinstance(prompt, str) else prompts[0][0]["content"])
         return [0]
 
-    settings = {"tokenizer": words, "environment_factory": Riddle}
+    settings = {"tokenizer": words, "environment_factory": Riddle, "chat": False}
     evaluate(families.model_for(words), [prompt], [ours, trls, judge], **settings)
     assert len(seen) == 4
     assert all("Riddle: What has keys?" in text for text in seen)

@@ -81,6 +81,7 @@ def compared(model_folder):
             "odd": lambda prompts: [None, 1] * (len(prompts) // 2),
         }
         options |= {"generation_kwargs": {"eos_token_id": list(range(12))}, "max_new_tokens": 4}
+        options |= {"chat": False}
         options |= {"metric_fn": lambda outputs: {"size": list(map(len, outputs)), "one": 1}}
         prompts = [f"{text} <b>" for text in runs.PROMPTS]
         return ppotune.evaluate(
@@ -122,7 +123,7 @@ def test_the_responses_are_saved_as_lines_or_side_by_side(compared):
     page = Path("a.html").read_text()
     assert "<b>" not in page
     assert "prompts that both finished" in page
-    by_place = sorted(responses, key=lambda each: page.index(escape(each["prompt"]) + "<"))
+    by_place = sorted(responses, key=lambda each: page.index(f">{escape(each['prompt'])}<"))
     sizes = [abs(each["difference"]) for each in by_place]
     assert sizes == sorted(sizes, reverse=True)
 

@@ -91,7 +91,7 @@ def test_from_a_file_it_is_saved_with_the_run_and_resumes(model_folder, tmp_path
     main(["train", "--model", model_folder, reward, "--output-dir=run", *flags.split()])
     monkeypatch.chdir("run")
     main(["train", "--output-dir", str(tmp_path / "run"), "--resume", "--iterations=2"])
-    assert [record["ppo/updates"] for record in runs.log(".")] == [4, 4]
+    assert [record["ppo/updates"] for record in runs.log(".")] == [1, 1]
     assert (
         len({text["prompt"] for text in runs.log(".", "samples") if text["stage"] == "train"}) == 4
     )

@@ -107,7 +107,7 @@ def test_an_iteration_that_is_wholly_cut_off_has_no_update(model_folder, tmp_pat
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"dynamic_sampling": True}, "dynamic_sampling needs groups"),
+        ({"dynamic_sampling": True, "advantage_estimator": "gae"}, "dynamic_sampling needs groups"),
         ({"dynamic_sampling_rounds": 5}, "no effect without dynamic_sampling"),
         ({"mask_unfinished": True, "unfinished_penalty": 1}, "exclude each other"),
         ({"use_reference": False}, "init_kl_coef is 0.1"),

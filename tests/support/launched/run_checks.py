@@ -110,6 +110,18 @@ def steered_rate(folder):
     return whole
 
 
+def rescaled_step(folder):
+    """Steering lengthens the first step to what its logged rate would have given."""
+    model = folder.parents[1] / "model"
+    options = {"iterations": 1, "mini_batch_size": 4, "eval_size": 0, "max_new_tokens": 3}
+    options |= {"advantage_estimator": "reinforce++"}
+    (line,) = runs.train(model, folder / "steered", learning_rate=None, **options).metrics
+    assert line["ppo/learning_rate"] > 1e-4
+    runs.train(model, folder / "fixed", learning_rate=line["ppo/learning_rate"], **options)
+    steered, fixed = (runs.saved_weights(folder / name) for name in ("steered", "fixed"))
+    assert (steered - fixed).abs().max() < line["ppo/learning_rate"] / 100
+
+
 def extending(folder):
     """One rank's reward hangs until the run is saved. The last checkpoint has no optimizer."""
     model, saved = folder.parents[1] / "model", folder / "whole/checkpoint_1/state"

@@ -33,10 +33,9 @@ def meta_model(name: str, options: dict[str, Any], kind: Any = None) -> Any:
 def meta_policy(settings: RunSettings) -> LanguageModel:
     """With the adapter that it was saved with, or else any that the settings add."""
     name, options = str(settings.model), loading_options(settings)
-    source = Source.of(name, options)
-    model = meta_model(
-        name, options | ({"model_class": base_class(source)} if source.is_adapter() else {})
-    )
+    model, source = meta_model(name, options), Source.of(name, options)
+    if source.is_adapter() and towers(model):
+        model = meta_model(name, options | {"model_class": base_class(source)})
     config = new_adapter(settings, settings.peft_config, is_seq2seq=model.config.is_encoder_decoder)
     if source.is_adapter():
         config = PeftConfig.from_pretrained(source.name, **source.hub_options)
