@@ -47,14 +47,14 @@ class FastPath(StrEnum):
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreConfig:
-    ignores_wild_batches: bool = False
-    """Whether the running moments leave out a batch that has a score far beyond all others."""
     """What is done to the reward's scores before they become advantages."""
 
     scale: bool
     """Divide by the running standard deviation."""
     centre: bool
     clip: float | None
+    ignores_wild_batches: bool = False
+    """Whether the running moments leave out a batch that has a score far beyond all others."""
 
 
 @dataclass(frozen=True, kw_only=True)
