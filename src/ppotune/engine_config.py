@@ -83,7 +83,8 @@ class LossConfig:
     entropy_coef: float
     router_coef: float | None
     """The weight of a mixture of experts' load-balancing loss. None means the model's own."""
-    averaging: LossAveraging
+    averaging: LossAveraging | Callable[..., Any]
+    """Or a function from a minibatch's mask and row numbers to each token's weight in the loss."""
     length: int
     """The divisor of each response's summed loss when `averaging` is "constant"."""
 

@@ -3,7 +3,7 @@
 Built-in policy losses (`POLICY_LOSSES`) and user-defined ones all have the signature of `ppo`.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
@@ -75,7 +75,11 @@ POLICY_LOSSES: dict[str, Callable[[LossInputs, LossConfig], ClippedLoss]] = {
     "gspo": gspo,
     "cispo": cispo,
 }
-"""These losses have no gradient at zero advantage, so such rows may skip the backward pass."""
+
+
+def needs_advantage(config: LossConfig) -> bool:
+    """Whether the loss has no gradient at zero advantage. A user's function has to say so."""
+    return bool(getattr(config.policy_loss, "needs_advantage", isinstance(config.policy_loss, str)))
 
 
 def compute_losses(inputs: LossInputs, config: EngineConfig, kl_coef: float) -> Losses:
@@ -133,8 +137,10 @@ def sequence_means(values: Tensor, sequence_ids: Tensor) -> Tensor:
     return sums[sequence_ids] / counts[sequence_ids]
 
 
-def token_weights(mask: Tensor, config: LossConfig) -> Tensor:
-    """Each trained token's share of the loss of these rows."""
+def token_weights(mask: Tensor, config: LossConfig, rows: Sequence[int] = ()) -> Tensor:
+    """Each trained token's share of the loss of a minibatch, which has these rows of the batch."""
+    if callable(config.averaging):
+        return torch.where(mask, config.averaging(mask, rows), 0)
     if config.averaging == "constant":
         # A constant divisor avoids a bias towards any response length (Liu et al., 2025).
         return mask / (len(mask) * config.length)

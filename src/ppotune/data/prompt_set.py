@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -22,7 +23,13 @@ _HEAD_OF_A_DATASET = 4096
 _HEAD_OF_AN_ITERATOR = 50_000
 _MOST_STREAMED_FOR_EVALUATION = 100_000
 
+Order = Callable[[int, int, int], Sequence[int]]
+"""From the number of prompts, the seed and the epoch to the prompts that the epoch goes through."""
 Keys = np.ndarray[Any, np.dtype[np.uint64]]
+
+
+def _shuffled(size: int, seed: int, epoch: int) -> Any:
+    return np.random.default_rng([seed, epoch]).permutation(size)
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,6 +50,8 @@ class PromptSet:
     """The stream that training draws from, if the table holds only its first rows."""
     held_out_keys: frozenset[int] = field(default_factory=frozenset)
     """The tasks that are skipped wherever they come in the stream."""
+    order: Order = _shuffled
+    """It may leave prompts out, but equally many in each epoch."""
 
     @classmethod
     def load(
@@ -123,10 +132,9 @@ class PromptSet:
                 return None if is_held_out else prompt
 
             return self.stream.take(start, count, unless_held_out)
-        places = [divmod(position, len(self)) for position in range(start, start + count)]
-        epochs = {epoch for epoch, _ in places}
-        orders = {e: np.random.default_rng([seed, e]).permutation(len(self)) for e in epochs}
-        return [self[orders[epoch][offset]] for epoch, offset in places]
+        order = cache(partial(self.order, len(self), seed))
+        places = [divmod(position, len(order(0))) for position in range(start, start + count)]
+        return [self[order(epoch)[offset]] for epoch, offset in places]
 
     def checksum(self) -> int:
         """A fingerprint of the tasks that this set poses, in their order."""

@@ -38,6 +38,7 @@ class Dialogues:
     stop_sequences: Sequence[str]
     max_turns: int
     max_tokens: int | None
+    max_response_tokens: int | None
     max_observation_chars: int
     timeout: float
 
@@ -91,7 +92,11 @@ class Dialogue(Episode):
             content = [{"role": "user", "content": content}]
         shown = replace(self._row, content=content, template_options=options)
         ids, self._prompt_text = common.encoder(shown)
-        super().__init__(ids, common.max_turns, common.max_tokens)
+        limits = (
+            common.max_tokens,
+            common.max_response_tokens and len(ids) + common.max_response_tokens,
+        )
+        super().__init__(ids, common.max_turns, min(filter(None, limits), default=None))
         self._messages: Messages = []
         self._observations: Messages = []
         """The latest observations. They join `_messages` once the model has responded to them."""

@@ -117,6 +117,9 @@ class TrainingNotes:
     """Whether the chat template reads a content only as a list of parts."""
     stop_ids: Sequence[int] = ()
     stop_strings: Sequence[str] = ()
+    title: str | None = None
+    datasets: Sequence[str] = ()
+    tags: Sequence[str] = ()
 
 
 def as_token(text: str, tokenizer: Any) -> list[int]:
@@ -150,7 +153,13 @@ def card_text(
         library_name="peft" if adapter else "transformers",
         pipeline_tag=None if seq2seq else "text-generation",
         base_model=base,
-        tags=["ppotune", *([method.lower()] if method else []), "reinforcement-learning"],
+        tags=[
+            "ppotune",
+            *([method.lower()] if method else []),
+            "reinforcement-learning",
+            *notes.tags,
+        ],
+        datasets=list(notes.datasets) or None,
     )
     shown = (name for name in _SHOWN_SETTINGS if estimator in _ONLY_UNDER.get(name, [estimator]))
     settings = {name: notes.settings[name] for name in shown if name in notes.settings}
@@ -159,7 +168,7 @@ def card_text(
     return environment.from_string(_TEMPLATE).render(
         metadata=metadata.to_yaml(),
         mark=CARD_MARK,
-        title=printable(title),
+        title=printable(notes.title or title),
         location=location,
         base=base,
         seq2seq=seq2seq,

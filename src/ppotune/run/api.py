@@ -18,7 +18,7 @@ from ppotune.run.resume import on_top_of, resumed_values
 from ppotune.run.settings import LOADING, RunSettings, require_essentials
 from ppotune.run.settings_file import build_settings, names_and_objects, read_settings
 from ppotune.run.setup import load_components
-from ppotune.run.start import run_training
+from ppotune.run.start import Run
 from ppotune.tracking.reporter import tracker_names
 
 
@@ -114,5 +114,5 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
     runtime.comm.on_main("the start of a run", lambda: folder.check_early(settings, paths))
     has_begun = settings.resume and bool(folder.checkpoints())
     parts = load_components(settings, runtime.comm, has_begun=has_begun, **objects)
-    logs = run_training(parts, runtime, folder)
+    logs = Run(parts, runtime, folder).train()
     return TrainResult(parts.policy, parts.tokenizer, folder.path, logs.metrics, logs.evaluations)

@@ -91,7 +91,7 @@ class Checkpoints:
         every, step = self._settings.checkpoint_every, progress.global_step
         before, self._last_step = self._last_step, step
         if every and step // every > before // every:
-            self._write(progress, step - step % every)
+            self.write(progress, step - step % every)
         elif self._is_autosave_due():
             self._autosave(progress)
 
@@ -99,7 +99,7 @@ class Checkpoints:
         """Save the final model after a checkpoint, which can extend the run or repeat the save."""
         steps = self._comm.on_main("the end", self._output.checkpoints)
         if self._settings.checkpoint_every or set(steps) - {progress.autosave_at}:
-            self._write(progress, progress.global_step)
+            self.write(progress, progress.global_step)
         else:
             size = _ADAM_BYTES_A_WEIGHT * self._engine.trained_weights
             self._autosave(progress, is_whole=size <= _LARGEST_KEPT_OPTIMIZER_BYTES)
@@ -171,27 +171,28 @@ class Checkpoints:
             yield
         except BaseException as stop:
             is_saved, has_model, trouble, output = False, False, None, self._output
+            model_folder = output.model_at(progress.global_step)
             if self._can_save(stop, progress):
                 try:
-                    self._write(progress, progress.global_step)
+                    self.write(progress, progress.global_step)
                     is_saved = self._parts.writes_checkpoints
                 except (OSError, InputError) as failure:
                     trouble = failure
                 try:
                     # Also without a checkpoint: a disk may have room for the model alone.
-                    self._save_model(output.path)
+                    self._save_model(model_folder)
                     has_model = True
                 except (OSError, InputError) as failure:
                     trouble = trouble or failure
             if is_saved:
                 stop.add_note(
                     f"All {progress.iterations} finished iterations are saved in {output.path}. "
-                    "To go on, run again with --resume (resume=True)."
+                    f"To go on, run again with {output.resume_option}."
                 )
             elif self._logger.has_begun and (steps := output.checkpoints()):
                 stop.add_note(f"Resuming goes on from {output.checkpoint(steps[0])}.")
             if has_model and not is_saved:
-                stop.add_note(f"The model as trained so far is saved in {output.path}.")
+                stop.add_note(f"The model as trained so far is saved in {model_folder}.")
             if trouble is not None and not isinstance(stop, OSError):
                 stop.add_note(str(trouble))
             raise
@@ -209,7 +210,7 @@ class Checkpoints:
         with without_progress_bars():
             self._comm.on_each_rank("saving", lambda: self._parts.policy.save_pretrained(folder))
 
-    def _write(
+    def write(
         self, progress: Progress, step: int, *, is_autosave: bool = False, is_whole: bool = True
     ) -> None:
         if not self._parts.writes_checkpoints:
@@ -246,7 +247,7 @@ class Checkpoints:
         if self._settings.checkpoint_minutes == 0:
             return
         try:
-            self._write(progress, progress.global_step, is_autosave=True, is_whole=is_whole)
+            self.write(progress, progress.global_step, is_autosave=True, is_whole=is_whole)
         except (OSError, InputError) as failure:
             warn(f"{failure} The run goes on, but a crash would lose what it has done since.")
 

@@ -1,4 +1,4 @@
-"""The components of a run, as `train`, `evaluate` and `trlx.train` build them."""
+"""The components of a run, as each interface builds them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -50,6 +50,11 @@ class RunComponents:
     """If set, evaluation samples with these options instead of those in the settings."""
     add_special_tokens: bool = True
     """Whether the tokenizer may add its own, such as BOS, to a prompt of plain text."""
+    max_response_tokens: int | None = None
+    """The most tokens in all turns of an episode, with the observations between them."""
+    masks_unscored: bool = True
+    """If not, a response without a score stays in the batch, and the estimator must handle it."""
+    saves_final_model: bool = True
     writes_checkpoints: bool = True
     resume_from: Path | None = None
     """A checkpoint to go on from, in place of the newest in `output_dir`."""

@@ -26,11 +26,18 @@ class Listener:
         """Entered as the run begins or resumes, and left as it ends, with its error if any."""
         return nullcontext()
 
+    def on_rollouts(self, rollouts: Sequence[Rollout]) -> None:
+        """Called with the scored rollouts that are about to be trained on."""
+
     def on_batch(self, step: Step) -> None:
         """Called once a batch has its advantages, before the first update on it."""
 
-    def on_step(self, global_step: int) -> None:
-        """Called after each global step: in the middle of an iteration, if those count updates."""
+    def on_step(self, global_step: int) -> bool | None:
+        """Called after each global step: in the middle of an iteration, if those count updates.
+
+        True ends the run there. All ranks must answer alike.
+        """
+        return None
 
     def on_iteration(self, iteration: Iteration) -> None:
         """Called after an iteration is logged."""

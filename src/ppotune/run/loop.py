@@ -65,12 +65,13 @@ class TrainLoop:
             record = self._iterate()
             interrupts.raise_pending()
             record = record | {f"eval/{name}": x for name, x in self._evaluate_if_due().items()}
-            self._is_called_off = any(each.ends_run(record) for each in self.listeners)
+            self._is_called_off |= any(each.ends_run(record) for each in self.listeners)
             if self._is_done:
                 self._evaluate_if_due()
             else:
                 self.checkpoints.write_if_due(progress)
-        self.checkpoints.finish(progress)
+        if self.parts.saves_final_model:
+            self.checkpoints.finish(progress)
         if progress.global_step < settings.length:
             self._say(f"The run ended at iteration {progress.global_step}: {self._early_end}.")
 
@@ -137,6 +138,8 @@ class TrainLoop:
     def _select(self, rollouts: list[Rollout], timed: Stopwatch) -> tuple[list[Rollout], int]:
         """What to train on, and how many groups `dynamic_sampling` has replaced."""
         settings, replaced = self.settings, 0
+        if not self.parts.masks_unscored:
+            return rollouts, replaced
         groups = scoring.trainable_groups(rollouts, settings)
         for _ in range(settings.dynamic_sampling_rounds if settings.dynamic_sampling else 0):
             places = [place for place, group in enumerate(groups) if scoring.has_no_signal(group)]
@@ -151,6 +154,8 @@ class TrainLoop:
         return rollouts, replaced
 
     def _train(self, rollouts: list[Rollout]) -> Metrics:
+        for listener in self.listeners:
+            listener.on_rollouts(rollouts)
         if not (tokens := mean_trained_tokens(rollouts)):
             return {}
         steering = self.parts.scheduler if self.settings.steers_rate else None
@@ -175,7 +180,7 @@ class TrainLoop:
             warnings.filterwarnings("ignore", "Detected call of")
             self.parts.scheduler.step()
         for listener in self.listeners:
-            listener.on_step(self.progress.global_step)
+            self._is_called_off |= bool(listener.on_step(self.progress.global_step))
 
     def _evaluate_if_due(self) -> Record:
         progress, step, timed = self.progress, self.progress.global_step, Stopwatch()
@@ -237,4 +242,4 @@ class TrainLoop:
         goal, best = self.settings.stop_at_reward, self.progress.best_reward
         if goal is not None and best is not None and best >= goal:
             return f"an evaluation's reward of {best:.4g} has reached stop_at_reward"
-        return "a callback returned True" if self._is_called_off else None
+        return "a callback has asked for that" if self._is_called_off else None

@@ -24,12 +24,14 @@ from ppotune.run.settings_file import FORMAT_VERSION, SETTINGS_FILE, as_yaml
 from ppotune.training.checkpoint_files import holds_checkpoint, remove_checkpoint
 
 REPORT_FILE = "report.html"
-_RUN_FILES = (SETTINGS_FILE, *LOGS, REPORT_FILE)
+RUN_FILES = (SETTINGS_FILE, *LOGS, REPORT_FILE)
 _LOCK_FILE = ".ppotune.lock"
-_CHECKPOINT = re.compile(r"checkpoint_(\d+)")
 
 
 class OutputDir:
+    checkpoint_prefix = "checkpoint_"
+    resume_option = "--resume (resume=True)"
+
     def __init__(
         self,
         path: Path,
@@ -116,7 +118,7 @@ class OutputDir:
 
     def _in_the_way(self, settings: RunSettings, saves_configs: bool) -> Iterator[Path]:
         """Existing files with names that the run would write."""
-        yield from filter(os.path.lexists, (self.path / name for name in _RUN_FILES))
+        yield from filter(os.path.lexists, (self.path / name for name in RUN_FILES))
         for folder in (self.path, self.best) if settings.keep_best else (self.path,):
             head = folder / VALUE_HEAD_FILE
             yield from filter(Path.is_file, (head, head.parent, folder, folder.parent))
@@ -126,7 +128,7 @@ class OutputDir:
 
     def _written_files(self) -> list[Path]:
         """The files that ppotune wrote here. A checkpoint's state folder counts as one file."""
-        names = (*_RUN_FILES, RUN_MANIFEST) if holds_run(self.path) else ()
+        names = (*RUN_FILES, RUN_MANIFEST) if holds_run(self.path) else ()
         files = [self.path / name for name in names if (self.path / name).is_file()]
         for folder in self.model_folders():
             files += [folder / name for name in sorted(folders.saved_files(folder) - {CARD_FILE})]
@@ -158,7 +160,7 @@ class OutputDir:
             (self.path / REPORT_FILE).unlink(missing_ok=True)
         manifest = {
             "format_version": FORMAT_VERSION,
-            "files": _RUN_FILES,
+            "files": RUN_FILES,
             "working_directory": str(Path.cwd()),
             "has_whole_settings": True,
         }
@@ -196,16 +198,22 @@ class OutputDir:
         return {name: (self.path / name).stat().st_size for name in LOGS}
 
     def checkpoint(self, step: int) -> Path:
-        return self.path / f"checkpoint_{step}"
+        return self.path / f"{self.checkpoint_prefix}{step}"
+
+    def model_at(self, step: int) -> Path:
+        """Where the model goes if the run stops at this global step."""
+        return self.path
 
     def _checkpoint_folders(self) -> list[Path]:
-        paths = self.path.glob("checkpoint_*")
-        return sorted(path for path in paths if _CHECKPOINT.fullmatch(path.name) and path.is_dir())
+        name = re.compile(rf"{self.checkpoint_prefix}\d+")
+        return sorted(p for p in self.path.glob("*") if name.fullmatch(p.name) and p.is_dir())
 
     def checkpoints(self) -> list[int]:
         """The global steps of the checkpoints that can be resumed from, the newest first."""
         folders = [path for path in self._checkpoint_folders() if holds_checkpoint(state_of(path))]
-        return sorted((int(path.name.partition("_")[2]) for path in folders), reverse=True)
+        return sorted(
+            (int(p.name.removeprefix(self.checkpoint_prefix)) for p in folders), reverse=True
+        )
 
     def prune(self, newest: int, keep: int | None) -> None:
         for step in [n for n in self.checkpoints() if n <= newest][keep:] if keep else ():

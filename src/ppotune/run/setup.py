@@ -121,7 +121,7 @@ def load_sampling_components(
         metric_fn = UserFunction(metric_fn, "metric_fn", offered, settings.keep_special_tokens)
     check_chats(prompts, eval_prompts, tokenizer)
     if environments:
-        _check_episodes(environments, [*filter(None, (prompts, eval_prompts))], tokenizer)
+        check_episodes(environments, [*filter(None, (prompts, eval_prompts))], tokenizer)
     scores_here = comm.is_main or not settings.reward_on_main
     reward_settings = RewardConfig.of(settings)
     reward = None
@@ -193,7 +193,7 @@ def _environments(settings: RunSettings, given: dict[str, Any], ranks: int) -> E
     return environments
 
 
-def _check_episodes(
+def check_episodes(
     environments: Environments, prompt_sets: list[PromptSet], tokenizer: Callable[[], Any]
 ) -> None:
     for prompts in prompt_sets:

@@ -161,6 +161,7 @@ class RolloutWorker:
             stop_sequences=settings.stop_sequences,
             max_turns=settings.max_turns,
             max_tokens=_token_limit(parts),
+            max_response_tokens=parts.max_response_tokens,
             max_observation_chars=settings.max_observation_chars,
             timeout=settings.tool_timeout,
         )

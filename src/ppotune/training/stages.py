@@ -15,7 +15,7 @@ from torch import Tensor
 from ppotune.algorithm.advantages import importance_weights, token_rewards
 from ppotune.algorithm.estimators import AdvantageInputs, estimate
 from ppotune.algorithm.kl import SAMPLED_PENALTIES
-from ppotune.algorithm.losses import LossInputs, compute_losses
+from ppotune.algorithm.losses import LossInputs, compute_losses, needs_advantage
 from ppotune.devices import to_device
 from ppotune.distributed.comm import Comm
 from ppotune.engine_config import EngineConfig, FastPath
@@ -107,7 +107,7 @@ class Stages:
         """A row without an advantage has no gradient, unless the loss has another term."""
         config, loss = self.config, self.config.loss
         terms = kl_coef and config.kl.in_loss, config.critic, loss.entropy_coef
-        has_other = any(terms) or self.models.router_coef or callable(loss.policy_loss)
+        has_other = any(terms) or self.models.router_coef or not needs_advantage(loss)
         return not has_other and FastPath.ZERO_ADVANTAGE in config.performance.fast_paths
 
     def pinned_rows(self, batch: TrainBatch) -> list[int]:

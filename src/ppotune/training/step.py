@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Generator, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import chain
 
 import torch
 from torch import Tensor
@@ -43,7 +44,7 @@ class Step:
         self.mean_score, self.scores_by_rank = mean_score, scores_by_rank
         """Scores before scaling. The mean is over the rows that train; the lists have all rows."""
         self._config, self._backend, self._shuffler = stages.config, backend, shuffler
-        self._reference_match, self._outputs = reference_match, list[LossOutput]()
+        self._reference_match, self._outputs = reference_match, list[list[LossOutput]]()
         self.updates = self._epochs()
         self.taken: list[Update] = []
         self.metrics: Metrics = {}
@@ -115,7 +116,7 @@ class Step:
             )
         backend.zero_grad()
         self.stages.models.version += 1
-        self._outputs += outputs
+        self._outputs.append(outputs)
         if objection:
             warn(f"Skipped an update: {objection}")
         norm = None if objection else backend.grad_norm
@@ -146,9 +147,9 @@ class Step:
         has_advantage = self.batch.advantages.any(1).tolist()
         return [r for r in rows if has_advantage[r]], [r for r in rows if not has_advantage[r]]
 
-    def token_record(self) -> TokenRecord:
-        """The log-probs that all updates so far have computed, gathered from all ranks."""
-        own = [(*each.token_index, each.logprobs) for each in self._outputs]
+    def token_record(self, start: int = 0) -> TokenRecord:
+        """The log-probs that the updates from `start` on have computed, gathered from all ranks."""
+        own = [(*each.token_index, each.logprobs) for each in chain(*self._outputs[start:])]
         joined = [torch.cat(column) for column in zip(*own, strict=True)]
         comm, device = self._backend.comm, self.batch.mask.device
         parts = comm.all_gather_tensors("the end of a step", joined, device)
@@ -164,7 +165,9 @@ class Step:
         # Split evenly, so that a few remaining rows never get a whole update to themselves.
         for rows in self._shuffled(batch.ranks).tensor_split(self._updates_in_epoch):
             weights, on_device = torch.zeros_like(batch.scores), rows.to(batch.mask.device)
-            weights[on_device] = token_weights(batch.mask[on_device], self._config.loss)
+            weights[on_device] = token_weights(
+                batch.mask[on_device], self._config.loss, rows.tolist()
+            )
             # Checked each time, since an update may leave the weights as they were.
             facts = self.plan, self._reference_match.holds()
             yield MiniBatch(batch, rows.tolist(), weights, int(counts[rows].sum()), *facts)

@@ -34,7 +34,7 @@ from ppotune.run.optimizers import run_optimizer
 from ppotune.run.output_dir import OutputDir
 from ppotune.run.policy import load_policy, load_tokenizer
 from ppotune.run.settings import RunSettings
-from ppotune.run.start import run_training
+from ppotune.run.start import Run
 from ppotune.tracking.reporter import tracker_names
 
 
@@ -164,7 +164,7 @@ def train(
         sources=(prompts, eval_prompts),
     )
     try:
-        run_training(parts, runtime, folder)
+        Run(parts, runtime, folder).train()
     finally:
         if samples_dir and comm.is_main and (folder.path / SAMPLES).is_file():
             Path(samples_dir).mkdir(parents=True, exist_ok=True)
