@@ -4,6 +4,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from ppotune.compat.grpo.config import GRPOConfig, RLOOConfig
+    from ppotune.compat.grpo.trainer import GRPOTrainer, RLOOTrainer
     from ppotune.config import PPOConfig
     from ppotune.core import set_seed
     from ppotune.errors import InputError, PPOWarning
@@ -23,11 +25,15 @@ __all__ = [
     "SUPPORTED_ARCHITECTURES",
     "AutoModelForCausalLMWithValueHead",
     "AutoModelForSeq2SeqLMWithValueHead",
+    "GRPOConfig",
+    "GRPOTrainer",
     "InputError",
     "PPOConfig",
     "PPOTrainer",
     "PPOWarning",
     "PreTrainedModelWrapper",
+    "RLOOConfig",
+    "RLOOTrainer",
     "RewardModel",
     "TrainResult",
     "create_reference_model",
@@ -41,6 +47,10 @@ _HOMES = {
     "SUPPORTED_ARCHITECTURES": "models.wrappers",
     "AutoModelForCausalLMWithValueHead": "models.wrappers",
     "AutoModelForSeq2SeqLMWithValueHead": "models.wrappers",
+    "GRPOConfig": "compat.grpo.config",
+    "GRPOTrainer": "compat.grpo.trainer",
+    "RLOOConfig": "compat.grpo.config",
+    "RLOOTrainer": "compat.grpo.trainer",
     "InputError": "errors",
     "PPOWarning": "errors",
     "TrainResult": "run.api",

@@ -20,8 +20,7 @@ def python(*arguments):
 def test_a_trl_script(model_folder, classifier_folder, tmp_path):
     script = SCRIPTS / "step_wise.py"
     printed = python("-m", "ppotune", "run", script, model_folder, classifier_folder, tmp_path)
-    for name in ("SFTTrainer", "extras", "DPOTrainer"):
-        assert f"has no trl.{name}. It lives in TRL itself" in printed
+    assert "does not stand in for trl.absent. Install a TRL that has it" in printed
     assert (tmp_path / "model.safetensors").is_file()
 
 
@@ -70,4 +69,26 @@ print(PPOTrainer is ppotune.PPOTrainer)
 
 @pytest.mark.slow
 def test_todays_trl_is_untouched_until_install_is_called():
-    assert python("-c", BESIDE_TODAYS_TRL).strip() == "True"
+    assert python("-c", BESIDE_TODAYS_TRL).splitlines()[-1] == "True"
+
+
+WITHOUT_TRL = """
+import sys
+from importlib.machinery import PathFinder
+find = PathFinder.find_spec
+PathFinder.find_spec = lambda name, *others: None if name == "trl" else find(name, *others)
+import ppotune.compat
+ppotune.compat.install()
+from trl.trainer.grpo_config import GRPOConfig
+import trl
+assert (GRPOConfig, trl.__version__) == (ppotune.GRPOConfig, "0.11.4")
+try:
+    trl.SFTTrainer
+except AttributeError as refusal:
+    print(refusal)
+"""
+
+
+@pytest.mark.slow
+def test_without_trl_its_other_names_say_how_to_get_them():
+    assert "does not stand in for trl.SFTTrainer. Install a TRL" in python("-c", WITHOUT_TRL)

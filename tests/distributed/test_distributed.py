@@ -21,7 +21,7 @@ SCRIPT = launching.SUPPORT / "launched" / "main.py"
 EVERYTHING = [*update_checks.CASES, "sampling", "resuming", "bad_input", "overflow", "main_alone"]
 EVERYTHING += ["warm_up_with_adam", "whole_run", "trlx_script", "episodes", "ending_and_evaluating"]
 EVERYTHING += ["adapter_with_biases", "signal_in_sampling", "signal_in_a_reward", "served"]
-EVERYTHING += ["steered_rate", "extending"]
+EVERYTHING += ["steered_rate", "extending", "grpo_script"]
 # Every pass is slow there, and the trlX script takes the same loop.
 UNDER_ZERO3 = [name for name in EVERYTHING if name != "whole_run"]
 SHARDED = ["sampling_from_a_copy", "sampling_in_lockstep", "saving_in_parts", "reward_models"]
@@ -34,7 +34,15 @@ LAUNCHES = [
     {
         "ddp-bf16": HALF,
         "ddp-fp16": HALF,
-        "ddp": [*EVERYTHING, "own_seeds", "balanced_tokens", "selection", "rescaled_step", "crash"],
+        "ddp": [
+            *EVERYTHING,
+            "own_seeds",
+            "balanced_tokens",
+            "selection",
+            "rescaled_step",
+            "grpo_beside_trl",
+            "crash",
+        ],
     },
     {
         "fsdp2-bf16": [*HALF, "half_precision_base"],

@@ -1,4 +1,4 @@
-"""Runs scripts that were written for TRL 0.11 or for trlX."""
+"""Runs scripts that were written for TRL's PPOTrainer, GRPOTrainer or RLOOTrainer, or for trlX."""
 
 __all__ = ["install"]
 

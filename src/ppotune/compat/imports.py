@@ -1,7 +1,8 @@
-"""Import hooks that make the modules of `trl` and `trlx` aliases for ppotune's."""
+"""Import hooks that give `trl` and `trlx` ppotune's classes. The rest of TRL stays its own."""
 
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib import import_module
@@ -33,6 +34,7 @@ _MODELS = _from(
     "SUPPORTED_ARCHITECTURES create_reference_model",
 ) | _from("ppotune.models.value_head", "ValueHead")
 _TRAINER = _from("ppotune", "PPOTrainer set_seed") | _from(__name__, "PPOConfig")
+_GRPO = _from("ppotune", "GRPOConfig GRPOTrainer RLOOConfig RLOOTrainer")
 _TRAINER_UTILS = _from("ppotune.algorithm.kl", "AdaptiveKLController FixedKLController")
 _LENGTH_SAMPLER = _from("ppotune.core", "LengthSampler")
 _CORE = _LENGTH_SAMPLER | _from(
@@ -53,7 +55,7 @@ _TRLX_METHOD = _from("ppotune.compat.trlx", "PPOConfig")
 _TRLX_TRAIN = _from("ppotune.compat.trlx", "train")
 
 _MODULES: dict[str, dict[str, str]] = {
-    "trl": _MODELS | _TRAINER | _AVAILABLE | _ENVIRONMENT,
+    "trl": _MODELS | _TRAINER | _GRPO | _AVAILABLE | _ENVIRONMENT,
     "trl.core": _CORE,
     "trl.environment": _ENVIRONMENT,
     "trl.environment.base_environment": _ENVIRONMENT,
@@ -61,8 +63,12 @@ _MODULES: dict[str, dict[str, str]] = {
     "trl.models": _MODELS,
     "trl.models.modeling_base": _MODELS,
     "trl.models.modeling_value_head": _MODELS,
-    "trl.trainer": _TRAINER | _TRAINER_UTILS | _LENGTH_SAMPLER,
+    "trl.trainer": _TRAINER | _GRPO | _TRAINER_UTILS | _LENGTH_SAMPLER,
     "trl.trainer.config": _TRAINER,
+    "trl.trainer.grpo_config": _GRPO,
+    "trl.trainer.grpo_trainer": _GRPO,
+    "trl.trainer.rloo_config": _GRPO,
+    "trl.trainer.rloo_trainer": _GRPO,
     "trl.trainer.ppo_trainer": _TRAINER | _TRAINER_UTILS | _CORE | _MODELS,
     "trl.trainer.utils": _TRAINER_UTILS,
     "trlx": _TRLX_TRAIN,
@@ -75,10 +81,14 @@ _MODULES: dict[str, dict[str, str]] = {
     "trlx.models": {},
     "trlx.models.modeling_ppo": _TRLX_METHOD,
 }
+_SHARED = {
+    *("trl", "trl.import_utils", "trl.models", "trl.trainer", "trl.trainer.utils"),
+    *(name for name, offered in _MODULES.items() if offered is _GRPO),
+}
+"""Modules that today's TRL has too. Ours are laid over what those hold."""
 _VERSIONS = {"trl": "0.11.4", "trlx": "0.7.0"}
 _ELSEWHERE = {
-    "trl": "It lives in TRL itself: run that part of the work with plain python, outside "
-    "`ppotune run` and without ppotune.compat.install().",
+    "trl": "Install a TRL that has it (pip install trl), which ppotune then passes on.",
     "trlx": "It lives in trlX itself. Today's TRL has offline methods such as SFT.",
 }
 
@@ -97,8 +107,7 @@ def _is_available(thing: str) -> bool:
 
 
 def _not_offered(name: str) -> str:
-    library = name.partition(".")[0]
-    return f"ppotune stands in for {library}'s PPO alone, and has no {name}. {_ELSEWHERE[library]}"
+    return f"ppotune does not stand in for {name}. {_ELSEWHERE[name.partition('.')[0]]}"
 
 
 def _attribute(module: str, name: str) -> Any:
@@ -106,25 +115,50 @@ def _attribute(module: str, name: str) -> Any:
         return getattr(import_module(_MODULES[module][name]), name)
     if f"{module}.{name}" in _MODULES:
         return import_module(f"{module}.{name}")
+    # If the installed module loads its names lazily, Python asks its class next.
     raise AttributeError(_not_offered(f"{module}.{name}"))
+
+
+def _lay_over(name: str, execute: Callable[[ModuleType], None], module: ModuleType) -> None:
+    # TRL 0.11 itself may be installed, and parts of it no longer import.
+    with suppress(ImportError):
+        execute(module)
+    # A lazy module has put another object in its own place.
+    names, ours = vars(sys.modules[name]), _MODULES[name]
+    for each in ours.keys() - _AVAILABLE.keys():
+        names.pop(each, None)
+    public = names.get("__all__", [each for each in names if not each.startswith("_")])
+    names.update(__getattr__=partial(_attribute, name), __all__=[*dict.fromkeys([*public, *ours])])
+    if name in _VERSIONS and not hasattr(sys.modules[name], "__version__"):
+        names["__version__"] = _VERSIONS[name]
 
 
 class _Redirect(MetaPathFinder, Loader):
     def find_spec(
         self, fullname: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if fullname in _MODULES:
-            # Mark it as a package, so that `from trl import Missing` also gets the error below.
+        library = fullname.partition(".")[0]
+        if library not in _VERSIONS:
+            return None
+        may_be_installed = fullname in _SHARED or (library == "trl" and fullname not in _MODULES)
+        spec = self._installed(fullname, path) if may_be_installed else None
+        if fullname not in _MODULES:
+            if spec is None:
+                raise ImportError(_not_offered(fullname), name=fullname)
+            return spec
+        if spec is None or spec.origin is None:
+            # Mark it as a package, so that `from trl import Missing` also gets the error above.
             return ModuleSpec(fullname, self, is_package=True)
-        if fullname.partition(".")[0] in _VERSIONS:
-            raise ImportError(_not_offered(fullname), name=fullname)
-        return None
+        loader: Any = spec.loader
+        loader.exec_module = partial(_lay_over, fullname, loader.exec_module)
+        return spec
+
+    def _installed(self, name: str, path: Sequence[str] | None) -> ModuleSpec | None:
+        others = (finder for finder in sys.meta_path if finder is not self)
+        return next(filter(None, (finder.find_spec(name, path) for finder in others)), None)
 
     def exec_module(self, module: ModuleType) -> None:
-        name = module.__name__
-        vars(module).update(__getattr__=partial(_attribute, name), __all__=list(_MODULES[name]))
-        if name in _VERSIONS:
-            vars(module)["__version__"] = _VERSIONS[name]
+        _lay_over(module.__name__, lambda _: None, module)
 
 
 @dataclass

@@ -12,7 +12,7 @@ from trl.models import SUPPORTED_ARCHITECTURES
 from trl.trainer import AdaptiveKLController
 
 policy_name, judge_name, output = sys.argv[1:]
-assert (__name__, trl.__version__) == ("__main__", "0.11.4")
+assert (__name__, trl.PPOTrainer.__module__) == ("__main__", "ppotune.trainer")
 assert is_peft_available()
 assert not is_npu_available()
 
@@ -42,8 +42,7 @@ trainer.step(queries, responses, [torch.tensor(each[1]["score"]) for each in ver
 assert respond_to_batch(model, queries[0][None].to(trainer.current_device)).shape == (1, 20)
 trainer.save_pretrained(output)
 
-for statement in ("from trl import SFTTrainer", "import trl.extras", "trl.DPOTrainer"):
-    try:
-        exec(statement)
-    except (ImportError, AttributeError) as refusal:
-        print(refusal)
+try:
+    import trl.absent
+except ImportError as refusal:
+    print(refusal)

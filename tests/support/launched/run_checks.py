@@ -13,6 +13,7 @@ import vllm_server
 
 import ppotune
 from launched.trainers import RANK
+from ppotune import GRPOConfig, GRPOTrainer
 from ppotune.compat import trlx
 from ppotune.distributed import comm
 from ppotune.errors import InputError
@@ -252,3 +253,34 @@ def trlx_script(folder):
     assert runs.saved_weights(folder / "final").equal(
         runs.saved_weights(folder / "checkpoint_4" / "hf_model")
     )
+
+
+def grpo_beside_trl(folder):
+    import beside_trl
+
+    model = beside_trl.saved_model(folder / "model")
+    comm.Comm.of_this_launch().all_gather("the model", None)
+    for name in ("dapo, group", "bnpo, group", "lora"):
+        beside_trl.assert_same(model, folder / name, **beside_trl.CASES[name])
+    beside_trl.assert_same(model, folder / "spanning", **beside_trl.FOR_TWO_RANKS)
+
+
+def grpo_script(folder):
+    rows, model = [{"prompt": prompt} for prompt in runs.PROMPTS], str(folder.parents[1] / "model")
+    options = {"per_device_train_batch_size": 2, "num_generations": 4, "max_completion_length": 4}
+    options |= {"max_steps": 2, "save_steps": 1, "learning_rate": 0.01, "beta": 0.1}
+    # On a CPU, DeepSpeed joins the processes only with this.
+    options["ddp_backend"] = "gloo"
+
+    def reward(completions, **_):
+        return runs.high_words(completions)
+
+    for name, resume in (("whole", None), ("resumed", folder / "whole" / "checkpoint-1")):
+        config = GRPOConfig(str(folder / name), eval_strategy="steps", eval_steps=2, **options)
+        trainer = GRPOTrainer(model, reward, config, rows, rows[:1])
+        trainer.train(resume)
+        trainer.save_model()
+        trainer.accelerator.wait_for_everyone()
+    first = runs.saved_weights(folder / "whole" / "checkpoint-1")
+    assert not runs.saved_weights(folder / "whole").equal(first)
+    assert runs.saved_weights(folder / "whole").equal(runs.saved_weights(folder / "resumed"))

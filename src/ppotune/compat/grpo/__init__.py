@@ -1,0 +1,1 @@
+"""TRL's `GRPOTrainer` and `RLOOTrainer`, running on ppotune's training loop."""

@@ -1,0 +1,127 @@
+"""Calls `reward_funcs` as TRL does."""
+
+import inspect
+import math
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+from ppotune.devices import without_cudnn_attention
+from ppotune.envs.environments import Environments
+from ppotune.errors import InputError
+from ppotune.forward.packing import pad_rows
+from ppotune.models.model_utils import evaluating
+from ppotune.models.placement import is_placed, own_device
+from ppotune.rewards.combined import Reward, RewardConfig
+from ppotune.rewards.context import RewardContext
+from ppotune.rewards.functions import CallLog, UserFunction
+from ppotune.rewards.reward_model import RewardModel
+from ppotune.rollouts import Rollout
+from ppotune.run.policy import load_tokenizer
+from ppotune.run.settings import RunSettings
+from ppotune.types import Tokens
+
+_FOR_REWARD_MODELS = ("dtype", "torch_dtype", "token", "cache_dir", "attn_implementation")
+
+
+class _Classifier(RewardModel):
+    """Scores with its first logit, on the text as it is."""
+
+    def __init__(self, model: Any, tokenizer: Any, **options: Any) -> None:
+        super().__init__(model, 0, tokenizer=tokenizer, **options)
+        if isinstance(model, str) and self._model.config.num_labels > 1:
+            raise InputError(
+                f"The reward model {model} has several labels, and one that is given by name must "
+                "have one output. Give ppotune.RewardModel(name, label) instead."
+            )
+        pad_id, eos_id = self._tokenizer.pad_token_id, self._tokenizer.eos_token_id
+        self._pad_id = eos_id if pad_id is None else pad_id
+        self._model.config.get_text_config().pad_token_id = self._pad_id
+        # An encoder scores at its CLS token, which TRL leaves out.
+        self._ending, self._encoder.add_special_tokens = "", bool(self._tokenizer.cls_token)
+
+    @torch.no_grad()
+    def _score(self, rows: list[Tokens]) -> list[float]:
+        ids, mask, _ = pad_rows(rows, self._model.device)
+        with evaluating(self._model), without_cudnn_attention():
+            output = self._model(ids.masked_fill(mask == 0, self._pad_id or 0), attention_mask=mask)
+        return list(output.logits[:, 0].tolist())
+
+
+def loaded_rewards(functions: Any, tokenizers: Any, args: Any) -> list[Any]:
+    """`reward_funcs` as a list, in which each model or model's name has become a `RewardModel`."""
+    functions = _listed(functions)
+    tokenizers = _listed(tokenizers) or [None] * len(functions)
+    if len(tokenizers) != len(functions):
+        raise InputError(
+            f"reward_processing_classes has {len(tokenizers)} entries. Give {len(functions)}, one "
+            "for each reward, with None for a function."
+        )
+    options = {k: v for k, v in (args.model_init_kwargs or {}).items() if k in _FOR_REWARD_MODELS}
+    trust = args.trust_remote_code
+
+    def loaded(reward: Any, tokenizer: Any) -> Any:
+        if isinstance(reward, str):
+            return _Classifier(reward, tokenizer, trust_remote_code=trust, **options)
+        if not isinstance(reward, nn.Module):
+            return reward
+        placed = reward if is_placed(reward) else reward.to(own_device())
+        return _Classifier(placed, load_tokenizer(tokenizer, reward, trust))
+
+    return list(map(loaded, functions, tokenizers))
+
+
+def build_reward(
+    trainer: Any, settings: RunSettings, columns: Collection[str], environments: Environments | None
+) -> Reward:
+    class Function(UserFunction):
+        def __init__(self, *arguments: Any) -> None:
+            super().__init__(*arguments)
+            self._is_trls = True
+
+        def _arguments(self, *arguments: Any, **options: Any) -> dict[str, Any]:
+            return super()._arguments(*arguments, **options) | {"trainer_state": trainer.state}
+
+        def __call__(
+            self, rollouts: Sequence[Rollout], context: RewardContext, log: CallLog
+        ) -> Any:
+            return _nan_as_none(super().__call__(rollouts, context, log))
+
+    named: dict[str, Any] = {}
+    for reward in trainer.reward_funcs:
+        name = _name_of(reward)
+        named[f"{name}_{len(named) + 1}" if name in named else name] = reward
+    weights = trainer.args.reward_weights
+    config = replace(
+        RewardConfig.of(settings), reward_weights=[] if weights is None else [*weights]
+    )
+    return Reward.build(named, config, columns, Function, environments)
+
+
+def _nan_as_none(scores: Any) -> Any:
+    async def awaited() -> Any:
+        return _nan_as_none(await scores)
+
+    if inspect.isawaitable(scores):
+        return awaited()
+    scores = scores.tolist() if hasattr(scores, "tolist") else scores
+    if not isinstance(scores, list | tuple):
+        return scores
+    numbers: Iterable[Any] = (x.item() if getattr(x, "ndim", None) == 0 else x for x in scores)
+    return [None if isinstance(x, float) and math.isnan(x) else x for x in numbers]
+
+
+def _name_of(reward: Callable[..., Any]) -> str:
+    if isinstance(reward, RewardModel):
+        return str(reward.definition[0].name_or_path).rpartition("/")[2] or "model"
+    while isinstance(reward, partial):
+        reward = reward.func
+    return getattr(reward, "__name__", type(reward).__name__)
+
+
+def _listed(given: Any) -> list[Any]:
+    return [] if given is None else list(given) if isinstance(given, list | tuple) else [given]
