@@ -22,7 +22,8 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-benchmark: .venv/installed .peer/installed
+benchmark: .venv/installed-dev .peer/installed
+	$(BIN)/python benchmarks/compare.py grpo
 	$(BIN)/python benchmarks/compare.py peer --peer .peer/bin/python
 
 benchmark-gpu: .venv/installed-dev

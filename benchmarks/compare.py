@@ -1,6 +1,7 @@
 """Measure speed and memory, and print a table. Run nothing else meanwhile.
 
-python benchmarks/compare.py peer --peer PYTHON   # beside TRL 0.11.4, as `make benchmark` does
+python benchmarks/compare.py grpo                 # beside the installed TRL's GRPOTrainer
+python benchmarks/compare.py peer --peer PYTHON   # beside TRL 0.11.4; `make benchmark` does both
 python benchmarks/compare.py paths                # what each fast path contributes
 python benchmarks/compare.py scale                # ten times the batch, and the length
 """
@@ -12,6 +13,7 @@ import random
 import subprocess
 import sys
 import timeit
+from pathlib import Path
 from subprocess import PIPE, STDOUT
 
 import torch
@@ -100,6 +102,27 @@ def peer(arguments):
         ]
 
 
+def grpo(arguments):
+    """One script, on TRL and then under `ppotune run`."""
+
+    def result(*command):
+        done = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True)
+        if done.returncode:
+            raise SystemExit(f"{done.stderr[-2000:]}\n{command} failed")
+        print(line := done.stdout.splitlines()[-1], file=sys.stderr)
+        return json.loads(line)
+
+    speeds = ["TRL, tokens a second", "ppotune, tokens a second", "Times as fast"]
+    yield ["What trains", *speeds, "TRL, GB", "ppotune, GB", "Share of TRL's memory"]
+    for name, label in {"lora": "LoRA", "full": "All weights"}.items():
+        script = Path(__file__).with_name("grpo_script.py"), name, arguments.seed
+        theirs, ours = result(*script), result("-m", "ppotune", "run", *script)
+        cells = [label]
+        for key in ("tokens_per_s", "peak_gb"):
+            cells += [str(theirs[key]), str(ours[key]), f"{ours[key] / theirs[key]:.2f}"]
+        yield cells
+
+
 def paths(arguments):
     """The same batch on a trainer with all paths and on one without some, in turn."""
 
@@ -139,7 +162,7 @@ def scale(arguments):
 
 
 def main():
-    tables = {"peer": peer, "paths": paths, "scale": scale}
+    tables = {"grpo": grpo, "peer": peer, "paths": paths, "scale": scale}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
