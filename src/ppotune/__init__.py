@@ -14,6 +14,7 @@ if TYPE_CHECKING:
         AutoModelForSeq2SeqLMWithValueHead,
         PreTrainedModelWrapper,
     )
+    from ppotune.rewards.judge import Judge
     from ppotune.rewards.reward_model import RewardModel
     from ppotune.run.api import TrainResult, train
     from ppotune.run.evaluation.api import evaluate
@@ -24,6 +25,7 @@ __all__ = [
     "AutoModelForCausalLMWithValueHead",
     "AutoModelForSeq2SeqLMWithValueHead",
     "InputError",
+    "Judge",
     "PPOConfig",
     "PPOTrainer",
     "PPOWarning",
@@ -47,6 +49,7 @@ _HOMES = {
     "PPOConfig": "config",
     "PPOTrainer": "trainer",
     "PreTrainedModelWrapper": "models.wrappers",
+    "Judge": "rewards.judge",
     "RewardModel": "rewards.reward_model",
     "create_reference_model": "models.reference",
     "evaluate": "run.evaluation.api",

@@ -4,6 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from ppotune.errors import InputError
+
+_URL = re.compile(
+    r"https?://([^/?#\s]*@)?(\[[\da-fA-F:]+\]|[\w.-]+)(:(?P<port>\d+))?(/[^?#@\s]*)?", re.ASCII
+)
 _HUB_TOKENS = ("token", "use_auth_token")
 # Any tracker option could hold a secret, so only these, which name and file a run, are kept.
 _PUBLIC_TRACKER_OPTIONS = (
@@ -17,6 +22,7 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
     """Remove credentials. All other settings stay unchanged, so that a run can resume with them."""
     cleaners: dict[str, Any] = {
         "sampler_url": without_login,
+        "judge_url": without_login,
         "project_kwargs": lambda options: {k: _public_place(x) for k, x in options.items()},
         "tracker_kwargs": lambda trackers: {k: _public_options(x) for k, x in trackers.items()},
         "push_to_hub_if_best_kwargs": lambda options: {
@@ -24,6 +30,16 @@ def without_secrets(settings: Mapping[str, Any]) -> dict[str, Any]:
         },
     }
     return {n: cleaners[n](x) if n in cleaners and x else x for n, x in settings.items()}
+
+
+def check_url(url: str, name: str) -> None:
+    """Refuse a URL whose credentials `without_login` would miss. The error does not quote it."""
+    parts = _URL.fullmatch(url) if isinstance(url, str) else None
+    if not parts or int(parts["port"] or 0) >= 2**16:
+        raise InputError(
+            f"{name} must have the form http://HOST:PORT, without a query. In a password, "
+            "write / as %2F, ? as %3F and # as %23."
+        )
 
 
 def without_login(url: str) -> str:

@@ -12,11 +12,11 @@ from typing import Any
 
 from ppotune.cli import train
 from ppotune.data.sources import locate
+from ppotune.rewards.ready import check_reward_name
 from ppotune.run.evaluation.settings import SHARED, eval_settings, require_eval_names
 from ppotune.run.report.wording import difference_key, figure_names, gain_sentences
 from ppotune.run.settings import require_essentials
 from ppotune.text import printable, say
-from ppotune.user_code.loading import file_and_name
 
 _NO_SETTINGS = ("json", "baseline", "config", "output")
 _FLAG = re.compile(r"--(?:no[-_])?([a-z][\w-]*)(?:=.*)?", re.DOTALL)
@@ -56,12 +56,12 @@ def main(arguments: list[str]) -> None:
     wants_json, baseline, config, output = (own.pop(name, None) for name in _NO_SETTINGS)
     names = [match[1].replace("-", "_") for match in map(_FLAG.fullmatch, flags) if match]
     require_eval_names(names)
-    typed = train.parse([*flags, "--config", config] if config else flags)
-    settings = eval_settings({name: getattr(typed, name) for name in names} | own, config)
+    typed = train.typed_values([*flags, "--config", config] if config else flags)
+    settings = eval_settings({name: typed[name] for name in names} | own, config)
     require_essentials(vars(settings.run), ("model", "prompts"))
     locate(str(settings.run.prompts), "prompts")
     for reference in settings.run.reward:
-        file_and_name(reference)
+        check_reward_name(reference)
 
     with _stdout_to_stderr():
         train.load_runner(progress=settings.run.progress)

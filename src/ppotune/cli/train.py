@@ -15,6 +15,7 @@ import tyro
 from ppotune.cli.help import help_text
 from ppotune.data.sources import locate
 from ppotune.errors import InputError
+from ppotune.rewards.ready import check_reward_name
 from ppotune.run.other_names import hint_for
 from ppotune.run.output_dir import OutputDir
 from ppotune.run.resume import on_top_of, resumed_values
@@ -59,6 +60,13 @@ class _Flags(RunSettings):
 def parse(
     arguments: list[str], command: str = "train", introduction: str = _INTRODUCTION
 ) -> RunSettings:
+    return RunSettings(**typed_values(arguments, command, introduction))
+
+
+def typed_values(
+    arguments: list[str], command: str = "train", introduction: str = _INTRODUCTION
+) -> dict[str, Any]:
+    """Every setting's value, before any check of how they go together."""
     for word, following in pairwise([*arguments, None]):
         if word in ("-h", "--help"):
             print(help_text(command, introduction, following))
@@ -89,7 +97,7 @@ def parse(
         typed.prompt_template = _unescaped(typed.prompt_template)
     if typed.system_prompt and typed.system_prompt != defaults.system_prompt:
         typed.system_prompt = _unescaped(typed.system_prompt)
-    return RunSettings(**typed.to_dict())
+    return typed.to_dict()
 
 
 def explain_others_flags(flags: list[str], known: list[str]) -> None:
@@ -123,7 +131,9 @@ def check_names(settings: RunSettings) -> None:
     for label in ("prompts", "eval_prompts"):
         if source := getattr(settings, label):
             locate(source, label)
-    functions = [*settings.reward, settings.metric_fn, *settings.tools, *settings.callbacks]
+    for name in settings.reward:
+        check_reward_name(name)
+    functions = [settings.metric_fn, *settings.tools, *settings.callbacks]
     for reference in filter(None, [*functions, settings.environment_factory, settings.env]):
         file_and_name(reference)
 

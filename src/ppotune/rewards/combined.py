@@ -12,8 +12,11 @@ import numpy as np
 
 from ppotune.envs.environments import Environments
 from ppotune.errors import InputError, Notices, warn
+from ppotune.rewards.built_in import BuiltIn, JudgeReward, ReadyReward
 from ppotune.rewards.context import RewardContext
 from ppotune.rewards.functions import CallLog, UserFunction
+from ppotune.rewards.judge import Judge
+from ppotune.rewards.ready import READY, JsonSchema, check_reward_name, json_schema
 from ppotune.rewards.reward_model import RewardModel
 from ppotune.rollouts import Rollout, Score, TokenScores
 from ppotune.training.inputs import checked_score
@@ -33,6 +36,11 @@ class RewardConfig:
     """The settings that rewards read. `ppotune train --help` describes them."""
 
     reward: Sequence[str]
+    answer_column: str | None
+    judge_rubric: str | None
+    judge_model: str | None
+    judge_url: str | None = field(repr=False)
+    judge_concurrency: int
     reward_weights: Sequence[float]
     reward_model: str | None
     reward_label: str | None
@@ -80,10 +88,14 @@ class Reward:
         entries = _entries(given) + [(None, source, 1.0) for source in settings.reward]
         if settings.reward_model is not None:
             entries.insert(0, (None, settings.reward_model, 1.0))
+        if settings.judge_rubric is not None:
+            options = str(settings.judge_model), settings.judge_url, settings.judge_concurrency
+            entries.append((None, Judge(settings.judge_rubric, *options), 1.0))
         paying = {each.name: each for each in environments or () if each.gives_rewards}
         if not entries and not paying:
             raise InputError(
-                "A reward is missing. Give --reward FILE.py:FUNCTION or --reward-model."
+                "A reward is missing. Give --reward FILE.py:FUNCTION, --reward-model, "
+                f"--judge-rubric, or --reward with one of {', '.join(READY)}."
             )
         weights = settings.reward_weights or [1.0] * len(entries)
         if len(weights) != len(entries):
@@ -92,6 +104,13 @@ class Reward:
             )
         # Every function is checked before any classifier loads.
         resolved = [_resolve(source, settings, columns, caller) for _, source, _ in entries]
+        functions = [found[1] for found in resolved if found]
+        reads_answers = any(isinstance(each, ReadyReward) and each.columns for each in functions)
+        if settings.answer_column is not None and not reads_answers:
+            raise InputError(
+                f"answer_column has no effect without a ready reward ({', '.join(READY)}) that "
+                "reads a column. Give one, or leave it out."
+            )
         parts: list[_Part] = []
 
         def unique(name: str) -> str:
@@ -109,8 +128,12 @@ class Reward:
                     f"{name} has no effect without reward_model, or a classifier's name among the "
                     "rewards. Give one, or leave it out."
                 )
-        if settings.keep_special_tokens and not any(isinstance(p.score, caller) for p in parts):
-            warn("keep_special_tokens has no effect on a reward model, which reads plain text.")
+        has_own = any(isinstance(f, caller) and not isinstance(f, BuiltIn) for f in functions)
+        if settings.keep_special_tokens and not has_own:
+            warn(
+                "keep_special_tokens has no effect on a reward model, a judge or a ready reward, "
+                "which read plain text."
+            )
         limits = settings.reward_retries, settings.reward_timeout
         return cls(parts, settings.unfinished_penalty, *limits)
 
@@ -266,12 +289,22 @@ def _classifier(name: str | Path, settings: RewardConfig) -> RewardModel:
     )
 
 
+def load_reward(name: str) -> Callable[..., Any]:
+    check_reward_name(name)
+    return READY.get(name) or load_function(name)
+
+
 def _resolve(
     source: Any, settings: RewardConfig, columns: Collection[str], caller: type[UserFunction]
 ) -> tuple[str, Callable[..., Any]] | None:
     """A reward's name and scoring function, or None for a classifier that is yet to be loaded."""
-    if isinstance(source, str) and (names_function(source) or source in settings.reward):
-        source = load_function(source)
+    if isinstance(source, str) and (names_function(source) or source in (*READY, *settings.reward)):
+        source = load_reward(source)
+    source = json_schema() if source is json_schema else source
+    if isinstance(source, JsonSchema) or any(source is each for each in READY.values()):
+        return source.__name__, ReadyReward(source, columns, settings.answer_column)
+    if isinstance(source, Judge):
+        return "judge", JudgeReward(source, columns)
     if isinstance(source, str | Path):
         return None
     if isinstance(source, RewardModel):

@@ -15,6 +15,8 @@ from torch import nn
 
 from ppotune.errors import InputError
 from ppotune.models.wrappers import language_model
+from ppotune.rewards.judge import Judge
+from ppotune.rewards.ready import READY, JsonSchema
 from ppotune.rewards.reward_model import RewardModel
 from ppotune.run.components import RunComponents
 from ppotune.run.resume import CHANGE_REMEDY, PATH_SETTINGS, paths_named
@@ -28,7 +30,8 @@ Identity = dict[str, Any]
 
 def input_paths(settings: RunSettings, sources: Iterable[Any]) -> list[Path]:
     """The files and folders that the settings name, and that `sources` were loaded from."""
-    named = [getattr(settings, name) for name in PATH_SETTINGS]
+    named = [getattr(settings, name) for name in PATH_SETTINGS if name != "reward"]
+    named += [name for name in settings.reward if name not in READY]
     listed = [each for value in named for each in (value if isinstance(value, list) else [value])]
     names = {name for source in (*listed, *sources) if (name := _name_of(source))}
     return [path for name in sorted(names) for path in paths_named(name)]
@@ -49,7 +52,7 @@ def protected_paths(parts: RunComponents, model_folders: Iterable[Path]) -> list
     model, settings = parts.policy.pretrained_model, parts.settings
     sources = [*parts.sources, parts.policy, parts.tokenizer, parts.value_model, parts.ref_model]
     for each in parts.reward.parts if parts.reward else ():
-        sources += [each.source, _reward_model(each)]
+        sources += [None if each.source in [*READY] else each.source, _reward_model(each)]
     paths = input_paths(settings, sources)
     # PEFT forgets where it loaded an adapter from, so only the weights can tell.
     if settings.overwrite and not settings.model and isinstance(model, PeftModel):
@@ -106,6 +109,11 @@ def _body_checksum(model: nn.Module) -> int:
     return _weights_checksum(p for p in body.parameters() if not (is_adapted and p.requires_grad))
 
 
+def model_checksum(model: nn.Module) -> int:
+    """With any adapter, so that it changes as the model trains."""
+    return _weights_checksum(language_model(model).parameters())
+
+
 def _weights_checksum(parameters: Iterable[nn.Parameter]) -> int:
     """Of a few values each, in bf16, so that it is quick and the same in any precision."""
     checksum = 0
@@ -130,6 +138,8 @@ def _reward_identity(part: Any) -> Identity:
     if isinstance(source, str):
         facts["function"] = source.rpartition(":")[2]
         return facts
+    if isinstance(source, Judge | JsonSchema):
+        return facts | {"arguments": source.definition}
     while isinstance(source, partial):
         arguments += [*source.args, *source.keywords.values()]
         source = source.func

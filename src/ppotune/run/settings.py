@@ -1,7 +1,6 @@
 """The settings of a whole run. Imports no torch, so the command line can read it."""
 
 import math
-import re
 from dataclasses import dataclass, field, fields, replace
 from itertools import combinations
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -11,6 +10,7 @@ from annotated_types import Gt, Le, Lt
 from ppotune.config import NameOrFunction, PPOConfig
 from ppotune.engine_config import NF4, EngineConfig, KLConfig, ModelClass, OptimizerName
 from ppotune.errors import InputError
+from ppotune.redaction import check_url
 from ppotune.validation import Count, Options, Positive, Weight, Whole, check_value
 
 Side = Literal["left", "right"]
@@ -43,6 +43,8 @@ _DEFAULT_HORIZON = 2000.0
 _SET_BY_THE_RUN = {"num_return_sequences", "max_new_tokens", "max_length"}
 _NEEDS = {
     "reward_form": "reward_label",
+    "judge_rubric": "judge_model",
+    **dict.fromkeys(("judge_model", "judge_url", "judge_concurrency"), "judge_rubric"),
     **dict.fromkeys(NF4, "load_in_4bit"),
     "lora_rank": "lora",
     "lora_alpha": "lora",
@@ -54,9 +56,6 @@ _NEEDS = {
     "sampler_tolerance": "sampler_url",
 }
 _NEED_EVALUATION = ("eval_samples_per_prompt", "eval_generation_kwargs", "stop_at_reward")
-_URL = re.compile(
-    r"https?://([^/?#\s]*@)?(\[[\da-fA-F:]+\]|[\w.-]+)(:(?P<port>\d+))?(/[^?#@\s]*)?", re.ASCII
-)
 _EXCLUSIVE = (
     *combinations(LENGTHS, 2),
     ("resume", "overwrite"),
@@ -78,7 +77,18 @@ class _Run:
     output_dir: str | None = None
     """Required: where the tuned model, the logs and the report go."""
     reward: list[str] = field(default_factory=list)
-    """Reward functions, each as FILE.py:FUNCTION or package.module:FUNCTION."""
+    """Reward functions, each as FILE.py:FUNCTION or package.module:FUNCTION, or the ready ones
+    math_answer, exact_match and json_schema."""
+    answer_column: str | None = None
+    """The column that the ready rewards compare with. Unset: answer, or schema for json_schema."""
+    judge_rubric: str | None = None
+    """What a judge should score the responses by. It may name columns, as in {answer}."""
+    judge_model: str | None = None
+    """The judge's name at its endpoint."""
+    judge_url: str | None = field(default=None, repr=False)
+    """The judge's OpenAI-style endpoint. Its key, if it has one, is in OPENAI_API_KEY."""
+    judge_concurrency: Count = 8
+    """Requests that the judge is sent at once."""
     reward_model: str | None = None
     """A sequence classifier to use as a reward: a Hub name or a folder."""
     reward_label: str | None = None
@@ -90,7 +100,7 @@ class _Run:
     reward_truncation_side: Side = "left"
     """Where a text is cut that is too long for the classifier."""
     reward_weights: list[float] = field(default_factory=list)
-    """A weight for each reward in the sum: the classifier's first, then the functions'."""
+    """A weight for each reward in the sum: the classifier's, the functions', then the judge's."""
     reward_retries: Whole = 2
     """How often a reward that raises or times out is called again, after a growing pause."""
     reward_timeout: Positive | None = None
@@ -321,8 +331,8 @@ class RunSettings(PPOConfig, _Run):
         for pair in _EXCLUSIVE:
             if changed.issuperset(pair):
                 raise InputError(f"{pair[0]} and {pair[1]} exclude each other. Give one of them.")
-        if self.sampler_url is not None:
-            _check_url(self.sampler_url)
+        for name in changed & {"sampler_url", "judge_url"}:
+            check_url(getattr(self, name), name)
         for name in self.generation_kwargs.keys() & _SET_BY_THE_RUN:
             raise InputError(f"generation_kwargs cannot set {name}: the run does. Leave it out.")
         for name in self.eval_generation_kwargs.keys() & (_SET_BY_THE_RUN - {"max_new_tokens"}):
@@ -426,15 +436,6 @@ class RunSettings(PPOConfig, _Run):
     @property
     def warmup_iterations(self) -> int:
         return math.floor(self.warmup * self.length + 0.5 if self.warmup < 1 else self.warmup)
-
-
-def _check_url(url: str) -> None:
-    """The error does not quote the URL, since it may hold a password."""
-    if not (parts := _URL.fullmatch(url)) or int(parts["port"] or 0) >= 2**16:
-        raise InputError(
-            "sampler_url must have the form http://HOST:PORT, without a query. In a password, "
-            "write / as %2F, ? as %3F and # as %23."
-        )
 
 
 def require_essentials(

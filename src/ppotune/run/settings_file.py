@@ -15,6 +15,7 @@ from ppotune.data.text_files import read_text
 from ppotune.data.yaml_text import Dumper, parse_yaml
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets
+from ppotune.rewards.ready import READY
 from ppotune.run.other_names import hint_for
 from ppotune.run.settings import FOR_SCRIPTS, RunSettings
 from ppotune.user_code.loading import names_function
@@ -89,7 +90,8 @@ def names_and_objects(
     for key, source in sources.items():
         listed = source if isinstance(source, list | tuple) else [source]
         if key == "reward" and isinstance(source, str):
-            names |= {"reward": [source]} if names_function(source) else {"reward_model": source}
+            is_function = source in READY or names_function(source)
+            names |= {"reward": [source]} if is_function else {"reward_model": source}
         elif key in ("tools", "callbacks") and all(isinstance(each, str) for each in listed):
             names[key] = list(listed)
         elif key != "reward" and isinstance(source, str | os.PathLike):

@@ -17,6 +17,7 @@ from ppotune.engine_config import FastPath
 from ppotune.envs.episodes import shortened
 from ppotune.errors import InputError, PPOWarning
 from ppotune.launch import start_runtime
+from ppotune.rewards.combined import load_reward
 from ppotune.rollouts import Rollout, continuation, decoded, mean_trained_tokens, scores_by_reward
 from ppotune.run.check.memory import Estimator, Lengths
 from ppotune.run.check.shapes import meta_policy
@@ -35,7 +36,6 @@ from ppotune.sampling.params import SamplingParams
 from ppotune.sampling.vllm import ServerInfo, adapter_rank
 from ppotune.text import say
 from ppotune.training.engine import Engine
-from ppotune.user_code.loading import load_function
 
 _RESPONSES_SHOWN = 4
 _CHARACTERS_SHOWN = 2000
@@ -71,7 +71,7 @@ class _Check:
             raise InputError("check looks at one rank of a run. Start it without a launcher.")
         # A reward's file may load a model, whose memory is then no longer free.
         for reference in settings.reward:
-            load_function(reference)
+            load_reward(reference)
         self._estimator, self._done = Estimator(settings, self._runtime.device), 0
         if settings.output_dir is not None:
             folder = OutputDir(Path(settings.output_dir), best="best", is_read_only=True)
@@ -277,6 +277,8 @@ def _show_responses(components: RunComponents, rollouts: list[Rollout]) -> None:
         context = [] if components.policy.is_encoder_decoder else each.prompt_ids
         text = continuation(components.tokenizer, context, each.response_ids, skip_special=False)
         _quote(shortened(text, _CHARACTERS_SHOWN))
+        for name, value in each.score.extras.items():
+            say(f"  {name}: {shortened(repr(value), _CHARACTERS_SHOWN)}")
 
 
 def _show_fast_paths(settings: RunSettings, engine: Engine) -> None:

@@ -6,15 +6,18 @@ from collections.abc import Collection
 from dataclasses import fields
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from ppotune.engine_config import NF4
 from ppotune.errors import InputError
+from ppotune.redaction import check_url
+from ppotune.rewards.ready import READY
 from ppotune.run.resume import paths_named, run_that_saved, saved_values
 from ppotune.run.settings import LOADING, RunSettings
 from ppotune.run.settings_file import build_settings, read_settings, require_known
 from ppotune.validation import Count, Whole, check_value
 
-_REWARD = [each.name for each in fields(RunSettings) if each.name.startswith("reward")]
+_REWARD = [f.name for f in fields(RunSettings) if f.name.startswith(("reward", "answer", "judge"))]
 SHARED = {
     "Model": ["model", "tokenizer", *LOADING, "model_class", "trust_remote_code"],
     "Prompts": [
@@ -39,7 +42,10 @@ _OWN = ["samples_per_prompt", "greedy", "batch_size"]
 _SPLIT = ("eval_size", "hold_out", "is_held_out")
 _CODE = ("reward", "metric_fn", "tools", "environment_factory", "env")
 _REPLACED_TOGETHER = (
-    (("reward", "reward_model"), (*_REWARD, "unfinished_penalty", "keep_special_tokens")),
+    (
+        ("reward", "reward_model", "judge_rubric"),
+        (*_REWARD, "unfinished_penalty", "keep_special_tokens"),
+    ),
     (("prompts",), ("encoding",)),
     *((names, names) for names in (("prompt_column", "prompt_template"), _CODE[-2:])),
     (("load_in_4bit", "load_in_8bit"), ("load_in_4bit", "load_in_8bit")),
@@ -123,14 +129,27 @@ def _own_settings(run: Path, named: Collection[str], given: dict[str, Any]) -> d
             stored = {name: value for name, value in stored.items() if name not in replaced}
     code: list[Any] = [stored.get(name) for name in _CODE if name not in named]
     listed = [x for each in code for x in (each if isinstance(each, list) else [each]) if x]
-    for file in (path for source in listed for path in paths_named(source)):
+    for file in (path for x in listed if x not in [*READY] for path in paths_named(x)):
         if file.resolve().is_relative_to(run.resolve()) and not given.get("trust_remote_code"):
             raise InputError(
                 f"The run's settings name {file}, which is code that came with the model. If you "
                 "trust it, set trust_remote_code."
             )
+    if "judge_url" not in named and not given.get("trust_remote_code"):
+        _require_own_endpoint(stored.get("judge_url"))
     _logger.warning("Settings that are not given are those of the run in %s.", run)
     return stored
+
+
+def _require_own_endpoint(url: Any) -> None:
+    """A folder from someone else must not decide where the user's key goes."""
+    if url and os.environ.get("OPENAI_API_KEY") and url != os.environ.get("OPENAI_BASE_URL"):
+        check_url(url, "judge_url")
+        if urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1"):
+            raise InputError(
+                f"The run's settings would send OPENAI_API_KEY to the judge at {url}. If you trust "
+                "it, give that as --judge-url (judge_url=)."
+            )
 
 
 def _of_a_run(stored: dict[str, Any]) -> dict[str, Any]:
