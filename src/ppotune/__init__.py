@@ -16,6 +16,7 @@ if TYPE_CHECKING:
         AutoModelForSeq2SeqLMWithValueHead,
         PreTrainedModelWrapper,
     )
+    from ppotune.rewards.judge import Judge
     from ppotune.rewards.reward_model import RewardModel
     from ppotune.run.api import TrainResult, train
     from ppotune.run.evaluation.api import evaluate
@@ -28,6 +29,7 @@ __all__ = [
     "GRPOConfig",
     "GRPOTrainer",
     "InputError",
+    "Judge",
     "PPOConfig",
     "PPOTrainer",
     "PPOWarning",
@@ -57,6 +59,7 @@ _HOMES = {
     "PPOConfig": "config",
     "PPOTrainer": "trainer",
     "PreTrainedModelWrapper": "models.wrappers",
+    "Judge": "rewards.judge",
     "RewardModel": "rewards.reward_model",
     "create_reference_model": "models.reference",
     "evaluate": "run.evaluation.api",
