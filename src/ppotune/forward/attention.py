@@ -211,15 +211,25 @@ def padded_attention(
     # Heads that share keys become more queries of one head, so the keys need no copies.
     query = query.transpose(1, 2).reshape(rows, key.shape[2], sharing * queries, -1)
     key, value = key.transpose(1, 2), value.transpose(1, 2)
-    places = positions.to(query.device).repeat(1, sharing)[:, None, :, None]
-    columns = torch.arange(key.shape[2], device=query.device)
-    visible = columns <= places
-    if options.window is not None:
-        visible &= columns > places - options.window
+    places = positions.to(query.device).repeat(1, sharing)[:, None]
+    visible = visible_keys(places, key.shape[2], options)
     if options.softcap is None:
         output = scaled_dot_product_attention(query, key, value, visible, scale=options.scale)
     else:
-        scores = (query @ key.mT).float() * (options.scale / options.softcap)
-        scores = (scores.tanh() * options.softcap).masked_fill(~visible, -torch.inf)
-        output = scores.softmax(-1).to(value.dtype) @ value
+        output = attention_weights(query @ key.mT, visible, options).to(value.dtype) @ value
     return output.reshape(rows, heads, queries, -1).transpose(1, 2)
+
+
+def visible_keys(positions: Tensor, keys: int, options: Options) -> Tensor:
+    """(..., keys): which of a row's keys the query at each position sees."""
+    places, columns = positions[..., None], torch.arange(keys, device=positions.device)
+    visible = columns <= places
+    return visible if options.window is None else visible & (columns > places - options.window)
+
+
+def attention_weights(products: Tensor, visible: Tensor, options: Options) -> Tensor:
+    """From the dot products of queries and keys to the weights of the values, in fp32."""
+    scores = products.float() * options.scale
+    if options.softcap:
+        scores = (scores / options.softcap).tanh() * options.softcap
+    return torch.where(visible, scores, -torch.inf).softmax(-1)

@@ -64,7 +64,6 @@ def choose_runner(
 
     model, adapter = plain.model, _adapter_obstacle(plain.model)
     on_cpu = Hardware.of(plain.device).is_cpu
-    fuses_adapters = plain.autocast is not None and any(map(plain_adapter, model.modules()))
     obstacles = {
         FastPath.BATCHING: None,
         FastPath.PACKING: no_attention,
@@ -75,7 +74,7 @@ def choose_runner(
         FastPath.CPU_MATMUL: None if cpu.is_available(model) else "the model is on no x86 CPU",
         FastPath.IN_PLACE_GRADIENTS: None if on_cpu else "an accelerator reuses its memory anyway",
         FastPath.FUSED_ACTIVATIONS: None,
-        FastPath.FUSED_ADAPTERS: None if fuses_adapters else "no LoRA layer runs under autocast",
+        FastPath.FUSED_ADAPTERS: _lora_obstacle(plain),
         FastPath.FROZEN_TRUNK: None if trunk else "no lower blocks are frozen",
     }
     # Only their distributed back end can edit sharded weights or compute their gradients.
@@ -170,6 +169,13 @@ def _adapter_obstacle(model: LanguageModel) -> str | None:
         if getattr(config, "alora_invocation_tokens", None):
             return "the adapter starts at its invocation tokens"
     return None
+
+
+def _lora_obstacle(plain: ModelRunner) -> str | None:
+    if not any(map(plain_adapter, plain.model.modules())):
+        return "the model has no plain LoRA layer"
+    is_one_dtype = plain.autocast or {p.dtype for p in plain.model.parameters()} == {torch.float32}
+    return None if is_one_dtype else "it needs autocast, or all weights in fp32"
 
 
 def _length_limit(model: LanguageModel, layers: Iterable[AttentionLayer]) -> int | None:

@@ -12,16 +12,17 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
 from ppotune.devices import Hardware
-from ppotune.forward.patches import replaced_forward
+from ppotune.forward.patches import mixed_in, replaced_forward
 from ppotune.models.model_utils import LanguageModel, checksum
 
 # On Intel's own CPUs torch's default, MKL, is the faster for up to three rows. With GPT-2's
 # transposed weights that holds for one row only, a loss too small for a rule of its own.
 _ROWS_LEFT_TO_MKL = 3 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 0
-_FEW_ROWS = 64
+_LARGEST_TEMPORARY = 2**20
 _SMALLEST_WEIGHT = 2**16
 MOST_PACKED_WEIGHTS = 2**29
 _PASSES_THAT_PAY_FOR_A_COPY = 32
@@ -40,21 +41,16 @@ def gives_right_results() -> bool:
     weight = torch.linspace(-1, 1, 2**18).view(512, 512)
     layer = nn.utils.skip_init(nn.Linear, 512, 512, bias=False).requires_grad_(False)
     layer.weight.copy_(weight)
-    with PackedWeights().in_use(layer, passes=1, rows=8):
+    with PackedWeights().in_use(layer, passes=_PASSES_THAT_PAY_FOR_A_COPY, rows=8):
         found = layer(weight[:8]), linear(weight[:8], weight, None)
     return all(torch.allclose(each, weight[:8] @ weight.T, atol=1e-2) for each in found)
 
 
-def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch's `linear` without gradient, but faster at the shapes where that is slow."""
     if not _suits(inputs) or weight.numel() < _SMALLEST_WEIGHT:
         return nn.functional.linear(inputs, weight, bias)
-    rows = inputs.reshape(-1, inputs.shape[-1]).contiguous()
-    if not 1 < len(rows) <= _FEW_ROWS:
-        return _onednn(rows, weight, bias).view(*inputs.shape[:-1], -1)
-    # A matmul repacks its second operand at every call, so pass the small inputs second.
-    outputs = _onednn(weight, rows, None).T.contiguous()
-    return (outputs if bias is None else outputs.add_(bias)).view(*inputs.shape[:-1], -1)
+    return _onednn(inputs.contiguous(), weight, bias)
 
 
 def _onednn(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
@@ -62,47 +58,93 @@ def _onednn(first: Tensor, second: Tensor, bias: Tensor | None) -> Tensor:
     return result
 
 
+def add_product(total: Tensor, first: Tensor, second: Tensor) -> Tensor:
+    """`total.addmm_(first, second)`. oneDNN cannot add in place, so it makes a slice at a time."""
+    rows = max(_LARGEST_TEMPORARY // max(second.shape), 1)
+    for part, factor in zip(total.split(rows), first.split(rows), strict=True):
+        part += linear(factor, second.T)
+    return total
+
+
+class _Linear(torch.autograd.Function):
+    """`linear` with a gradient, for (rows, features) inputs."""
+
+    @staticmethod
+    def forward(ctx: Any, inputs: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        inputs = inputs.contiguous()
+        ctx.save_for_backward(inputs if weight.requires_grad else None, weight)
+        return linear(inputs, weight, bias)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        inputs, weight = ctx.saved_tensors
+        wants_inputs, wants_weight, wants_bias = ctx.needs_input_grad
+        grad, grad_weight = grad.contiguous(), None
+        if wants_weight:
+            # In the weight's own layout, or autograd would copy it.
+            is_plain = weight.is_contiguous()
+            grad_weight = linear(grad.T, inputs.T) if is_plain else linear(inputs.T, grad.T).T
+        grad_inputs = linear(grad, weight.T) if wants_inputs else None
+        return grad_inputs, grad_weight, grad.sum(0) if wants_bias else None
+
+
+class _OneDnnLayer(nn.Module):
+    def forward(self: Any, input: Tensor) -> Tensor:
+        if not _suits(input):
+            return super().forward(input)  # type: ignore[no-any-return]
+        rows = input if input.ndim == 2 else input.reshape(-1, input.shape[-1])
+        outputs: Tensor = _Linear.apply(rows, _matrix_of(self), self.bias)  # type: ignore[no-untyped-call]
+        return outputs if input.ndim == 2 else outputs.view(*input.shape[:-1], -1)
+
+
+@contextmanager
+def onednn_layers(model: LanguageModel) -> Iterator[None]:
+    """Use oneDNN in the large linear layers, forward and backward."""
+    with ExitStack() as patches:
+        for layer in filter(_is_suitable, model.modules()):
+            if not isinstance(layer, _OneDnnLayer):
+                patches.enter_context(mixed_in(layer, _OneDnnLayer))
+        yield
+
+
 class PackedWeights:
-    """Copies of weights in oneDNN's fastest layout, kept until the originals change."""
+    """Copies of weights in oneDNN's fastest layout, for decoding. An update needs their memory."""
 
     def __init__(self) -> None:
         self._copies: dict[nn.Parameter, tuple[list[int], Tensor]] = {}
 
     @contextmanager
     def in_use(self, model: LanguageModel, passes: int, rows: int) -> Iterator[None]:
-        """Use oneDNN in linear layers, for about `passes` no-grad passes of up to `rows` rows."""
-        room = MOST_PACKED_WEIGHTS
-        is_much_used = passes >= _PASSES_THAT_PAY_FOR_A_COPY and rows > _ROWS_LEFT_TO_MKL
+        """Use the copies, if they pay within `passes` no-grad passes of up to `rows` rows."""
+        pays = passes >= _PASSES_THAT_PAY_FOR_A_COPY and rows > _ROWS_LEFT_TO_MKL
+        room = MOST_PACKED_WEIGHTS if pays else 0
         with ExitStack() as patches:
             for layer in filter(_is_suitable, model.modules()):
-                # A trainable weight's copy lasts only one update, so it needs many passes to pay.
-                pays = is_much_used or not layer.weight.requires_grad
-                if pays and layer.weight.numel() <= room:
+                if layer.weight.numel() <= room:
                     room -= layer.weight.numel()
                     forward = partial(_packed_linear, layer, layer.forward, self._copy_of(layer))
-                elif isinstance(layer, nn.Linear):
-                    forward = partial(linear, weight=layer.weight, bias=layer.bias)
-                else:
-                    continue
-                patches.enter_context(replaced_forward(layer, forward))
+                    patches.enter_context(replaced_forward(layer, forward))
             yield
 
     def _copy_of(self, layer: nn.Linear | Conv1D) -> Tensor:
         weight: Any = layer.weight
         now = checksum([weight])
         if weight not in self._copies or self._copies[weight][0] != now:
-            # GPT-2's Conv1D stores its weight transposed.
-            matrix = weight.detach().T if isinstance(layer, Conv1D) else weight.detach()
+            matrix = _matrix_of(layer).detach()
             packed = torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS)  # noqa: SLF001
             self._copies[weight] = now, packed
         return self._copies[weight][1]
 
-    def drop_trained(self) -> None:
-        self._copies = {w: copy for w, copy in self._copies.items() if not w.requires_grad}
+
+def _matrix_of(layer: nn.Linear | Conv1D) -> Tensor:
+    """(outputs, inputs). GPT-2's Conv1D stores its weight transposed."""
+    return layer.weight.T if isinstance(layer, Conv1D) else layer.weight
 
 
 def _is_suitable(layer: Any) -> bool:
-    if type(layer) not in (nn.Linear, Conv1D) or "forward" in vars(layer):
+    is_linear = type(layer) in (nn.Linear, Conv1D) or isinstance(layer, _OneDnnLayer)
+    if not is_linear or "forward" in vars(layer):
         return False
     return bool(layer.weight.dtype == torch.float32 and layer.weight.numel() >= _SMALLEST_WEIGHT)
 

@@ -78,6 +78,7 @@ class ChunkedHead:
     scale: float
     cap: float | None
     linear: Callable[[Tensor, Tensor, Tensor | None], Tensor] = nn.functional.linear
+    add_product: Callable[[Tensor, Tensor, Tensor], Tensor] = Tensor.addmm_
     adds_in_place: bool = False
     """Accumulate straight into `weight.grad`, which saves a temporary as large as the weight."""
     compiler: Compiler = field(default_factory=Compiler)
@@ -216,9 +217,9 @@ class _LogProbs(torch.autograd.Function):
             for rows in head.blocks(outputs):
                 columns = (None if x is None else x[chunk][rows] for x in by_token)
                 head.compiler.run(_write_gradient, outputs[rows], *columns, head.scale, head.cap)
-            torch.mm(outputs, weight, out=grad_features[chunk])
+            grad_features[chunk] = head.linear(outputs, weight.T, None)
             if grad_weight is not None:
-                grad_weight.addmm_(outputs.T, features[chunk])
+                head.add_product(grad_weight, outputs.T, features[chunk])
             elif wants_weight:
                 grad_weight = outputs.T @ features[chunk]
             if grad_bias is not None:

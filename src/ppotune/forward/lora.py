@@ -1,4 +1,4 @@
-"""A faster forward for LoRA layers under autocast: one `addmm` applies B, scales and adds.
+"""A faster forward for LoRA layers: one `addmm` applies B, scales and adds.
 
 That saves two passes over each layer's output, and rounds as the sampler's fused layers do.
 """
@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from peft.tuners.lora import LoraLayer
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from ppotune.forward.patches import is_hooked, mixed_in
 
@@ -32,9 +33,12 @@ def plain_adapter(layer: Any) -> str | None:
 class _FusedLora(nn.Module):
     def forward(self: Any, x: Tensor) -> Tensor:
         name = self.fused_adapter
-        rows = x.flatten(0, -2).to(torch.get_autocast_dtype(x.device.type))
-        base, low_rank = self.base_layer(rows), self.lora_A[name](rows)
-        outputs = torch.addmm(base, low_rank, self.lora_B[name].weight.T, alpha=self.scaling[name])
+        rows, add = x.flatten(0, -2), Tensor.addmm_
+        if torch.is_autocast_enabled(x.device.type):
+            # Autocast passes over operations that work in place.
+            rows, add = rows.to(torch.get_autocast_dtype(x.device.type)), Tensor.addmm
+        base, low_rank = self.base_layer(rows), linear(rows, self.lora_A[name].weight)
+        outputs = add(base, low_rank, self.lora_B[name].weight.T, alpha=self.scaling[name])
         return outputs.view(*x.shape[:-1], outputs.shape[-1])
 
 

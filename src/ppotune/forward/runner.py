@@ -128,6 +128,8 @@ class ModelRunner:
             if self.compiler.is_on:
                 enter(self.compiler.active())
                 enter(patches.compiled_blocks(self.model, self.compiler))
+            elif FastPath.CPU_MATMUL in self.paths and self.autocast is None:
+                enter(cpu.onednn_layers(self.model))
             yield
 
     def split(
@@ -205,9 +207,11 @@ class ModelRunner:
     def _chunked_head(self) -> ChunkedHead | None:
         if FastPath.CHUNKED_HEAD not in self.paths:
             return None
+        uses_onednn = FastPath.CPU_MATMUL in self.paths
         return ChunkedHead.of(
             self.model,
-            linear=cpu.linear if FastPath.CPU_MATMUL in self.paths else nn.functional.linear,
+            linear=cpu.linear if uses_onednn else nn.functional.linear,
+            add_product=cpu.add_product if uses_onednn else Tensor.addmm_,
             adds_in_place=FastPath.IN_PLACE_GRADIENTS in self.paths,
             compiler=self.compiler,
         )

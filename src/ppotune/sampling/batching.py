@@ -46,9 +46,9 @@ class DecodeLoop:
         self._decoder = self._new_decoder(1, 2)
 
     def forget(self) -> None:
-        """Drop what an update makes stale: cached prefixes and copies of trainable weights."""
+        """Make room for an update: drop the cached prefixes and the copies of the weights."""
         self._keep([])
-        self._packed.drop_trained()
+        self._packed = PackedWeights()
 
     def sample(
         self,

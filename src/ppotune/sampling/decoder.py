@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ppotune.devices import to_device
+from ppotune.devices import Hardware, to_device
 from ppotune.engine_config import FastPath
 from ppotune.forward.packing import Layout, new_tokens
 from ppotune.forward.runner import ForwardOutput, ModelRunner
-from ppotune.sampling.kv_cache import GatheringDecode, KernelDecode, KVCache, Prefill
+from ppotune.sampling.kv_cache import GatheringDecode, KernelDecode, KVCache, Prefill, SparseDecode
 from ppotune.sampling.scheduler import Row
 from ppotune.sampling.tokens import Rules, TokenSampler, choose_tokens
 
@@ -71,8 +71,7 @@ class Decoder:
         self.batch_slots, self.width = batch_slots, width
         self.state = State.of(batch_slots, width, runner.device)
         self._batch = torch.zeros(batch_slots, dtype=torch.long, device=runner.device)
-        uses_kernel = FastPath.DECODE_KERNEL in runner.paths
-        self._attention = KernelDecode.of if uses_kernel else GatheringDecode.of
+        self._attention = _decode_attention(runner).of
 
     def start(self, rows: Sequence[Row], token_budget: int) -> None:
         """Put the rows into their batch slots, prefill them, and sample their first tokens."""
@@ -154,6 +153,13 @@ class Decoder:
 
     def _choice(self) -> tuple[Tensor, Tensor, Rules]:
         return self._sampler.is_stop, self._sampler.numbers, self._sampler.rules
+
+
+def _decode_attention(runner: ModelRunner) -> type[KernelDecode | GatheringDecode]:
+    if FastPath.DECODE_KERNEL in runner.paths:
+        return KernelDecode
+    is_table = all(n.key_size == n.value_size and n.dtype == torch.float32 for n in runner.layers)
+    return SparseDecode if is_table and Hardware.of(runner.device).is_cpu else GatheringDecode
 
 
 def _inputs(state: State, batch: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -4,14 +4,16 @@ A block table says which KV slot holds each position of each row. So rows can sh
 slots, and leave or join the batch without a copy.
 """
 
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import embedding_bag
 
 from ppotune.devices import to_device
 from ppotune.forward.attention import (
@@ -19,8 +21,10 @@ from ppotune.forward.attention import (
     AttentionLayer,
     Indices,
     Options,
+    attention_weights,
     padded_attention,
     rows_at,
+    visible_keys,
 )
 
 # Set on each attention module: a lookup by layer number would make every block recompile.
@@ -135,6 +139,45 @@ class GatheringDecode:
         rows = rows_at(pool, self.paths)
         keys, values = rows[..., :size], rows[..., size:]
         return padded_attention(query[:, None], keys, values, self.positions, options)[:, 0]
+
+
+@dataclass(frozen=True)
+class SparseDecode(GatheringDecode):
+    """Decode attention for fp32 on a CPU, as two sparse products that read the KV slots in place.
+
+    The pool counts as a table of vectors, in which each head's value follows its key.
+    """
+
+    _patterns: dict[tuple[int, int], tuple[Tensor, Tensor]] = field(default_factory=dict)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def __call__(
+        self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
+    ) -> Tensor:
+        pool, (rows, heads, size) = _stored(module, self.new_kv_slots, key, value), query.shape
+        table, width = pool.view(-1, size), self.paths.shape[1]
+        if (shape := (heads, key.shape[1])) not in self._patterns:
+            self._patterns[shape] = self._pattern(*shape, len(table))
+        keys, values = self._patterns[shape]
+        products = torch.sparse.sampled_addmm(keys, query.reshape(-1, size), table.T).values()
+        visible = visible_keys(self.positions, width, options)
+        weights = attention_weights(products.view(rows, heads, width), visible, options)
+        output = embedding_bag(values, table, mode="sum", per_sample_weights=weights.flatten(0, 1))
+        return output.view(rows, heads, size)
+
+    def _pattern(self, heads: int, key_heads: int, vectors: int) -> tuple[Tensor, Tensor]:
+        """For each head of each row, its keys as a sparse row of zeros, and its values' indices."""
+        own = torch.arange(heads)[:, None] // (heads // key_heads)
+        keys = 2 * (self.paths[:, None] * key_heads + own).flatten(0, 1)
+        parts = (
+            torch.arange(len(keys) + 1) * keys.shape[1],
+            keys.flatten(),
+            torch.zeros(keys.numel()),
+        )
+        # torch warns that its sparse tensors are in beta.
+        with warnings.catch_warnings(action="ignore"):
+            zeros = torch.sparse_csr_tensor(*parts, (len(keys), vectors), check_invariants=False)
+        return zeros, keys + 1
 
 
 @dataclass(frozen=True)

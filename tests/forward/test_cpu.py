@@ -1,0 +1,50 @@
+"""oneDNN's layers and the sparse decode attention give torch's own results."""
+
+import numpy as np
+import pytest
+import tiny
+import torch
+from transformers.pytorch_utils import Conv1D
+
+from ppotune.forward import cpu
+from ppotune.forward.attention import AttentionLayer, Options
+from ppotune.sampling.kv_cache import GatheringDecode, KVCache, SparseDecode
+
+
+@pytest.mark.skipif(not cpu.is_available(torch.nn.Linear(1, 1)), reason="It needs an x86 CPU.")
+@pytest.mark.parametrize("kind", [torch.nn.Linear, lambda inputs, outputs: Conv1D(outputs, inputs)])
+def test_a_large_layer_and_its_gradients(kind):
+    layer, wide = kind(300, 260), torch.randn(2, 9, 600, requires_grad=True)
+
+    def results():
+        # The inputs are strided, and a sum's gradient has strides of zero.
+        outputs = layer(wide[..., ::2])
+        losses = outputs.sum(), outputs.sin().sum()
+        leaves = wide, layer.weight, layer.bias
+        gradients = [torch.autograd.grad(loss, leaves, retain_graph=True) for loss in losses]
+        return outputs, *gradients[0], *gradients[1]
+
+    expected, own = results(), type(layer)
+    with cpu.onednn_layers(layer):
+        assert type(layer) is not own
+        found = results()
+    assert type(layer) is own
+    for ours, plain in zip(found, expected, strict=True):
+        assert tiny.relative_error(ours, plain) < 1e-5
+
+
+@pytest.mark.parametrize("options", [Options(0.3, None, None), Options(0.2, 5, 2.0)], ids=str)
+def test_sparse_decoding_reads_no_unwritten_kv_slot(options):
+    module, device = torch.nn.Module(), torch.device("cpu")
+    cache = KVCache([AttentionLayer(module, 2, 8, 8, torch.float32, options)], device)
+    cache.resize(61, np.zeros(0, int))
+    block_table, positions = (1 + torch.randperm(60)).view(3, 20), torch.tensor([0, 19, 7])
+    tensors = torch.randn(3, 10, 8).split([6, 2, 2], 1)
+    with cache.attached():
+        pool = module.ppotune_cache.kv_slots.normal_()
+        pool[block_table[torch.arange(20) >= positions[:, None]]] = torch.nan
+        outputs = [
+            kind.of(block_table, torch.arange(3), positions)(module, *tensors, options)
+            for kind in (SparseDecode, GatheringDecode)
+        ]
+    assert tiny.relative_error(*outputs) < 1e-6
