@@ -31,7 +31,7 @@ NEEDS = {
 }
 NEED_PACKING = {"packing", *(path for path, needs in NEEDS.items() if "decode_loop" in needs)}
 NEED_PACKING = NEED_PACKING - {"cpu_products"} | {"decode_loop"}
-# These need half precision, one update a batch or no critic, and have tests of their own.
+# These need half precision, LoRA, one update a batch or no critic, and have tests of their own.
 NOT_HERE = {"flash_attention", "half_weights", "single_pass", "zero_advantage"}
 NOT_HERE |= {"gathered_weights", "fused_adapters"}
 if torch.cuda.is_available():
@@ -114,6 +114,7 @@ def test_all_paths_together(architecture, mode):
     ppo = compare(architecture, **MODES[mode])
     off = {"fused_optimizer"} | ({"frozen_trunk"} if mode != "shared layers" else set())
     off |= NOT_HERE | (NEED_PACKING if architecture == "bloom" else set())
+    off -= {"fused_adapters"} if mode == "lora" else set()
     assert set(FastPath) - set(ppo.fast_paths) == off
 
 

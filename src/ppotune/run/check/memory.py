@@ -94,7 +94,7 @@ class Estimator:
             reference += count * (4 if follows else self._size(settings, self._reference))
         copy, paths = 0.0, settings.wanted_paths if is_fp32 else ()
         if self._on_cpu and FastPath.CPU_MATMUL in paths:
-            copy = 4 * min(plain if adapter else plain - trained, MOST_PACKED_WEIGHTS)
+            copy = 4 * min(plain, MOST_PACKED_WEIGHTS)
         elif is_halved and FastPath.HALF_WEIGHTS in paths:
             # The sampler does without it if the update would be short of room.
             copy = 2 * plain * (4 * plain + 12 * trained + weights + reference <= self.free)
@@ -112,6 +112,8 @@ class Estimator:
         (trained, depth), (own, critic_depth) = self._trained(settings), self._critics_own(settings)
         state = _OPTIMIZER_BYTES[settings.optimizer] * (trained + own)
         lasting = self.models(settings) | {"optimizer": state}
+        # A CPU's copy is freed before each update.
+        copy = {name: lasting.pop(name) for name in ["copy for sampling"] if self._on_cpu}
 
         row, longest = lengths.mean_prompt + lengths.response, sum(lengths[1:])
         # A GPU's budget falls below a CPU's only if memory is short.
@@ -137,7 +139,7 @@ class Estimator:
         rows, per_token = rows_at_once(settings, self._device), size * policy.cached
         cache = per_token * rows * (lengths.mean_prompt / settings.group_size + lengths.response)
         room = CACHES_SHARE_OF_FREE_MEMORY * (_USABLE_SHARE * self.free - sum(lasting.values()))
-        sampling = {
+        sampling = copy | {
             "KV cache": max(min(cache, room), per_token * longest),
             "logits": 4 * 4.0 * rows * policy.vocabulary,
         }
