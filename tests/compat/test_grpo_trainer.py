@@ -19,7 +19,8 @@ from datasets import Dataset
 from peft import AutoPeftModelForCausalLM, PeftModel
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig, TrainerCallback
 
-from ppotune import GRPOConfig, GRPOTrainer, InputError, RLOOConfig
+from ppotune import GRPOConfig, GRPOTrainer, InputError, RLOOConfig, evaluate
+from ppotune.cli.main import main
 from ppotune.run.report import live
 
 SCRIPTS = Path(__file__).with_name("grpo_scripts")
@@ -189,6 +190,24 @@ def test_running_again_in_a_folder_keeps_the_earlier_logs(build, tmp_path):
     folder = tmp_path / "out"
     assert (len(runs.log(folder / "earlier_run_1")), len(runs.log(folder))) == (2, 3)
     assert not list(folder.rglob("*.safetensors"))
+
+
+def test_the_commands_open_a_scripts_folder(build, tmp_path, without_charts):
+    trainer = build(given={"peft_config": tiny.lora()})
+    trainer.args.warmup_ratio = 0.5
+    trainer.train()
+    trainer.save_model()
+    assert trainer.state.log_history[0]["learning_rate"] == 0
+    folder = trainer.args.output_dir
+    assert (
+        evaluate(folder, ["w4 w5"], high, return_responses=True)["responses"][0]["prompt"]
+        == "w4 w5"
+    )
+    main(["merge", f"{folder}/checkpoint-2", "--output-dir", str(tmp_path / "merged")])
+    build("other").train()
+    main(["compare", folder, str(tmp_path / "other"), "--output", str(tmp_path / "both.html")])
+    assert (tmp_path / "both.html").is_file()
+    assert (tmp_path / "merged" / "model.safetensors").is_file()
 
 
 def test_rewards_get_what_trl_gives_them(build):

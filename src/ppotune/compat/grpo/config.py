@@ -137,14 +137,7 @@ class OnlineConfig(TrainingArguments):
     vllm_sampling_params: str | None = None
 
     def __post_init__(self) -> None:
-        for old, new in _RENAMED.items():
-            # An explicit count of warm-up steps has always won over the ratio.
-            if getattr(self, old, None) and not (new == "warmup_steps" and self.warmup_steps):
-                setattr(self, new, getattr(self, old))
-        if self.warmup_ratio == 1 == self.warmup_steps:
-            # transformers would read 1 as one step.
-            self.warmup_steps = 1 - 1e-12
-        refuse_unsupported(self)
+        settle_fields(self)
         wants_bf16 = not self.fp16 if self.bf16 is None else self.bf16
         # transformers raises where the hardware lacks bf16. ppotune then chooses another dtype.
         has_bf16 = torch.cuda.is_available() and torch.cuda.is_bf16_supported(False)
@@ -220,13 +213,20 @@ class RLOOConfig(OnlineConfig):
     reward_clip_range: tuple[float, float] | None = None
 
 
-def refuse_unsupported(args: Any) -> None:
-    """The trainer calls this again, since scripts edit fields."""
+def settle_fields(args: Any) -> None:
+    """Translate old names, and refuse what cannot work. Scripts edit fields, so this runs twice."""
+    for old, new in _RENAMED.items():
+        # An explicit count of warm-up steps has always won over the ratio.
+        if getattr(args, old, None) and not (new == "warmup_steps" and args.warmup_steps):
+            setattr(args, new, getattr(args, old))
+    if args.warmup_ratio == 1 == args.warmup_steps:
+        # transformers would read 1 as one step.
+        args.warmup_steps = 1 - 1e-12
     # It was once a boolean, which a command line gives as text.
-    if old := {"true": "group", "false": "none"}.get(
+    if scale := {"true": "group", "false": "none"}.get(
         str(getattr(args, "scale_rewards", "")).lower()
     ):
-        args.scale_rewards = old
+        args.scale_rewards = scale
     given = {f.name for f in fields(args) if getattr(args, f.name) not in (f.default, [], "")}
     for name in sorted(given & _REFUSED.keys()):
         raise InputError(f"ppotune does not support {name}. {_REFUSED[name]}")

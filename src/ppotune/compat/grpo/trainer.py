@@ -21,7 +21,7 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_utils import TrainOutput, speed_metrics
 
 from ppotune.compat.grpo import translation
-from ppotune.compat.grpo.config import GRPOConfig, OnlineConfig, RLOOConfig, refuse_unsupported
+from ppotune.compat.grpo.config import GRPOConfig, OnlineConfig, RLOOConfig, settle_fields
 from ppotune.compat.grpo.flow import Flow
 from ppotune.compat.grpo.metrics import generation_metrics
 from ppotune.compat.grpo.objectives import GRPO, RLOO, Objective
@@ -127,6 +127,8 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
         own = load_tokenizer(
             getattr(given, "tokenizer", given), model, args.trust_remote_code, **hub
         )
+        if given is None:
+            own.padding_side = "left"
         own.pad_token = own.pad_token or own.eos_token
         self._tokenizer, self.processing_class = own, own if given is None else given
         self._policy = load_policy(model, RunSettings(), peft_config, **options if by_name else {})
@@ -268,7 +270,7 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
     def _prepare(self, dataset: Any, resume: Any, stand_in: PromptSet | None = None) -> Flow:
         """Build a run from the trainer's attributes as they are now."""
         args, environments, earlier = self.args, self._environments, self._flow
-        refuse_unsupported(args)
+        settle_fields(args)
         self._refuse_overrides()
         output, batches = TrainerDir(args.output_dir, resume), translation.Batches(args)
         if dataset is None and environments and environments.has_instances and args.max_steps > 0:
@@ -290,7 +292,9 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
             translation.require_resumable_saves(args, updates)
 
         objective = earlier.objective if earlier else self._objective_class(args)
-        settings = translation.run_settings(objective, self.model, updates)
+        settings = translation.run_settings(
+            objective, self.model, updates, has_episodes=bool(environments)
+        )
         reward = build_reward(self, settings, prompts.columns, environments)
         objective.reward_weights = [part.weight for part in reward.parts]
         if self._created_lr_scheduler:

@@ -7,6 +7,8 @@ from functools import partial
 from typing import Any
 
 import torch
+from transformers import SchedulerType
+from transformers.training_args import OptimizerNames
 
 from ppotune.compat.grpo.objectives import GRPO, Objective
 from ppotune.config import PPOConfig
@@ -56,6 +58,9 @@ class Batches:
 
     def __post_init__(self) -> None:
         steps, accumulated = self.args.steps_per_generation, self.args.gradient_accumulation_steps
+        rows = self.args.per_device_train_batch_size * self.args.world_size * steps
+        if rows != self.args.generation_batch_size or rows % self.args.num_generations:
+            raise InputError("A batch size was changed after the config was built. Give it there.")
         if steps % accumulated and (accumulated % steps or self.args.num_iterations > 1):
             raise InputError(
                 f"ppotune does not support steps_per_generation={steps} beside "
@@ -102,12 +107,9 @@ class Settings(RunSettings):
         return replace(config, loss=replace(config.loss, averaging=objective.token_weights))
 
 
-def run_settings(objective: Objective, model: Any, updates: int) -> Settings:
+def run_settings(objective: Objective, model: Any, updates: int, *, has_episodes: bool) -> Settings:
     args, is_grpo = objective.args, isinstance(objective, GRPO)
-    config, tool_rounds = (
-        model.config.get_text_config(),
-        getattr(args, "max_tool_calling_iterations", None),
-    )
+    config = model.config.get_text_config()
     router_coef = args.router_aux_loss_coef
     if router_coef is None and hasattr(config, "output_router_logits"):
         router_coef = getattr(config, "router_aux_loss_coef", None)
@@ -137,9 +139,7 @@ def run_settings(objective: Objective, model: Any, updates: int) -> Settings:
         max_new_tokens=args.max_completion_length,
         temperature=args.temperature,
         generation_kwargs=_sampling_options(args),
-        max_turns=_NO_LIMIT if tool_rounds is None else tool_rounds + 1,
-        max_observation_chars=_NO_LIMIT,
-        tool_timeout=_NO_LIMIT,
+        chat=False,
         reward_retries=0,
         torch_compile=args.torch_compile or None,
         checkpoint_minutes=0,
@@ -147,6 +147,7 @@ def run_settings(objective: Objective, model: Any, updates: int) -> Settings:
         allow_changed_inputs=True,
         progress=False,
         **_server_settings(args),
+        **(_episode_settings(args) if has_episodes else {}),
     )
     settings.world_size = args.world_size
     return settings
@@ -161,6 +162,12 @@ def _sampling_options(args: Any) -> dict[str, Any]:
         options.pop("include_stop_str_in_output", None)
         options = {_VLLMS_OPTIONS.get(name, name): value for name, value in options.items()}
     return {name: value for name, value in options.items() if value is not None}
+
+
+def _episode_settings(args: Any) -> dict[str, Any]:
+    rounds = getattr(args, "max_tool_calling_iterations", None)
+    turns = _NO_LIMIT if rounds is None else rounds + 1
+    return {"max_turns": turns, "max_observation_chars": _NO_LIMIT, "tool_timeout": _NO_LIMIT}
 
 
 def _server_settings(args: Any) -> dict[str, Any]:
@@ -218,7 +225,7 @@ def _order(seed: int | None, step: int, size: int, _: int, epoch: int) -> Sequen
 
 def require_resumable_saves(args: Any, updates: int) -> None:
     """The best model comes back from its checkpoint's state, which is taken between iterations."""
-    name = {"steps": "save_steps", "best": "eval_steps"}.get(args.save_strategy.value)
+    name = {"steps": "save_steps", "best": "eval_steps"}.get(args.save_strategy)
     every, size = name and getattr(args, name), Batches(args).updates_in_iteration
     if every and (math.ceil(every * updates) if every < 1 else every) % size:
         raise InputError(
@@ -236,9 +243,9 @@ def card_settings(objective: Objective) -> dict[str, Any]:
         "samples_per_prompt": args.num_generations,
         "batch_size": args.generation_batch_size,
         "ppo_epochs": args.num_iterations,
-        "optimizer": args.optim.value,
+        "optimizer": OptimizerNames(args.optim).value,
         "learning_rate": args.learning_rate,
-        "schedule": args.lr_scheduler_type.value,
+        "schedule": SchedulerType(args.lr_scheduler_type).value,
         "max_new_tokens": args.max_completion_length,
         "temperature": args.temperature,
         "cliprange": args.epsilon,
