@@ -99,6 +99,7 @@ def stand_ins(classifier_folder):
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classifier_folder,
         "distilbert/distilgpt2": causal,
         "HuggingFaceTB/SmolLM2-135M-Instruct": causal,
+        "HuggingFaceTB/SmolLM2-360M-Instruct": causal,
         "google/flan-t5-small": tiny.saved(tiny.seq2seq_model(), Path("t5").resolve()),
     }
 

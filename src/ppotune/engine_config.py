@@ -66,6 +66,8 @@ class AdvantageConfig:
     whiten_rewards: bool
     scale_by_group_std: bool
     max_importance_weight: float
+    teacher_coef: float = 1.0
+    """For trajectories that have a teacher's log-probs."""
 
     @property
     def needs_groups(self) -> bool:

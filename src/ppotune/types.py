@@ -36,6 +36,7 @@ class Trajectory:
     values: Tensor | None = None
     """Set only if the sampler is exact enough for training to reuse these and `logprobs`."""
     trunk: TrunkStates | None = None
+    teacher_logprobs: Tensor | None = None
 
     @property
     def length(self) -> int:
@@ -44,6 +45,12 @@ class Trajectory:
     @property
     def trained(self) -> tuple[bool, ...]:
         return (True,) * len(self.response) if self.loss_mask is None else self.loss_mask
+
+    def kl_to_teacher(self) -> Tensor:
+        """Each trained token's log-prob minus the teacher's. Their sum estimates the reverse KL."""
+        if self.logprobs is None or self.teacher_logprobs is None:
+            return torch.zeros(len(self.response))
+        return torch.where(torch.tensor(self.trained), self.logprobs - self.teacher_logprobs, 0)
 
     def without_states(self) -> "Trajectory":
         return replace(self, values=None, trunk=None)

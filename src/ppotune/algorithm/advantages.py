@@ -100,3 +100,8 @@ def importance_weights(logprobs: Tensor, sampling_logprobs: Tensor, most: float)
     """
     weights = (logprobs - sampling_logprobs).exp().clamp(max=most)
     return torch.where(sampling_logprobs.isnan(), 1, weights)
+
+
+def distilled(advantages: Tensor, kl_to_teacher: Tensor, coef: float) -> Tensor:
+    """On-policy distillation: a token gains by how much likelier the teacher finds it."""
+    return advantages - coef * kl_to_teacher

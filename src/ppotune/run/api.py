@@ -46,6 +46,7 @@ def train(
     env: Callable[[], Any] | str | None = None,
     value_model: Any = None,
     ref_model: Any = None,
+    teacher_model: Any = None,
     tokenizer: Any = None,
     peft_config: PeftConfig | dict[str, Any] | None = None,
     callbacks: Sequence[Callable[[Record], Any] | str] | None = None,
@@ -67,6 +68,7 @@ def train(
         env: A class with `reset(**row)` and `step(response) -> (observation, reward, done)`.
         value_model: A separate critic, by name or loaded.
         ref_model: What KL is measured against, by name or loaded. By default the model itself.
+        teacher_model: A model to distil from, by name or loaded. With one, `reward` is optional.
         tokenizer: By default the model's own.
         peft_config: Train this adapter. For a ready-made one, pass `lora=True`.
         callbacks: Each gets an iteration's metrics, and may return True to end the run.
@@ -86,6 +88,7 @@ def train(
         env=env,
         value_model=value_model,
         ref_model=ref_model,
+        teacher_model=teacher_model,
         tokenizer=tokenizer,
         callbacks=callbacks,
     )

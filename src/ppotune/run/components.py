@@ -16,6 +16,7 @@ from ppotune.rewards.functions import UserFunction
 from ppotune.rollouts import TokenScores
 from ppotune.run.events import Listener
 from ppotune.run.settings import RunSettings
+from ppotune.run.teacher import Teacher
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,13 +27,14 @@ class RunComponents:
     prompts: PromptSet
     eval_prompts: PromptSet | None
     reward: Reward | None
-    """None on a rank that leaves scoring to the main one."""
+    """None on a rank that leaves scoring to the main one, or if a teacher stands in for it."""
     metric_fn: UserFunction | None
     optimizer: torch.optim.Optimizer | None = None
     """None where nothing trains."""
     scheduler: Any = None
     value_model: torch.nn.Module | None = None
     ref_model: torch.nn.Module | None = None
+    teacher: Teacher | None = None
     environments: Environments | None = None
     is_chat: bool = False
     """Whether the model reads the prompts as chats, also if they came rendered."""

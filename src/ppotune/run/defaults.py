@@ -23,6 +23,20 @@ def settle_estimator(settings: RunSettings, *, is_chat: bool, has_value_model: b
         settings.check()
 
 
+def settle_for_teacher_alone(settings: RunSettings, *, has_reference: bool) -> None:
+    """A critic or a group has nothing to estimate, and a reference would only hold back."""
+    if "init_kl_coef" in settings.unset and not (has_reference or settings.use_reference):
+        settings.init_kl_coef = 0.0
+    if "advantage_estimator" in settings.unset:
+        # In the reward, KL would be all there is, and so be scaled up to unit variance.
+        settings.advantage_estimator, settings.kl_in_loss = (
+            "reinforce++",
+            settings.kl_in_loss is not False,
+        )
+        settings.unset -= {"advantage_estimator"}
+        settings.check()
+
+
 def settle_response_length(settings: RunSettings, *, is_chat: bool, context: int | None) -> None:
     """A chat's response may be long, but leaves half of the context to its prompt."""
     if "max_new_tokens" in settings.unset and is_chat:

@@ -50,7 +50,7 @@ def _name_of(source: Any) -> str | None:
 def protected_paths(parts: RunComponents, model_folders: Iterable[Path]) -> list[Path]:
     """All that the run was loaded from. `model_folders` are those that it may overwrite."""
     model, settings = parts.policy.pretrained_model, parts.settings
-    sources = [*parts.sources, parts.policy, parts.tokenizer, parts.value_model, parts.ref_model]
+    sources = [*parts.sources, *_models(parts).values(), parts.tokenizer, parts.ref_model]
     for each in parts.reward.parts if parts.reward else ():
         sources += [None if each.source in [*READY] else each.source, _reward_model(each)]
     paths = input_paths(settings, sources)
@@ -99,6 +99,7 @@ def model_identity(parts: RunComponents) -> Identity:
 
 def _models(parts: RunComponents) -> dict[str, nn.Module]:
     models = {"model": parts.policy, "value_model": parts.value_model}
+    models["teacher_model"] = parts.teacher.runner.model if parts.teacher else None
     return {name: model for name, model in models.items() if isinstance(model, nn.Module)}
 
 
@@ -172,7 +173,8 @@ def compare(stored: Identity, now: Identity, checkpoint: Path, may_change: bool)
         )
     if not may_change:
         _require_same_inputs(stored, now, checkpoint)
-    return not _is_same_reward(stored, now) or bool(_changed_rows(stored, now))
+    has_new_teacher = stored.get("teacher_model") != now.get("teacher_model") and not now["reward"]
+    return has_new_teacher or not _is_same_reward(stored, now) or bool(_changed_rows(stored, now))
 
 
 def _require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> None:
@@ -185,6 +187,10 @@ def _require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> N
         raise InputError(
             f"A row or a column of {name} is not as it was in the run in {checkpoint}. "
             f"{CHANGE_REMEDY}"
+        )
+    if ("teacher_model" in stored) != ("teacher_model" in now):
+        raise InputError(
+            f"Only one of this run and that in {checkpoint} has a teacher_model. {CHANGE_REMEDY}"
         )
     if (before := stored.get("environment", [])) != now["environment"]:
         raise InputError(

@@ -5,7 +5,7 @@ import math
 import warnings
 from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -213,7 +213,10 @@ class TrainLoop:
         progress, prompts = self.progress, self.parts.eval_prompts
         if prompts is None or (before := progress.best_reward) is None:
             return
-        now = score_again(self.parts, self.worker, prompts, progress.best_at, progress.best_turns)
+        if self.parts.teacher and self.parts.teacher.is_the_reward:
+            return
+        parts = replace(self.parts, teacher=None)
+        now = score_again(parts, self.worker, prompts, progress.best_at, progress.best_turns)
         if not math.isclose(now, before, rel_tol=_SCORE_ROUNDING):
             progress.best_reward = None if math.isnan(now) else now
             self.engine.moments.clear()

@@ -162,22 +162,24 @@ def _freeze_below(policy: PreTrainedModelWrapper, unfrozen: int | None) -> None:
     freeze_lower_layers(policy.pretrained_model, blocks - unfrozen)
 
 
-def load_reference(model: Any, settings: RunSettings, tokenizer: Any) -> LanguageModel:
-    """A reference that is given by name is loaded in the policy's precision."""
+def load_reference(
+    model: Any, settings: RunSettings, tokenizer: Any, role: str = "ref_model"
+) -> LanguageModel:
+    """A reference or a teacher that is given by name is loaded in the policy's precision."""
     if model is None:
         return None
-    _require_same_tokens(tokenizer, model, settings)
+    _require_same_tokens(tokenizer, model, settings, role)
     if not isinstance(model, str | os.PathLike):
         return model
     options = loading_options(settings) | {"revision": None}
-    with explained_failures(f"the reference {model}"):
+    with explained_failures(f"the {'reference' if role == 'ref_model' else 'teacher'} {model}"):
         kind = wrapper_for(is_encoder_decoder=model_config(model, options).is_encoder_decoder)
         auto_class = kind.transformers_parent_class
         reference, _ = load_model(auto_class, model, options, is_trainable=False)
     return reference.requires_grad_(False)
 
 
-def _require_same_tokens(tokenizer: Any, reference: Any, settings: RunSettings) -> None:
+def _require_same_tokens(tokenizer: Any, reference: Any, settings: RunSettings, role: str) -> None:
     """Compare vocabularies, not just sizes. Added tokens may differ, as chat models rename them."""
     try:
         other = load_tokenizer(None, reference, settings.trust_remote_code)
@@ -190,8 +192,8 @@ def _require_same_tokens(tokenizer: Any, reference: Any, settings: RunSettings) 
     )
     if ours != theirs:
         raise InputError(
-            "ref_model has another vocabulary than the model, so KL between the two would mean "
-            "nothing. Give a model with the same tokenizer, or leave ref_model out."
+            f"{role} has another vocabulary than the model, so KL between the two would mean "
+            f"nothing. Give a model with the same tokenizer, or leave {role} out."
         )
 
 

@@ -25,7 +25,14 @@ def reward_metrics(rollouts: Sequence[Rollout]) -> Record:
         "reply_tokens": mean_trained_tokens(rollouts),
         "unfinished": fmean(not each.finished for each in rollouts),
         **episode_metrics(rollouts),
+        **_teacher_metrics(rollouts),
     }
+
+
+def _teacher_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
+    if rollouts[0].trajectory.teacher_logprobs is None:
+        return {}
+    return {"teacher_kl": fmean(each.trajectory.kl_to_teacher().sum().item() for each in rollouts)}
 
 
 def episode_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:

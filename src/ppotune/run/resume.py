@@ -18,7 +18,7 @@ from ppotune.user_code.loading import names_file
 RUN_MANIFEST = "ppotune-run.json"
 PATH_SETTINGS = (
     *("model", "value_model", "reward_model", "reward", "metric_fn"),
-    *("ref_model", "tokenizer", "prompts", "eval_prompts"),
+    *("ref_model", "teacher_model", "tokenizer", "prompts", "eval_prompts"),
     *("tools", "environment_factory", "env", "callbacks"),
 )
 CHANGE_REMEDY = (
@@ -29,6 +29,7 @@ CHANGE_REMEDY = (
 _CHOSEN_BY_THE_RUN = (
     *("learning_rate", "value_learning_rate", "standardise_value_head", "chat", "max_new_tokens"),
     *("advantage_estimator", "samples_per_prompt", "mini_batch_size", "horizon"),
+    *("init_kl_coef", "kl_in_loss"),
 )
 # What may change on resuming. Paths are not compared: their content is, once it is loaded.
 _MAY_CHANGE = {

@@ -38,6 +38,12 @@ def compute_rewards(
         with waiting(), interrupts.allowed():
             return parts.reward(own, context) if parts.reward and own else []
 
+    if teacher := parts.teacher:
+        share = [each.trajectory for each in rollouts[comm.local_slice(len(rollouts))]]
+        logprobs = chain(*comm.on_each_rank("the teacher", lambda: teacher.logprobs(share)))
+        rollouts = [teacher.added_to(*pair) for pair in zip(rollouts, logprobs, strict=True)]
+        if teacher.is_the_reward:
+            return rollouts
     scores = chain(*comm.on_each_rank("the reward", own_scores))
     return [replace(each, score=score) for each, score in zip(rollouts, scores, strict=True)]
 

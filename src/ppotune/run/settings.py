@@ -20,12 +20,14 @@ DtypeName = Literal["float32", "bfloat16", "float16", "auto"]
 # None means unset only as the settings are built. Code that reads them always finds a value.
 if TYPE_CHECKING:
     CountOrUnset = int
+    WeightOrUnset = float
     NameOrFunctionOrUnset = NameOrFunction
 else:
     CountOrUnset = Count | None
+    WeightOrUnset = Weight | None
     NameOrFunctionOrUnset = NameOrFunction | None
 _UNSET: Any = None
-_FOR_PLAIN_TEXT = {"max_new_tokens": 32, "advantage_estimator": "gae"}
+_FOR_PLAIN_TEXT = {"max_new_tokens": 32, "advantage_estimator": "gae", "init_kl_coef": 0.1}
 LENGTHS = ("iterations", "epochs", "steps")
 """The ways to give a run's length."""
 
@@ -163,6 +165,11 @@ class _Run:
     """Quantise the model to 8 bits with bitsandbytes. Only an adapter on it can train."""
     ref_model: str | None = None
     """The model that KL is measured against. Unset: the model as it starts."""
+    teacher_model: str | None = None
+    """A model with the same vocabulary to distil from, on the policy's own responses. With one, a
+    reward is optional."""
+    teacher_coef: Positive = 1.0
+    """A token's advantage gains this times the teacher's log-prob minus the policy's."""
     value_model: str | None = None
     """A separate critic: a language model or a causal reward model, with the policy's tokenizer."""
     trust_remote_code: bool = False
@@ -289,8 +296,8 @@ class RunSettings(PPOConfig, _Run):
     gae for plain text or if a critic's setting is given."""
     learning_rate: Weight | None = None  # type: ignore[assignment]
     """Unset: it starts low, and is steered by how far each iteration moves the policy."""
-    init_kl_coef: Weight = 0.1
-    """The KL coefficient at the start."""
+    init_kl_coef: WeightOrUnset = _UNSET
+    """The KL coefficient at the start. Unset: 0.1, or 0 with a teacher and no reward."""
     horizon: Positive | None = None  # type: ignore[assignment]
     """Rows over which the adaptive controller moves the coefficient by about a fifth. Unset: 2000,
     or one batch if that is more."""
@@ -377,6 +384,7 @@ class RunSettings(PPOConfig, _Run):
         return replace(
             config,
             scores=replace(config.scores, ignores_wild_batches=True),
+            advantages=replace(config.advantages, teacher_coef=self.teacher_coef),
             loss=replace(config.loss, length=self.loss_length or self.max_new_tokens),
             critic=config.critic
             and replace(config.critic, standardise=self.standardises_value_head),

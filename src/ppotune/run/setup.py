@@ -36,6 +36,7 @@ from ppotune.run.policy import (
 )
 from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.run.stop_tokens import stop_at_end_of_turn
+from ppotune.run.teacher import Teacher
 from ppotune.user_code.loading import load_function
 
 _logger = logging.getLogger(__name__)
@@ -57,6 +58,12 @@ def load_components(
         )
     callbacks = Callbacks.load(given["callbacks"], comm)
     parts = load_sampling_components(settings, comm, objects, has_begun=has_begun)
+    if parts.teacher and parts.teacher.is_the_reward:
+        defaults.settle_for_teacher_alone(settings, has_reference=given["ref_model"] is not None)
+        # The teacher reaches the advantages token by token, so its score is for the log alone.
+        parts = replace(parts, transform_scores=lambda scores: [0 * each for each in scores])
+    elif parts.teacher is None and settings.teacher_coef != RunSettings.teacher_coef:
+        raise InputError("teacher_coef has no effect without teacher_model. Give both, or neither.")
     has_value_model = given["value_model"] is not None
     defaults.settle_estimator(settings, is_chat=parts.is_chat, has_value_model=has_value_model)
     _mention_idle_settings(settings)
@@ -125,7 +132,10 @@ def load_sampling_components(
     scores_here = comm.is_main or not settings.reward_on_main
     reward_settings = RewardConfig.of(settings)
     reward = None
-    if scores_here:
+    teacher_alone = given["teacher_model"] is not None and not _has_reward(
+        given, settings, environments
+    )
+    if scores_here and not teacher_alone:
         reward = Reward.build(given["reward"], reward_settings, columns, environments=environments)
         if eval_prompts and reader.is_strict:
             _require_same_columns(prompts, eval_prompts, reward)
@@ -138,6 +148,10 @@ def load_sampling_components(
     defaults.settle_response_length(
         settings, is_chat=is_chat, context=context_length(policy.pretrained_model)
     )
+    teacher = None
+    if given["teacher_model"] is not None:
+        loading = given["teacher_model"], settings, policy, tokenizer()
+        teacher = Teacher.load(*loading, is_the_reward=teacher_alone)
     parts = RunComponents(
         settings=settings,
         policy=policy,
@@ -146,12 +160,24 @@ def load_sampling_components(
         eval_prompts=eval_prompts,
         reward=reward,
         metric_fn=metric_fn,
+        teacher=teacher,
         environments=environments,
         is_chat=is_chat,
         sources=tuple(objects.values()),
     )
     stop_at_end_of_turn(parts)
     return parts
+
+
+def _has_reward(
+    given: dict[str, Any], settings: RunSettings, environments: Environments | None
+) -> bool:
+    is_named = settings.reward or settings.reward_model or settings.judge_rubric
+    return (
+        bool(is_named)
+        or given["reward"] is not None
+        or any(each.gives_rewards for each in environments or ())
+    )
 
 
 def _needs_template(tokenizer: Callable[[], Any], text: str) -> bool:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
-from ppotune.algorithm.advantages import importance_weights, token_rewards
+from ppotune.algorithm.advantages import distilled, importance_weights, token_rewards
 from ppotune.algorithm.estimators import AdvantageInputs, estimate
 from ppotune.algorithm.kl import SAMPLED_PENALTIES
 from ppotune.algorithm.losses import LossInputs, compute_losses, needs_advantage
@@ -134,6 +135,13 @@ class Stages:
         inputs = AdvantageInputs(rewards, batch.mask, batch.values, batch.group_numbers())
         has_critic = self.config.critic is not None
         advantages, returns = estimate(inputs, self.config.advantages, has_critic=has_critic)
+        if batch.trajectories[0].teacher_logprobs is not None:
+            kl = pad_sequence(
+                [each.kl_to_teacher() for each in batch.trajectories], batch_first=True
+            )
+            advantages = distilled(
+                advantages, kl.to(advantages), self.config.advantages.teacher_coef
+            )
         return replace(batch, advantages=advantages, returns=returns)
 
     def with_importance(self, batch: TrainBatch) -> TrainBatch:

@@ -43,7 +43,10 @@ _PROMPT_ENDING = 60
 _PROMPTS_MEASURED = 256
 _SAVINGS_SHOWN = 4
 # The starts of the names of settings that have weights loaded, or need them.
-_OF_WEIGHTS = (*LOADING, "reward_", "lora", "peft_config", "ref_model", "value_", "num_layers")
+_OF_WEIGHTS = (
+    *LOADING,
+    *("reward_", "lora", "peft_config", "ref_model", "teacher_", "value_", "num_layers"),
+)
 _DECIDED = ("max_new_tokens", "advantage_estimator", "samples_per_prompt", "prompt_count")
 _OF_EPISODES = ("turns", "tool_calls", "tool_errors")
 _NEEDS = {
@@ -119,7 +122,8 @@ class _Check:
             check_loading(settings.model, settings)
             tokenizer = tokenizer_for(settings.model, settings.tokenizer, settings)
             objects = {"model": meta_policy(settings), "tokenizer": tokenizer}
-            objects |= {"reward": lambda outputs: None} if settings.reward_model else {}
+            if settings.reward_model or settings.teacher_model:
+                objects["reward"] = lambda outputs: None
             settings = build_settings(values | dict.fromkeys(settings.unset))
         parts = load_components(settings, self._runtime.comm, has_begun=self._done > 0, **objects)
         # The estimates must see the defaults that loading has decided.

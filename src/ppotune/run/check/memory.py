@@ -66,6 +66,10 @@ class Estimator:
         self._adapters: dict[bool, Trainable | None] = {}
         self._critic = Shape.of(settings.value_model, trust) if settings.value_model else None
         self._fixed: Parts = {}
+        if settings.teacher_model:
+            teacher = Shape.of(settings.teacher_model, trust)
+            plain, quantised = _plain_and_quantised(settings, teacher)
+            self._fixed["teacher"] = plain * self._size(settings, teacher) + quantised
         if settings.reward_model:
             model = meta_model(settings.reward_model, trust, hf.AutoModelForSequenceClassification)
             size = 4 if self._on_cpu else model.dtype.itemsize

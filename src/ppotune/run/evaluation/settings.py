@@ -25,7 +25,13 @@ SHARED = {
         *("chat_template_kwargs", "continue_final_message", "encoding", "max_prompt_tokens"),
         "truncation_side",
     ],
-    "Rewards": [*_REWARD, "unfinished_penalty", "keep_special_tokens", "metric_fn"],
+    "Rewards": [
+        *_REWARD,
+        "unfinished_penalty",
+        "keep_special_tokens",
+        "teacher_model",
+        "metric_fn",
+    ],
     "Sampling": ["max_new_tokens", "temperature", "stop_sequences", "generation_kwargs", "seed"],
     "Episodes": [
         *("tools", "environment_factory", "env", "max_turns", "max_episode_tokens"),

@@ -190,6 +190,7 @@ CHARTS = {
         "objective/equal_groups", "The share of trained groups with equal rewards.", _share
     ),
     "KL from the reference": Chart("objective/kl", "Summed over a response.", figures=("kl",)),
+    "KL to the teacher": Chart("teacher_kl", "Summed over a response."),
     "Reward against KL": Chart(
         "objective/kl", "Fainter is earlier.", _reward_against, ("training", "kl")
     ),

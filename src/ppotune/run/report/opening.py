@@ -21,6 +21,8 @@ def opening_lines(parts: RunComponents, engine: Engine) -> list[str]:
         if settings.has_reference
         else "no reference"
     )
+    if parts.teacher:
+        kl += f"; a teacher, {'alone' if parts.teacher.is_the_reward else 'beside the reward'}"
     count = "a stream of" if parts.prompts.stream else f"{len(parts.prompts):,}"
     form = "chats, through the chat template" if parts.is_chat else "prompts of plain text"
     turns = f" in each of {settings.max_turns} turns" * bool(parts.environments)
