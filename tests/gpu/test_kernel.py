@@ -26,6 +26,7 @@ CASES = [
     # These are long enough to be split among programs.
     (torch.float16, (12, 2), 128, 2100, Options(0.1, None, None)),
     (torch.float32, (20, 1), 64, 3100, Options(0.2, 500, None)),
+    (torch.float32, (6, 2), 16, 2100, Options(0.2, 300, None, torch.linspace(-4, 9, 6).to(DEVICE))),
 ]
 
 
@@ -96,8 +97,9 @@ SHARED_MEMORY = {
     (12, 0): 101376,
 }
 MOST_SPILLED_BYTES = 512
-# SmolLM2, Qwen2.5 and Gemma 2.
-HEADS = [(9, 3, 64, 0, 0.0), (12, 2, 128, 0, 0.0), (8, 4, 256, 4096, 50.0)]
+# SmolLM2, Qwen2.5, Gemma 2 and gpt-oss.
+HEADS = [(9, 3, 64, 0, 0.0, False), (12, 2, 128, 0, 0.0, False), (8, 4, 256, 4096, 50.0, False)]
+HEADS += [(64, 8, 64, 128, 0.0, True)]
 
 
 @pytest.mark.slow

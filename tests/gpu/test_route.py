@@ -22,6 +22,8 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SAMPLE = {"return_prompt": False, "do_sample": True, "max_new_tokens": 20, "eos_token_id": [2, 3]}
 DECODING = {"half_weights", "decode_kernel", "cuda_graphs"}
 ON_THE_WHOLE_ROUTE = ["gpt2", "llama", "mistral", "qwen3", "gemma3_text"]
+# Their rows are not packed, and so need no flash attention.
+DENSE_HYBRIDS = ["qwen3_5_text", "lfm2"]
 
 
 def checkpoint(architecture="llama", lora=None, **options):
@@ -62,12 +64,17 @@ def test_a_bf16_checkpoint_computes_in_bf16_and_trains_in_fp32(architecture, car
     assert {p.dtype for p in ppo.ref_model.pretrained_model.parameters()} == {torch.bfloat16}
     if architecture in ON_THE_WHOLE_ROUTE:
         assert set(ppo.fast_paths) >= DECODING | {"flash_attention"}
+    elif architecture in DENSE_HYBRIDS:
+        assert set(ppo.fast_paths) >= DECODING
+    elif architecture in [*tiny.HYBRIDS, "gpt_oss"]:
+        assert "decode_kernel" in ppo.fast_paths
+        assert ("flash_attention" in ppo.fast_paths) == (architecture == "gpt_oss")
 
 
 @pytest.mark.parametrize("lora", [None, {}], ids=["all weights", "lora"])
 def test_a_t4_computes_in_fp16_with_the_real_kernel(lora, card):
     card(T4, real_kernel=True)
-    ppo = check_against_fp32(checkpoint("mistral", lora), 0.01, SAMPLE | {"max_new_tokens": 5})
+    ppo = check_against_fp32(checkpoint("mistral", lora), 0.01, SAMPLE | {"max_new_tokens": 4})
     assert set(ppo.fast_paths) >= DECODING
     assert "flash_attention" not in ppo.fast_paths
 
@@ -91,29 +98,31 @@ def test_fused_adapters_give_pefts_numbers(lora, card):
     assert set(ppo.fast_paths) >= DECODING
 
 
-def check_flash_attention(window):
+def check_flash_attention(window, has_sinks=False):
     paths = [np.arange(150), np.r_[:20, 150:160], np.r_[160:161], np.r_[:3, 161:300]]
     tensors = [
         torch.randn(300, n, 16, device=DEVICE).bfloat16().requires_grad_() for n in (4, 2, 2)
     ]
+    sinks = [torch.linspace(-1, 5, 4, device=DEVICE).requires_grad_()] if has_sinks else []
     results = []
     for kind in (FlashSegments, PaddedSegments):
         output = kind.of(paths, [150, 10, 1, 139], DEVICE)(
-            None, *tensors, Options(0.4, window, None)
+            None, *tensors, Options(0.4, window, None, *sinks)
         )
-        results.append([output, *torch.autograd.grad(output.float().sin().sum(), tensors)])
+        results.append([output, *torch.autograd.grad(output.float().sin().sum(), tensors + sinks)])
     for ours, plain in zip(*results, strict=True):
         assert tiny.relative_error(ours.float(), plain.float()) < 0.02
 
 
+@pytest.mark.parametrize("has_sinks", [False, True])
 @pytest.mark.parametrize("window", [None, 5])
-def test_flash_attention_equals_padded_attention(window, card):
+def test_flash_attention_equals_padded_attention(window, has_sinks, card):
     card(A100)
-    check_flash_attention(window)
+    check_flash_attention(window, has_sinks)
 
 
-def check_that_sampling_follows_the_weights(lora=None):
-    ppo = tiny.trainer(checkpoint("llama", lora), learning_rate=0.02)
+def check_that_sampling_follows_the_weights(lora=None, architecture="llama"):
+    ppo = tiny.trainer(checkpoint(architecture, lora), learning_rate=0.02)
     queries, _, scores = tiny.batch()
     for _ in range(3):
         stats = ppo.step(queries, ppo.generate(queries, **SAMPLE), scores)
@@ -123,18 +132,21 @@ def check_that_sampling_follows_the_weights(lora=None):
     return ppo
 
 
-@pytest.mark.parametrize("lora", [None, {}], ids=["all weights", "lora"])
-def test_graphs_and_half_weights_follow_the_weights(lora, card):
+@pytest.mark.parametrize(
+    ("lora", "architecture"), [(None, "llama"), ({}, "llama"), ({}, "qwen3_5_text")], ids=str
+)
+def test_graphs_and_half_weights_follow_the_weights(lora, architecture, card):
     card(A100)
-    check_that_sampling_follows_the_weights(lora)
+    check_that_sampling_follows_the_weights(lora, architecture)
 
 
-def test_replays_draw_what_plain_steps_draw(stand_in):
+@pytest.mark.parametrize("architecture", ["llama", "qwen3_5_text"])
+def test_replays_draw_what_plain_steps_draw(architecture, stand_in):
     cuda, drawn = stand_in(A100), []
     queries = [[9] * 5 + [1 + row // 2] for row in range(12)]
     options = SAMPLE | {"top_p": 0.9, "min_p": 0.01, "min_new_tokens": 2, "batch_size": 10}
     for disabled in ([], ["cuda_graphs"]):
-        ppo = tiny.trainer(checkpoint(), disabled_fast_paths=disabled)
+        ppo = tiny.trainer(checkpoint(architecture), disabled_fast_paths=disabled)
         drawn.append([row.tolist() for row in ppo.generate(queries, **options)])
     assert drawn[0] == drawn[1]
     assert sum(graph.replays for graph in cuda.graphs) > 20

@@ -51,7 +51,7 @@ def test_a_shared_prompt_is_stored_once_and_the_cache_is_given_back(capacities):
     capacities.clear()
     drawn = responses(ppo)
     assert max(capacities) <= 1 + 33 + 12 * 21
-    assert capacities[-1] == 1 + 31
+    assert capacities[-1] == 1 + 30
     ppo.step(QUERIES, drawn, range(12))
     assert capacities[-1] == 1
 

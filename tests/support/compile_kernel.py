@@ -1,8 +1,9 @@
 """Compiles the decode kernel for cards that need not be there, and prints what each launch takes.
 
-    python tests/support/compile_kernel.py '[[[7, 5], "float16", 12, 2, 128, 0, 0.0]]'
+    python tests/support/compile_kernel.py '[[[7, 5], "float16", 12, 2, 128, 0, 0.0, false]]'
 
-A case is a capability, a dtype, the query and key heads, their size, a window and a soft cap.
+A case is a capability, a dtype, the query and key heads, their size, a window, a soft cap and
+whether there are sinks.
 Triton's interpreter must be off, so the tests run this in a process of its own.
 """
 
@@ -23,7 +24,7 @@ from ppotune.devices import Hardware
 from ppotune.sampling import kernel
 
 
-def launch_of(capability, dtype, heads, key_heads, size, window, softcap):
+def launch_of(capability, dtype, heads, key_heads, size, window, softcap, has_sinks):
     """The arguments that the sampler would launch the kernel with."""
     new = torch.zeros(8, heads + 2 * key_heads, size, dtype=getattr(torch, dtype))
     rows, block_table = torch.zeros(8, dtype=torch.long), torch.zeros(9, 4096, dtype=torch.int32)
@@ -33,7 +34,8 @@ def launch_of(capability, dtype, heads, key_heads, size, window, softcap):
         patch("torch.cuda.device", nullcontext),
     ):
         tensors = new.split([heads, key_heads, key_heads], 1)
-        kernel.decode_attention(*tensors, rows[:1], block_table, rows, rows, 0.1, window, softcap)
+        rules = 0.1, window, softcap, torch.zeros(heads) if has_sinks else None
+        kernel.decode_attention(*tensors, rows[:1], block_table, rows, rows, *rules)
     return spy[0].call_args
 
 
@@ -59,4 +61,4 @@ def usage(capability, *case, **changes):
 
 if __name__ == "__main__":
     for case in json.loads(sys.argv[1]):
-        print(json.dumps(usage(*case[:7], **dict(*case[7:]))), flush=True)
+        print(json.dumps(usage(*case[:8], **dict(*case[8:]))), flush=True)

@@ -24,7 +24,7 @@ T4, A100 = (7, 5), (8, 0)
 HALF = torch.float16, torch.bfloat16
 
 
-def _flash_weights(query, key, query_starts, key_starts, scale, window):
+def _flash_scores(query, key, query_starts, key_starts, scale, window):
     """(heads, queries, keys). A segment's last query lines up with its last key."""
 
     def places(starts):
@@ -37,7 +37,7 @@ def _flash_weights(query, key, query_starts, key_starts, scale, window):
     if window is not None:
         is_seen &= back <= window
     scores = _by_head(query, query) @ _by_head(key, query).mT * scale
-    return scores.masked_fill(~is_seen, -torch.inf).softmax(-1)
+    return scores.masked_fill(~is_seen, -torch.inf)
 
 
 def _by_head(tensor, query):
@@ -56,20 +56,21 @@ def _flash_forward(q, k, v, q_starts, k_starts, most_q, most_k, dropout, is_caus
     assert k_starts.diff().max() <= most_k
     assert is_causal
     assert not dropout
-    weights = _flash_weights(
+    scores = _flash_scores(
         q, k, q_starts, k_starts, options["scale"], options.get("window_size_left")
     )
-    output = torch.empty_like(q).copy_((weights @ _by_head(v, q)).transpose(0, 1))
+    output = torch.empty_like(q).copy_((scores.softmax(-1) @ _by_head(v, q)).transpose(0, 1))
     seeds = torch.zeros(2, dtype=torch.uint64), torch.zeros((), dtype=torch.uint64)
-    return output, torch.zeros(q.shape[1], len(q)), *seeds, q.new_empty(0)
+    return output, scores.logsumexp(-1), *seeds, q.new_empty(0)
 
 
 @torch.autocast("cpu", enabled=False)
-def _flash_backward(grad, q, k, v, _output, _totals, q_starts, k_starts, *_, **options):
+def _flash_backward(grad, q, k, v, output, log_totals, q_starts, k_starts, *_, **options):
+    """Like the real kernel, it trusts the output and the log of the totals that it is given."""
     scale, grad = options["scale"], _by_head(grad, q)
-    weights = _flash_weights(q, k, q_starts, k_starts, scale, options.get("window_size_left"))
-    by_weight = grad @ _by_head(v, q).mT
-    by_score = scale * weights * (by_weight - (by_weight * weights).sum(-1, keepdim=True))
+    scores = _flash_scores(q, k, q_starts, k_starts, scale, options.get("window_size_left"))
+    weights, mean = (scores - log_totals[..., None]).exp(), (grad * _by_head(output, q)).sum(-1)
+    by_score = scale * weights * (grad @ _by_head(v, q).mT - mean[..., None])
     by_head = by_score @ _by_head(k, q), by_score.mT @ _by_head(q, q), weights.mT @ grad
     return tuple(
         torch.empty_like(like).copy_(each.unflatten(0, (like.shape[1], -1)).sum(1).transpose(0, 1))
@@ -84,7 +85,7 @@ _LIBRARY.impl("_flash_attention_backward", _flash_backward, "CPU")
 
 
 def decode_in_torch(
-    query, key, value, address, block_table, batch_slots, positions, scale, window, softcap
+    query, key, value, address, block_table, batch_slots, positions, scale, window, softcap, sinks
 ):
     """What the kernel does, a hundred times as fast as the interpreter, which also lacks bf16."""
     columns = torch.arange(int(positions.max()) + 1).minimum(positions[:, None])
@@ -92,7 +93,7 @@ def decode_in_torch(
     memory = (ctypes.c_char * ((int(paths.max()) + 1) * new[0].nbytes)).from_address(int(address))
     pool = torch.frombuffer(memory, dtype=new.dtype).view(-1, *new.shape[1:])
     pool[paths[:, -1]] = new
-    options = Options(scale, window or None, softcap or None)
+    options = Options(scale, window or None, softcap or None, sinks)
     keys, values = pool[paths].chunk(2, -1)
     output = padded_attention(query[:, None], keys, values, positions[:, None], options)
     return output[:, 0].contiguous()

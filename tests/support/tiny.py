@@ -17,6 +17,11 @@ _SIZES = {"hidden_size": 32, "num_attention_heads": 4, "max_position_embeddings"
 _LLAMA = _SIZES | {"intermediate_size": 48, "num_key_value_heads": 2}
 # Weights are drawn wide, so that attention and position have effects large enough to test.
 _WIDE = {"initializer_range": 0.2}
+_EXPERTS = {"num_local_experts": 3, "num_experts_per_tok": 2}
+_DELTA_NET = {"linear_key_head_dim": 8, "linear_value_head_dim": 4, "head_dim": 16}
+_DELTA_NET |= {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+_MAMBA = {"mamba_n_heads": 4, "mamba_d_head": 16, "mamba_d_state": 4, "mamba_chunk_size": 8}
+HYBRIDS = ["qwen3_5_text", "qwen3_next", "lfm2", "granitemoehybrid"]
 ARCHITECTURES = {
     "gpt2": _SIZES | _WIDE,
     "llama": _LLAMA | _WIDE,
@@ -32,13 +37,24 @@ ARCHITECTURES = {
     "phi": _LLAMA | _WIDE,
     "cohere": _LLAMA | _WIDE | {"logit_scale": 0.5},
     "granite": _LLAMA | _WIDE | {"logits_scaling": 2.0},
-    "mixtral": _LLAMA | _WIDE | {"num_local_experts": 3, "num_experts_per_tok": 2},
+    "mixtral": _LLAMA | _WIDE | _EXPERTS,
     "phi3": _LLAMA | _WIDE,
     "llama4_text": _LLAMA
     | _WIDE
     | {"head_dim": 8, "intermediate_size_mlp": 48, "num_local_experts": 2},
     "mamba": {"hidden_size": 32, "state_size": 4},
-    "lfm2": _LLAMA | _WIDE | {"full_attn_idxs": [1], "block_multiple_of": 8},
+    "lfm2": _LLAMA | _WIDE | {"block_multiple_of": 8},
+    "qwen3_5_text": _LLAMA | _WIDE | _DELTA_NET,
+    "qwen3_next": _LLAMA
+    | _WIDE
+    | _DELTA_NET
+    | {"num_experts": 3, "num_experts_per_tok": 2}
+    | {"moe_intermediate_size": 16, "shared_expert_intermediate_size": 16},
+    "granitemoehybrid": _LLAMA | _WIDE | _MAMBA | _EXPERTS | {"shared_intermediate_size": 16},
+    "gpt_oss": _LLAMA
+    | _WIDE
+    | _EXPERTS
+    | {"head_dim": 8, "sliding_window": 6, "max_position_embeddings": 2**17},
     # Nothing in the engine was written with these in mind.
     "falcon": _SIZES | _WIDE | {"alibi": True},
     "gptj": _SIZES | _WIDE | {"rotary_dim": 4},
@@ -56,6 +72,9 @@ def language_model(architecture="gpt2", layers=2, seed=0, **overrides):
     options = _COMMON | ARCHITECTURES[architecture] | {"num_hidden_layers": layers} | overrides
     if architecture == "gpt_neo":
         options["attention_types"] = [[["global", "local"], layers // 2]]
+    if architecture in HYBRIDS:
+        kinds = ["conv" if architecture == "lfm2" else "linear_attention", "full_attention"]
+        options.setdefault("layer_types", (kinds * layers)[:layers])
     return hf.AutoModelForCausalLM.from_config(
         hf.AutoConfig.for_model(architecture, **options)
     ).eval()

@@ -30,6 +30,8 @@ class Options(NamedTuple):
     scale: float
     window: int | None
     softcap: float | None
+    sinks: Tensor | None = None
+    """For each head, the score of a key that every query sees and whose value is zero."""
 
 
 class Attention(Protocol):
@@ -60,7 +62,7 @@ def _attend(
     kind = query.device.type
     dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else value.dtype
     query, key, value = (part.squeeze(0).transpose(0, 1).to(dtype) for part in (query, key, value))
-    options = Options(scale, keywords.get("sliding_window"), keywords.get("softcap"))
+    options = Options(scale, *map(keywords.get, ("sliding_window", "softcap", "s_aux")))
     return attention(module, query, key, value, options)[None], None
 
 
@@ -120,24 +122,63 @@ class FlashSegments:
     def __call__(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> Tensor:
-        keys = self.keys.to(query.device)
-        # The public varlen_attn takes grouped keys only from torch 2.13 on.
-        output: Tensor = torch.ops.aten._flash_attention_forward(  # noqa: SLF001
-            query,
-            key.index_select(0, keys),
-            value.index_select(0, keys),
-            self.query_starts.to(query.device),
-            self.key_starts.to(query.device),
-            self.most_queries,
-            self.most_keys,
-            dropout_p=0.0,
-            is_causal=True,
-            return_debug_mask=False,
-            scale=options.scale,
-            window_size_left=None if options.window is None else options.window - 1,
-            window_size_right=None if options.window is None else 0,
-        )[0]
+        keys, device = self.keys.to(query.device), query.device
+        tensors = query, key.index_select(0, keys), value.index_select(0, keys)
+        starts = self.query_starts.to(device), self.key_starts.to(device)
+        segments = *starts, self.most_queries, self.most_keys
+        rules = {
+            "scale": options.scale,
+            "window_size_left": None if options.window is None else options.window - 1,
+            "window_size_right": None if options.window is None else 0,
+        }
+        if options.sinks is None:
+            return _flash(tensors, segments, rules)[0]
+        output: Tensor = _FlashWithSinks.apply(*tensors, options.sinks, segments, rules)  # type: ignore[no-untyped-call]
         return output
+
+
+def _flash(tensors: Sequence[Tensor], segments: Any, rules: Any) -> Sequence[Tensor]:
+    # The public varlen_attn takes grouped keys only from torch 2.13 on.
+    results: Sequence[Tensor] = torch.ops.aten._flash_attention_forward(  # noqa: SLF001
+        *tensors, *segments, dropout_p=0.0, is_causal=True, return_debug_mask=False, **rules
+    )
+    return results
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """A sink only adds to the softmax's denominator, so the plain kernel's output is rescaled.
+
+    The backward kernel rebuilds the weights from the log of that denominator, and so is right too
+    when it is given the new denominator and the new output.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor,
+        segments: Any,
+        rules: Any,
+    ) -> Tensor:
+        output, of_keys, *seeds, _ = _flash((query, key, value), segments, rules)
+        log_totals = torch.logaddexp(of_keys, sinks.float()[:, None])
+        output = (output * (of_keys - log_totals).exp().T[..., None]).to(output.dtype).contiguous()
+        ctx.save_for_backward(query, key, value, output, log_totals, sinks, *seeds)
+        ctx.segments, ctx.rules = segments, rules
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *tensors, output, log_totals, sinks, seed, offset = ctx.saved_tensors
+        given = grad.contiguous(), *tensors, output, log_totals, *ctx.segments
+        grads = torch.ops.aten._flash_attention_backward(  # noqa: SLF001
+            *given, 0.0, True, seed, offset, **ctx.rules
+        )
+        weights = (sinks.float()[:, None] - log_totals).exp()
+        grad_sinks = -(weights * (grad.float() * output).sum(-1).T).sum(1)
+        return *grads, grad_sinks.to(sinks.dtype), None, None
 
 
 @dataclass(frozen=True)
@@ -213,10 +254,12 @@ def padded_attention(
     key, value = key.transpose(1, 2), value.transpose(1, 2)
     places = positions.to(query.device).repeat(1, sharing)[:, None]
     visible = visible_keys(places, key.shape[2], options)
-    if options.softcap is None:
+    if options.softcap is None and options.sinks is None:
         output = scaled_dot_product_attention(query, key, value, visible, scale=options.scale)
     else:
-        output = attention_weights(query @ key.mT, visible, options).to(value.dtype) @ value
+        products = (query @ key.mT).view(rows, heads, queries, -1)
+        weights = attention_weights(products, visible[:, :, :queries], options)
+        output = weights.to(value.dtype).view(*query.shape[:3], -1) @ value
     return output.reshape(rows, heads, queries, -1).transpose(1, 2)
 
 
@@ -228,8 +271,12 @@ def visible_keys(positions: Tensor, keys: int, options: Options) -> Tensor:
 
 
 def attention_weights(products: Tensor, visible: Tensor, options: Options) -> Tensor:
-    """From the dot products of queries and keys to the weights of the values, in fp32."""
+    """From (rows, heads, queries, keys) dot products to the weights of the values, in fp32."""
     scores = products.float() * options.scale
     if options.softcap:
         scores = (scores / options.softcap).tanh() * options.softcap
-    return torch.where(visible, scores, -torch.inf).softmax(-1)
+    scores = torch.where(visible, scores, -torch.inf)
+    if options.sinks is None:
+        return scores.softmax(-1)
+    sinks = options.sinks.float()[:, None, None].expand(*scores.shape[:-1], 1)
+    return torch.cat([scores, sinks], -1).softmax(-1)[..., :-1].contiguous()

@@ -16,6 +16,7 @@ from ppotune.forward import cpu
 from ppotune.forward.attention import KEYWORD, AttentionLayer, Survey
 from ppotune.forward.head import ChunkedHead
 from ppotune.forward.lora import plain_adapter
+from ppotune.forward.mixers import Mixer, find_mixers, rerouted
 from ppotune.forward.packing import Layout
 from ppotune.forward.patches import feed_forward_of, nonzero_adapters
 from ppotune.forward.probe import Probe, probe_rows
@@ -38,13 +39,12 @@ Reasons = dict[FastPath, str]
 
 _NEEDS = {
     FastPath.FLASH_ATTENTION: FastPath.PACKING,
-    FastPath.DECODE_LOOP: FastPath.PACKING,
     FastPath.KEPT_PREFIX: FastPath.DECODE_LOOP,
     FastPath.SAMPLE_REUSE: FastPath.DECODE_LOOP,
     FastPath.DECODE_KERNEL: FastPath.DECODE_LOOP,
     FastPath.CUDA_GRAPHS: FastPath.DECODE_KERNEL,
 }
-_HONOURED = {KEYWORD, "scaling", "sliding_window", "softcap"}
+_HONOURED = {KEYWORD, "scaling", "sliding_window", "softcap", "s_aux"}
 # Safe to ignore: arguments that a model passes to every layer, and a causal layer's own flag.
 _IRRELEVANT = {"position_ids", "cache_position", "return_dict", "output_hidden_states", "is_causal"}
 
@@ -55,18 +55,20 @@ def choose_runner(
     """A runner with each wanted path that applies to this model and passes its probe."""
     if not wanted:
         return plain
-    layers, no_attention = _survey(plain)
+    layers, mixers, no_attention = _survey(plain)
     limit = _length_limit(plain.model, layers)
 
     def runner(paths: Paths) -> ModelRunner:
         own_trunk = trunk if FastPath.FROZEN_TRUNK in paths else None
-        return replace(plain, paths=paths, trunk=own_trunk, layers=layers, length_limit=limit)
+        return replace(
+            plain, paths=paths, trunk=own_trunk, layers=layers, mixers=mixers, length_limit=limit
+        )
 
     model, adapter = plain.model, _adapter_obstacle(plain.model)
     on_cpu = Hardware.of(plain.device).is_cpu
     obstacles = {
         FastPath.BATCHING: None,
-        FastPath.PACKING: no_attention,
+        FastPath.PACKING: "a state would pass from row to row" if mixers else no_attention,
         FastPath.FLASH_ATTENTION: _flash_obstacle(plain.device, layers),
         FastPath.RESPONSE_HEAD: adapter,
         FastPath.CHUNKED_HEAD: _head_obstacle(plain) if FastPath.CHUNKED_HEAD in wanted else None,
@@ -132,33 +134,32 @@ def choose(
     return paths, reasons
 
 
-def _survey(plain: ModelRunner) -> tuple[list[AttentionLayer], str | None]:
-    """The model's attention layers, or why our attention cannot stand in for theirs."""
+def _survey(plain: ModelRunner) -> tuple[list[AttentionLayer], list[Mixer], str | None]:
+    """The model's attention layers and mixers, or why our attention cannot stand in for theirs."""
     model = plain.model
     if decoder_start(model) is not None:
-        return [], "the model has an encoder"
+        return [], [], "the model has an encoder"
     if obstacle := _adapter_obstacle(model):
-        return [], obstacle
+        return [], [], obstacle
     if "position_ids" not in forward_arguments(model):
-        return [], "the model takes no position_ids"
-    blocks = block_stacks(model)[-1]
-    if any(isinstance(module, nn.Conv1d) for module in blocks.modules()):
-        return [], "the model has recurrent or convolutional layers"
+        return [], [], "the model takes no position_ids"
     survey, tokens = Survey(), torch.arange(2, device=plain.device)
     try:
-        with torch.no_grad(), plain.active():
+        mixers, expected = find_mixers(model)
+        with torch.no_grad(), plain.active(), rerouted(mixers, Mixer.survey):
             plain.run(Layout.one_sequence(tokens, tokens, survey, None))
     except Exception as failure:
         if is_out_of_memory(failure):
             raise
-        survey.layers.clear()
-    if not len({layer.module for layer in survey.layers}) == len(survey.layers) == len(blocks):
-        return [], "not every block goes through transformers' attention interface"
+        mixers, expected = [], 0
+    modules = {layer.module for layer in survey.layers}
+    if not 0 < len(modules) == len(survey.layers) == expected or not all(m.empty for m in mixers):
+        return [], [], "not every block goes through transformers' attention interface or its cache"
     for keywords in survey.keywords:
         for name in keywords.keys() - _HONOURED - _IRRELEVANT:
             if isinstance(keywords[name], torch.Tensor) or keywords[name]:
-                return [], f"its attention takes {name}, which ours does not"
-    return survey.layers, None
+                return [], [], f"its attention takes {name}, which ours does not"
+    return survey.layers, mixers, None
 
 
 def _adapter_obstacle(model: LanguageModel) -> str | None:

@@ -83,6 +83,11 @@ def fp32_residuals(model: LanguageModel) -> Iterator[None]:
         yield
 
 
+def has_mixer(module: nn.Module) -> bool:
+    """Whether a layer within it carries a state along the row. All such layers convolve."""
+    return any(isinstance(part, nn.Conv1d) for part in module.modules())
+
+
 @contextmanager
 def compiled_blocks(model: LanguageModel, compiler: Compiler) -> Iterator[None]:
     """All blocks share one compiled function, so a deep model compiles as fast as a shallow one."""
@@ -94,7 +99,8 @@ def compiled_blocks(model: LanguageModel, compiler: Compiler) -> Iterator[None]:
 
     with ExitStack() as patches:
         for block in block_stacks(model)[-1]:
-            if "forward" not in vars(block):
+            # A mixer looks its state up by its number, so each would be compiled anew.
+            if "forward" not in vars(block) and not has_mixer(block):
                 patches.enter_context(replaced_forward(block, partial(run, block)))
                 for module in list(block.modules())[1:]:
                     patches.enter_context(_without_transformers_hooks(module))

@@ -23,6 +23,7 @@ from ppotune.forward.attention import (
 from ppotune.forward.compiler import Compiler
 from ppotune.forward.head import ChunkedHead, Head, PlainHead
 from ppotune.forward.lora import fused_adapters
+from ppotune.forward.mixers import Mixer
 from ppotune.forward.packing import (
     Layout,
     MicroBatch,
@@ -82,6 +83,8 @@ class ModelRunner:
     trunk: Trunk | None = None
     layers: Sequence[AttentionLayer] = ()
     """Empty if the model cannot use our attention."""
+    mixers: Sequence[Mixer] = ()
+    """A hybrid's recurrent layers, if the decode loop can hold their states."""
     length_limit: int | None = None
     """Beyond this length the model changes its attention or RoPE in ways that packing misses."""
     compiler: Compiler = field(default_factory=Compiler)

@@ -1,5 +1,6 @@
 """The built-in decode loop: continuous batching over the model's own forward."""
 
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -18,11 +19,14 @@ from ppotune.sampling.graphs import Graphs, bucket, has_own_hooks
 from ppotune.sampling.kv_cache import KVCache
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.sampling.scheduler import Prefix, Row, Scheduler, kv_slots_needed
+from ppotune.sampling.state_cache import StateCache
 from ppotune.sampling.tokens import TokenSampler
 from ppotune.types import Trajectory
 
 # The rest of the free memory is left for prefill and for the logits.
 CACHES_SHARE_OF_FREE_MEMORY = 0.7
+# A hybrid's running rows may take this much before that, and so may the rows kept for later turns.
+_STATES_SHARE_OF_FREE_MEMORY = 0.2
 _WIDTH_STEP = 256
 
 
@@ -38,6 +42,7 @@ class DecodeLoop:
         self._runner, self._paths = runner, runner.paths
         self._value_function = value_function if FastPath.SAMPLE_REUSE in self._paths else None
         self._cache = KVCache(runner.layers, runner.device)
+        self._states = StateCache(runner.mixers)
         self._prefixes: list[Prefix] = []
         self._packed = PackedWeights()
         self._graphs = Graphs(runner.device) if FastPath.CUDA_GRAPHS in self._paths else None
@@ -46,8 +51,9 @@ class DecodeLoop:
         self._decoder = self._new_decoder(1, 2)
 
     def forget(self) -> None:
-        """Make room for an update: drop the cached prefixes and the copies of the weights."""
+        """Make room for an update: drop the cached prefixes, the states and the packed weights."""
         self._keep([])
+        self._states.resize(0)
         self._packed = PackedWeights()
 
     def sample(
@@ -59,6 +65,12 @@ class DecodeLoop:
     ) -> list[Trajectory]:
         """A trajectory for each request, with at most `batch_slots` of them running at once."""
         done: dict[int, Trajectory] = {}
+        affordable = self._affordable_states()
+        batch_slots = min(batch_slots, max(affordable, self._states.batch_slots, 1))
+        keeps = params.will_continue and len(requests) <= affordable
+        # A state that has run past a stop string is of no use to the next turn.
+        is_watched = keeps and self._runner.mixers and params.stop_strings is not None
+        steps = 1 if is_watched else _steps_between_syncs(self._runner.device)
         with self._ready_for(requests, params, batch_slots) as (scheduler, graphs):
             while scheduler.has_work:
                 if admitted := scheduler.admit():
@@ -66,10 +78,9 @@ class DecodeLoop:
                 finished, lengths = self._finished(scheduler.running, params)
                 for row, each in self._trajectories(finished, lengths, params):
                     done[row.index] = each
-                    read = each.prompt + each.response[:-1]
-                    scheduler.retire(row, read if params.will_continue else ())
+                    scheduler.retire(row, self._as_prefix(row, each) if keeps else None)
                 if scheduler.running:
-                    self._decode(scheduler.running, lengths, graphs)
+                    self._decode(scheduler.running, lengths, graphs, steps)
         return [done[index] for index in range(len(requests))]
 
     @contextmanager
@@ -83,9 +94,11 @@ class DecodeLoop:
                 max(-(-longest // _WIDTH_STEP) * _WIDTH_STEP, self._decoder.width),
             )
         self._tokens.use(params, has_minimum=any(request.min_new_tokens for request in requests))
+        if batch_slots > self._states.batch_slots:
+            self._states.resize(batch_slots)
         graphs = None if self._graphs is None or has_own_hooks(model) else self._graphs
         if graphs is not None:
-            graphs.follow(model, self._decoder, self._runner.compiler.is_on)
+            graphs.follow(model, self._decoder, self._runner.compiler.is_on, self._states.addresses)
         passes = max(request.max_new_tokens for request in requests)
         uses_onednn = FastPath.CPU_MATMUL in self._paths
         kv_slots = self._affordable_kv_slots(
@@ -94,9 +107,12 @@ class DecodeLoop:
         kept: list[Prefix] = []
         try:
             self._cache.resize(kv_slots, np.arange(1, self._cache.capacity))
-            scheduler = Scheduler(requests, batch_slots, kv_slots, self._prefixes)
+            scheduler = Scheduler(
+                requests, batch_slots, kv_slots, self._prefixes, self._runner.mixers
+            )
             with (
                 self._cache.attached(),
+                self._states.attached(),
                 self._packed.in_use(model, passes, batch_slots) if uses_onednn else nullcontext(),
             ):
                 yield scheduler, graphs
@@ -106,9 +122,14 @@ class DecodeLoop:
             self._keep(kept)
 
     def _new_decoder(self, batch_slots: int, width: int) -> Decoder:
-        return Decoder(
-            self._runner, self._cache, self._tokens, self._value_function, batch_slots, width
-        )
+        parts = self._runner, self._cache, self._states, self._tokens, self._value_function
+        return Decoder(*parts, batch_slots, width)
+
+    def _affordable_states(self) -> int:
+        """For how many rows there is room to hold the mixers' states."""
+        if not (size := self._states.bytes_per_row):
+            return sys.maxsize
+        return int(_STATES_SHARE_OF_FREE_MEMORY * free_bytes(self._runner.device)) // size
 
     def _affordable_kv_slots(self, requests: Sequence[Request], batch_slots: int) -> int:
         free, size = free_bytes(self._runner.device), self._cache.bytes_per_kv_slot
@@ -129,9 +150,17 @@ class DecodeLoop:
         kv_slots = np.unique(np.concatenate([prefix.kv_slots for prefix in (Prefix(), *prefixes)]))
         self._prefixes = []
         self._cache.resize(1 + len(kv_slots), kv_slots)
-        self._prefixes = [Prefix(p.tokens, 1 + kv_slots.searchsorted(p.kv_slots)) for p in prefixes]
+        self._prefixes = [
+            p._replace(kv_slots=1 + kv_slots.searchsorted(p.kv_slots)) for p in prefixes
+        ]
 
-    def _decode(self, rows: list[Row], lengths: list[int], graphs: Graphs | None) -> None:
+    def _as_prefix(self, row: Row, finished: Trajectory) -> Prefix:
+        read = finished.prompt + finished.response[:-1]
+        return Prefix(read, row.kv_slots[: len(read)], self._states.save(row.batch_slot))
+
+    def _decode(
+        self, rows: list[Row], lengths: list[int], graphs: Graphs | None, steps: int
+    ) -> None:
         decoder = self._decoder
         room = max(row.request.max_length - lengths[row.batch_slot] for row in rows)
         longest = max(lengths[row.batch_slot] for row in rows)
@@ -139,7 +168,7 @@ class DecodeLoop:
         # The Triton kernel needs the block table's full width, and stops at each row's end itself.
         is_cut = FastPath.DECODE_KERNEL not in self._paths
         decoder.select(rows, size)
-        for done in range(min(room, _steps_between_syncs(self._runner.device))):
+        for done in range(min(room, steps)):
             step = partial(decoder.step, size, longest + done if is_cut else decoder.width)
             step() if graphs is None else graphs.run((size, self._tokens.rules), step)
 

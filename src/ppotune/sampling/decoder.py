@@ -5,6 +5,8 @@ be captured as a CUDA graph.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
@@ -14,9 +16,10 @@ from torch import Tensor
 from ppotune.devices import Hardware, to_device
 from ppotune.engine_config import FastPath
 from ppotune.forward.packing import Layout, new_tokens
-from ppotune.forward.runner import ForwardOutput, ModelRunner
+from ppotune.forward.runner import ModelRunner
 from ppotune.sampling.kv_cache import GatheringDecode, KernelDecode, KVCache, Prefill, SparseDecode
 from ppotune.sampling.scheduler import Row
+from ppotune.sampling.state_cache import StateCache
 from ppotune.sampling.tokens import Rules, TokenSampler, choose_tokens
 
 ValueFunction = Callable[[Tensor], Tensor]
@@ -60,6 +63,7 @@ class Decoder:
         self,
         runner: ModelRunner,
         cache: KVCache,
+        states: StateCache,
         sampler: TokenSampler,
         value_function: ValueFunction | None,
         batch_slots: int,
@@ -67,27 +71,38 @@ class Decoder:
     ) -> None:
         """With a `value_function`, values and trunk outputs are recorded for training to reuse."""
         self._runner, self._cache, self._sampler = runner, cache, sampler
-        self._value_function = value_function
+        self._states, self._value_function = states, value_function
         self.batch_slots, self.width = batch_slots, width
         self.state = State.of(batch_slots, width, runner.device)
         self._batch = torch.zeros(batch_slots, dtype=torch.long, device=runner.device)
         self._attention = _decode_attention(runner).of
 
     def start(self, rows: Sequence[Row], token_budget: int) -> None:
-        """Put the rows into their batch slots, prefill them, and sample their first tokens."""
+        """Put the rows into their batch slots, and read all but the last token of each prompt.
+
+        That is left to the next step, so a row whose prompt is known joins without a pass.
+        """
         self._load(rows)
         passes: list[list[Row]] = []
         tokens = 0
         for row in rows:
-            # A row whose whole prompt is shared takes its logits from the row before it.
-            own = len(row.request.prompt) - row.shared
-            if not passes or (own and tokens + own > token_budget):
+            if not passes or (row.unread and tokens + row.unread > token_budget):
                 passes.append([])
                 tokens = 0
             passes[-1].append(row)
-            tokens += own
+            tokens += row.unread
         for some in passes:
-            self._prefill(some)
+            reading = sorted((row for row in some if row.unread), key=attrgetter("unread"))
+            for row in reading:
+                self._states.load(row.batch_slot, row.snapshots[0])
+            if reading:
+                self._prefill(reading)
+            for row in some:
+                if row.unread:
+                    row.snapshots[1].extend(self._states.save(row.batch_slot))
+                else:
+                    self._states.load(row.batch_slot, row.snapshots[1])
+                row.snapshots = [], []
 
     def select(self, rows: Sequence[Row], size: int) -> None:
         """Choose the rows for the next steps, padded to `size` with the idle batch slot."""
@@ -99,10 +114,14 @@ class Decoder:
         compiler, block_table = self._runner.compiler, self.state.block_table[:, :width]
         batch_slots, positions, tokens = compiler.run(_inputs, self.state, self._batch[:size])
         attention = self._attention(block_table, batch_slots, positions)
+        self._states.expect([(batch_slots, 1)])
         output = self._runner.run(Layout.one_sequence(tokens, positions, attention, None))
-        kv_slots = block_table[batch_slots, positions] if output.trunk else None
-        self._record(batch_slots, kv_slots, output)
-        compiler.run(_append, self.state, batch_slots, output.logits(), *self._choice())
+        if self._value_function is not None:
+            self.state.values[batch_slots, positions + 1] = self._value_function(output.states)
+            if output.trunk:
+                self._cache.store_trunk(block_table[batch_slots, positions], output.trunk[0][0])
+        choice = self._sampler.is_stop, self._sampler.numbers, self._sampler.rules
+        compiler.run(_append, self.state, batch_slots, output.logits(), *choice)
 
     def stop(self, row: Row, length: int) -> None:
         self.state.is_running[row.batch_slot], self.state.lengths[row.batch_slot] = False, length
@@ -119,40 +138,34 @@ class Decoder:
             own -= draws.random(own.shape, np.float32)
         state, device = self.state, self._runner.device
         limits = [
-            (row.batch_slot, len(r.prompt), len(r.prompt) + r.min_new_tokens, r.max_length)
+            (row.batch_slot, r.prompt[-1], len(r.prompt), r.min_new_tokens, r.max_length)
             for row in rows
             for r in [row.request]
         ]
-        batch_slots, lengths, least, most = to_device(limits, device).unbind(1)
+        batch_slots, last, lengths, least, most = to_device(limits, device).unbind(1)
+        state.tokens[batch_slots, lengths - 1] = last
         state.block_table[batch_slots, :width] = to_device(block_table, device)
         state.noise[batch_slots, :width] = to_device(noise, device)
-        state.lengths[batch_slots], state.min_lengths[batch_slots] = lengths, least
+        state.lengths[batch_slots], state.min_lengths[batch_slots] = lengths, lengths + least
         state.max_lengths[batch_slots] = most
         state.is_running.index_fill_(0, batch_slots, True)
 
     def _prefill(self, rows: Sequence[Row]) -> None:
         runner, device = self._runner, self._runner.device
-        prompts, shared = [row.request.prompt for row in rows], [row.shared for row in rows]
-        paths = [row.kv_slots[: len(row.request.prompt)] for row in rows]
+        prompts, shared = [row.request.prompt[:-1] for row in rows], [row.shared for row in rows]
+        paths = [row.kv_slots[: len(row.request.prompt) - 1] for row in rows]
         tokens, positions, segments = new_tokens(prompts, shared, paths, device, runner.segments)
         own = [path[known:] for path, known in zip(paths, shared, strict=True)]
         kv_slots = to_device(np.concatenate(own), device)
-        last = to_device(np.cumsum([len(each) for each in own]) - 1, device)
-        attention = Prefill(kv_slots, segments)
-        output = runner.run(Layout.one_sequence(tokens, positions, attention, last))
-        batch_slots = to_device([row.batch_slot for row in rows], device)
-        self._record(batch_slots, kv_slots, output)
-        _append(self.state, batch_slots, output.logits(), *self._choice())
-
-    def _record(self, batch_slots: Tensor, kv_slots: Tensor | None, output: ForwardOutput) -> None:
-        if self._value_function is not None:
-            positions = self.state.lengths[batch_slots]
-            self.state.values[batch_slots, positions] = self._value_function(output.states)
-            if output.trunk and kv_slots is not None:
-                self._cache.store_trunk(kv_slots, output.trunk[0][0])
-
-    def _choice(self) -> tuple[Tensor, Tensor, Rules]:
-        return self._sampler.is_stop, self._sampler.numbers, self._sampler.rules
+        self._states.expect(
+            (to_device([row.batch_slot for row in alike], device), length)
+            for length, alike in groupby(rows, attrgetter("unread"))
+        )
+        # No token's output is needed, but some layers refuse an empty input.
+        attention, predictors = Prefill(kv_slots, segments), tokens.new_zeros(1)
+        output = runner.run(Layout.one_sequence(tokens, positions, attention, predictors))
+        if self._value_function is not None and output.trunk:
+            self._cache.store_trunk(kv_slots, output.trunk[0][0])
 
 
 def _decode_attention(runner: ModelRunner) -> type[KernelDecode | GatheringDecode]:

@@ -24,6 +24,7 @@ def decode_attention(
     scale: float,
     window: int,
     softcap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     """Cache each row's new key and value, and attend over the row. q, k, v: (rows, heads, size)."""
     (rows, heads, size), key_heads, width = query.shape, key.shape[1], block_table.shape[1]
@@ -36,7 +37,7 @@ def decode_attention(
     with torch.cuda.device(query.device):
         _kernel[rows, key_heads, splits](
             *(query, key, value, address, block_table, batch_slots, positions, output, log_totals),
-            *(*strides, width, scale),
+            *(*strides, width, scale, sinks),
             WINDOW=window,
             SOFTCAP=softcap,
             SHARING=heads // key_heads,
@@ -67,7 +68,7 @@ def _capped(scores, SOFTCAP: tl.constexpr):
 def _kernel(
     query, key, value, address, block_table, batch_slots, positions, output, log_totals,
     query_row, query_head, query_step, key_row, key_head, key_step,
-    value_row, value_head, value_step, width, scale,
+    value_row, value_head, value_step, width, scale, sinks,
     WINDOW: tl.constexpr, SOFTCAP: tl.constexpr, SHARING: tl.constexpr, KEY_HEADS: tl.constexpr,
     SIZE: tl.constexpr, PADDED_SHARING: tl.constexpr, PADDED_SIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -93,10 +94,16 @@ def _kernel(
     tl.store(new_kv_slot, new_key, is_dim & (split == 0))
     tl.store(new_kv_slot + SIZE, new_value, is_dim & (split == 0))
 
-    # The online softmax starts from the new token, which only the first split counts.
+    # The online softmax starts from the new token and any sink, which only the first split counts.
     top = _capped(tl.sum(q.to(tl.float32) * new_key.to(tl.float32)[None, :], 1) * scale, SOFTCAP)
     total = tl.zeros([PADDED_SHARING], tl.float32) + (split == 0).to(tl.float32)
     sums = total[:, None] * new_value.to(tl.float32)[None, :]
+    if sinks is not None:
+        sink = tl.load(sinks + heads, members < SHARING, 0.0).to(tl.float32)
+        higher = tl.maximum(top, sink)
+        total *= tl.exp(top - higher) + tl.exp(sink - higher)
+        sums *= tl.exp(top - higher)[:, None]
+        top = higher
 
     first = position * 0
     if WINDOW > 0:

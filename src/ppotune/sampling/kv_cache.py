@@ -160,9 +160,11 @@ class SparseDecode(GatheringDecode):
             self._patterns[shape] = self._pattern(*shape, len(table))
         keys, values = self._patterns[shape]
         products = torch.sparse.sampled_addmm(keys, query.reshape(-1, size), table.T).values()
-        visible = visible_keys(self.positions, width, options)
-        weights = attention_weights(products.view(rows, heads, width), visible, options)
-        output = embedding_bag(values, table, mode="sum", per_sample_weights=weights.flatten(0, 1))
+        visible = visible_keys(self.positions[:, None], width, options)
+        weights = attention_weights(products.view(rows, heads, 1, width), visible, options).view(
+            -1, width
+        )
+        output = embedding_bag(values, table, mode="sum", per_sample_weights=weights)
         return output.view(rows, heads, size)
 
     def _pattern(self, heads: int, key_heads: int, vectors: int) -> tuple[Tensor, Tensor]:
@@ -198,7 +200,7 @@ class KernelDecode:
     ) -> Tensor:
         address = getattr(module, _ATTRIBUTE).address
         cache = address, self.block_table, self.batch_slots, self.positions
-        rules = options.scale, options.window or 0, options.softcap or 0.0
+        rules = options.scale, options.window or 0, options.softcap or 0.0, options.sinks
         output: Tensor = _decode_attention(query, key, value, *cache, *rules)
         return output
 
@@ -217,11 +219,13 @@ def _decode_attention(
     scale: float,
     window: int,
     softcap: float,
+    sinks: Tensor | None,
 ) -> Tensor:
     # Only CUDA builds of torch bring Triton along.
     kernel = import_module("ppotune.sampling.kernel")
     cache = address, block_table, batch_slots, positions
-    output: Tensor = kernel.decode_attention(query, key, value, *cache, scale, window, softcap)
+    rules = scale, window, softcap, sinks
+    output: Tensor = kernel.decode_attention(query, key, value, *cache, *rules)
     return output
 
 

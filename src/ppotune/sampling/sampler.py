@@ -108,6 +108,7 @@ class LocalSampler:
                     raise _too_large(requests, self.runner.device) from failure
             # Outside the except block, the traceback no longer holds the failed call's tensors.
             gc.collect()
+            self.release_memory()
             self._most_rows, self._token_budget = slots // 2, max(self._token_budget // 2, 1)
             warn(f"Memory ran out, so sampling goes on with {self._most_rows} rows at a time.")
 
@@ -156,7 +157,7 @@ class LocalSampler:
         runner = self.runner
         if FastPath.BATCHING not in runner.paths:
             return False
-        if runner.layers or decoder_start(runner.model) is not None:
+        if (runner.layers and not runner.mixers) or decoder_start(runner.model) is not None:
             return True
         requests = _probe_requests(runner)
         with self._active():
@@ -180,8 +181,10 @@ def choose_sampler_paths(runner: ModelRunner, wanted: Paths, *, is_sharded: bool
     is_exact = (
         runner.autocast is None and has_only_fp32_weights(model) and Hardware.of(device).is_cpu
     )
+    # A hybrid's rows are packed only here, where each has its own states.
+    packs = FastPath.PACKING in runner.paths or runner.mixers
     obstacles = {
-        FastPath.DECODE_LOOP: spread,
+        FastPath.DECODE_LOOP: spread if packs else f"it needs {FastPath.PACKING}",
         FastPath.HALF_WEIGHTS: spread or _half_obstacle(runner),
         FastPath.DECODE_KERNEL: _kernel_obstacle(runner),
         FastPath.CUDA_GRAPHS: None,
@@ -215,7 +218,7 @@ def choose_sampler_paths(runner: ModelRunner, wanted: Paths, *, is_sharded: bool
 
 def _probe_requests(runner: ModelRunner) -> list[Request]:
     rows = probe_rows(runner.model, runner.length_limit)
-    return [Request(row.prompt, 0, 3 + seed % 2, seed) for seed, row in enumerate(rows)]
+    return [Request(row.prompt, 0, 2 + seed % 2, seed) for seed, row in enumerate(rows)]
 
 
 def _half_obstacle(runner: ModelRunner) -> str | None:

@@ -1,4 +1,4 @@
-"""Decides which requests run, and assigns their batch slots and KV slots. Uses no tensors."""
+"""Decides which requests run, and assigns their batch slots and KV slots."""
 
 from bisect import bisect
 from collections import deque
@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ppotune.forward.attention import Indices
+from ppotune.forward.mixers import Mixer
 from ppotune.forward.packing import common_prefix_length
 from ppotune.sampling.params import Request
+from ppotune.sampling.state_cache import Snapshot
 from ppotune.types import Tokens
 
 
@@ -19,6 +21,8 @@ class Prefix(NamedTuple):
 
     tokens: Tokens = ()
     kv_slots: Indices = np.zeros(0, np.int64)
+    state: Snapshot | None = None
+    """A hybrid's states after these tokens. The row that prefills them fills it in."""
 
 
 @dataclass
@@ -32,8 +36,15 @@ class Row:
     """One KV slot for each position up to the request's `max_length`."""
     shared: int
     """How many leading KV slots an earlier row fills, so that this row need not prefill them."""
+    snapshots: tuple[Snapshot, Snapshot]
+    """Until the row is prefilled: the states that its prefill starts from, and ends with."""
     checked: int = 0
     """How many response tokens have been searched for stop strings."""
+
+    @property
+    def unread(self) -> int:
+        """How many tokens to prefill. A decode step reads the prompt's last."""
+        return len(self.request.prompt) - 1 - self.shared
 
 
 def kv_slots_needed(requests: Sequence[Request], batch_slots: int) -> int:
@@ -49,11 +60,18 @@ class Scheduler:
 
     A row reserves all the KV slots that it can grow to, so none is ever evicted. A prefix that a
     prompt shares with the one before it, or with a `cached` prefix, is stored and prefilled once.
+    The states of `mixers` cannot be cut back, so a hybrid shares only whole prefixes.
     """
 
     def __init__(
-        self, requests: Sequence[Request], batch_slots: int, kv_slots: int, cached: Sequence[Prefix]
+        self,
+        requests: Sequence[Request],
+        batch_slots: int,
+        kv_slots: int,
+        cached: Sequence[Prefix],
+        mixers: Sequence[Mixer],
     ) -> None:
+        self._has_states, self._resumes = bool(mixers), all(mixer.resumes for mixer in mixers)
         # Sorting puts prompts with a common prefix next to each other.
         self._waiting = deque(sorted(enumerate(requests), key=lambda item: item[1].prompt))
         self._free_batch_slots = list(reversed(range(batch_slots)))
@@ -77,9 +95,7 @@ class Scheduler:
         free = Prefix().kv_slots
         while self._waiting and self._free_batch_slots:
             index, request = self._waiting[0]
-            is_twin = bool(admitted) and admitted[-1].request.prompt == request.prompt
-            # Logits are not cached, so rerun the last token unless the previous prompt is the same.
-            self._set_latest(self._longest_known(request.prompt[: None if is_twin else -1]))
+            self._set_latest(self._longest_known(read := request.prompt[:-1]))
             needed = request.max_length - len(self._latest.tokens)
             if needed > len(free):
                 free = self._free_kv_slots(needed)
@@ -89,15 +105,17 @@ class Scheduler:
             self._refcounts[kv_slots] += 1
             self._waiting.popleft()
             batch_slot, shared = self._free_batch_slots.pop(), len(self._latest.tokens)
-            admitted.append(Row(index, request, batch_slot, kv_slots, shared))
-            self._set_latest(Prefix(request.prompt, kv_slots[: len(request.prompt)]))
+            start = [] if self._latest.state is None else self._latest.state
+            end = start if shared == len(read) else []
+            admitted.append(Row(index, request, batch_slot, kv_slots, shared, (start, end)))
+            self._set_latest(Prefix(read, kv_slots[: len(read)], end))
         self.running += admitted
         return admitted
 
-    def retire(self, row: Row, kept: Tokens = ()) -> None:
+    def retire(self, row: Row, kept: Prefix | None) -> None:
         """Free the row. Its leading tokens, `kept`, stay cached for later while there is room."""
-        if kept:
-            self._retired.append(self._held(Prefix(kept, row.kv_slots[: len(kept)])))
+        if kept is not None:
+            self._retired.append(self._held(kept))
         self._refcounts[row.kv_slots] -= 1
         self._free_batch_slots.append(row.batch_slot)
         self.running = [other for other in self.running if other is not row]
@@ -105,9 +123,16 @@ class Scheduler:
     def _longest_known(self, tokens: Tokens) -> Prefix:
         place = bisect(self._cached, tokens, key=lambda prefix: prefix.tokens)
         candidates = [self._latest, *self._cached[max(place - 1, 0) : place + 1]]
-        lengths = [common_prefix_length(each.tokens, tokens) for each in candidates]
-        length = max(lengths)
-        return Prefix(tokens[:length], candidates[lengths.index(length)].kv_slots[:length])
+        best = max(candidates, key=lambda prefix: self._shareable(prefix, tokens))
+        length = self._shareable(best, tokens)
+        is_whole = length == len(best.tokens)
+        return best if is_whole else Prefix(tokens[:length], best.kv_slots[:length])
+
+    def _shareable(self, prefix: Prefix, tokens: Tokens) -> int:
+        length = common_prefix_length(prefix.tokens, tokens)
+        # A state that the coming prefill has yet to fill in serves only rows with no prefill.
+        serves = length == len(tokens) or (self._resumes and prefix.state)
+        return length if not self._has_states or (serves and length == len(prefix.tokens)) else 0
 
     def _free_kv_slots(self, needed: int) -> Indices:
         """The unused KV slots. If there are fewer than `needed`, evict cached prefixes first."""
