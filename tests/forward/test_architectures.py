@@ -1,5 +1,6 @@
 """On any architecture, sampling, scores and gradients are those of the model's plain forward."""
 
+import families
 import pytest
 import tiny
 import torch
@@ -30,6 +31,9 @@ def test_sampling_scores_and_gradients(architecture, shared_layers):
         inner = tiny.seq2seq_model(architecture)
         model = AutoModelForSeq2SeqLMWithValueHead(inner, v_head_init_strategy="normal")
     ppo = tiny.trainer(model, sgd=RATE, ppo_epochs=2, num_shared_layers=shared_layers)
+    for path, is_on in families.documented_paths(architecture).items():
+        if path not in ("flash_attention", "decode_kernel"):
+            assert (path in ppo.fast_paths) == is_on, path
     tiny.jitter(model)
     queries, _, scores = tiny.batch()
     lead = int(model.is_encoder_decoder)
@@ -55,3 +59,15 @@ def test_sampling_scores_and_gradients(architecture, shared_layers):
     assert (
         tiny.relative_error(tiny.weights(model) - start, tiny.weights(naive.model) - start) < 1e-3
     )
+
+
+def test_the_gradient_of_attention_sinks():
+    updates = []
+    for fast_paths in (True, False):
+        model = tiny.policy("gpt_oss")
+        for name, weight in model.pretrained_model.named_parameters():
+            weight.requires_grad_(name.endswith("sinks"))
+        ppo = tiny.trainer(model, sgd=1, vf_coef=0, fast_paths=fast_paths)
+        assert ("packing" in ppo.fast_paths) == fast_paths
+        updates.append(tiny.update_of(ppo, *tiny.batch()))
+    assert tiny.relative_error(*updates) < 1e-4

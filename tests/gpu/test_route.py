@@ -3,6 +3,7 @@
 import copy
 from contextlib import contextmanager
 
+import families
 import numpy as np
 import pytest
 import tiny
@@ -21,9 +22,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:KL is negative")
 DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 SAMPLE = {"return_prompt": False, "do_sample": True, "max_new_tokens": 20, "eos_token_id": [2, 3]}
 DECODING = {"half_weights", "decode_kernel", "cuda_graphs"}
-ON_THE_WHOLE_ROUTE = ["gpt2", "llama", "mistral", "qwen3", "gemma3_text"]
-# Their rows are not packed, and so need no flash attention.
-DENSE_HYBRIDS = ["qwen3_5_text", "lfm2"]
+ON_THE_WHOLE_ROUTE = ["gpt2", "llama", "mistral", "qwen3", "gemma3_text", "qwen3_5_text", "lfm2"]
 
 
 def checkpoint(architecture="llama", lora=None, **options):
@@ -62,13 +61,10 @@ def test_a_bf16_checkpoint_computes_in_bf16_and_trains_in_fp32(architecture, car
     ppo = check_against_fp32(checkpoint(architecture), 0.05)
     assert {p.dtype for p in ppo.model.parameters()} == {torch.float32}
     assert {p.dtype for p in ppo.ref_model.pretrained_model.parameters()} == {torch.bfloat16}
+    for path, is_on in families.documented_paths(architecture).items():
+        assert (path in ppo.fast_paths) == is_on, path
     if architecture in ON_THE_WHOLE_ROUTE:
-        assert set(ppo.fast_paths) >= DECODING | {"flash_attention"}
-    elif architecture in DENSE_HYBRIDS:
         assert set(ppo.fast_paths) >= DECODING
-    elif architecture in [*tiny.HYBRIDS, "gpt_oss"]:
-        assert "decode_kernel" in ppo.fast_paths
-        assert ("flash_attention" in ppo.fast_paths) == (architecture == "gpt_oss")
 
 
 @pytest.mark.parametrize("lora", [None, {}], ids=["all weights", "lora"])

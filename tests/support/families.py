@@ -1,4 +1,4 @@
-"""Tokenizers with the real chat templates of today's families, read from the installed TRL."""
+"""Today's families: real chat templates, read from the installed TRL, and fast paths."""
 
 import re
 from functools import cache
@@ -31,6 +31,15 @@ def tokenizer(name, eos_token="</s>"):
     return hf.PreTrainedTokenizerFast(
         tokenizer_object=core, chat_template=template(name), bos_token="<s>", eos_token=eos_token
     )
+
+
+def documented_paths(model_type):
+    """Whether the family has each fast path, according to the table in the docs."""
+    lines = (Path(__file__).parents[2] / "docs/models.md").read_text().splitlines()
+    header, *rows = (line.strip("| ").split(" | ") for line in lines if line.startswith("| "))
+    (row,) = (row for row in rows if f"`{model_type}`" in row[1])
+    cells = {name.strip("`"): cell == "Yes" for name, cell in zip(header, row, strict=True)}
+    return dict(list(cells.items())[2:]) | {"batching": True, "chunked_head": True}
 
 
 def model_for(words):
