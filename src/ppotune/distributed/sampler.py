@@ -17,13 +17,18 @@ from ppotune.types import Trajectory
 _NEED_A_COPY = frozenset({FastPath.GATHERED_WEIGHTS, FastPath.CUDA_GRAPHS})
 
 
+def _needing_a_copy(runner: ModelRunner) -> Paths:
+    """A prefill calls a hybrid's mixers once for each length, so ranks would fall out of step."""
+    return _NEED_A_COPY | {FastPath.DECODE_LOOP} if runner.mixers else _NEED_A_COPY
+
+
 def choose_sharded_sampler_paths(
     runner: ModelRunner, wanted: Paths, backend: Sharded
 ) -> ModelRunner:
     """`choose_sampler_paths` for a sharded model. Every rank must call this."""
     with backend.sampling(runner.model):
         is_sharded = not backend.samples_from_copy
-        wanted = wanted - _NEED_A_COPY if is_sharded else wanted
+        wanted = wanted - _needing_a_copy(runner) if is_sharded else wanted
         return choose_sampler_paths(runner, wanted, is_sharded=is_sharded)
 
 
@@ -37,7 +42,7 @@ class ShardedSampler:
         self._backend, self._fingerprint = backend, list[Any]()
         with_copy = replace(runner, paths=runner.paths | {FastPath.GATHERED_WEIGHTS})
         self._from_copy = LocalSampler(with_copy, token_budget)
-        without = replace(runner, paths=runner.paths - _NEED_A_COPY)
+        without = replace(runner, paths=runner.paths - _needing_a_copy(runner))
         self._in_lockstep = LocalSampler(without, token_budget, may_retry=False)
 
     @property
