@@ -2,6 +2,7 @@
 
 python benchmarks/compare.py grpo                 # beside the installed TRL's GRPOTrainer
 python benchmarks/compare.py peer --peer PYTHON   # beside TRL 0.11.4; `make benchmark` does both
+python benchmarks/compare.py images               # a GRPOTrainer script for a vision model
 python benchmarks/compare.py paths                # what each fast path contributes
 python benchmarks/compare.py scale                # ten times the batch, and the length
 """
@@ -102,7 +103,7 @@ def peer(arguments):
         ]
 
 
-def grpo(arguments):
+def on_trl_and_ppotune(script, unit, modes, seed):
     """One script, on TRL and then under `ppotune run`."""
 
     def result(*command):
@@ -112,15 +113,23 @@ def grpo(arguments):
         print(line := done.stdout.splitlines()[-1], file=sys.stderr)
         return json.loads(line)
 
-    speeds = ["TRL, tokens a second", "ppotune, tokens a second", "Times as fast"]
+    speeds = [f"TRL, {unit} a second", f"ppotune, {unit} a second", "Times as fast"]
     yield ["What trains", *speeds, "TRL, GB", "ppotune, GB", "Share of TRL's memory"]
-    for name, label in {"lora": "LoRA", "full": "All weights"}.items():
-        script = Path(__file__).with_name("grpo_script.py"), name, arguments.seed
-        theirs, ours = result(*script), result("-m", "ppotune", "run", *script)
-        cells = [label]
-        for key in ("tokens_per_s", "peak_gb"):
+    for mode in modes:
+        command = Path(__file__).with_name(script), mode, seed
+        theirs, ours = result(*command), result("-m", "ppotune", "run", *command)
+        cells = [{"lora": "LoRA", "full": "All weights"}[mode]]
+        for key in (f"{unit}_per_s", "peak_gb"):
             cells += [str(theirs[key]), str(ours[key]), f"{ours[key] / theirs[key]:.2f}"]
         yield cells
+
+
+def grpo(arguments):
+    return on_trl_and_ppotune("grpo_script.py", "tokens", ["lora", "full"], arguments.seed)
+
+
+def images(arguments):
+    return on_trl_and_ppotune("vision_script.py", "responses", ["lora"], arguments.seed)
 
 
 def paths(arguments):
@@ -162,7 +171,7 @@ def scale(arguments):
 
 
 def main():
-    tables = {"grpo": grpo, "peer": peer, "paths": paths, "scale": scale}
+    tables = {"grpo": grpo, "images": images, "peer": peer, "paths": paths, "scale": scale}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )

@@ -12,6 +12,7 @@ import pytest
 import runs
 import tiny
 import torch
+import vision
 from markdown_blocks import ppotune_commands, run_python_blocks, save_named_blocks
 from transformers import AutoModelForCausalLM
 
@@ -68,6 +69,13 @@ def test_arithmetic(example, model_folder):
     assert "reward/correct" in runs.log("arithmetic", "evaluations")[-1]
 
 
+def test_counting_dots(example, capsys):
+    vision.saved("idefics3", "model")
+    example("count_dots.py", "--model=model", "--iterations=1", "--held-out=2")
+    assert capsys.readouterr().out.splitlines()[-1].startswith("Share right on unseen pictures")
+    assert len(runs.log("count-dots", "samples")[0]["thumbnails"]) == 1
+
+
 def test_multi_turn(example, capsys):
     model = tiny.saved(tiny.language_model("llama", layers=6), Path("model"))
     example("multi_turn.py", "--model", model, "--iterations", 1)
@@ -95,11 +103,13 @@ def stand_ins(classifier_folder):
         "llama", layers=6, hidden_size=64, intermediate_size=64, initializer_range=0.02
     )
     causal = tiny.saved(wide, Path("causal").resolve())
+    vision.saved("idefics3", seeing := Path("vision").resolve())
     return {
         "distilbert/distilbert-base-uncased-finetuned-sst-2-english": classifier_folder,
         "distilbert/distilgpt2": causal,
         "HuggingFaceTB/SmolLM2-135M-Instruct": causal,
         "HuggingFaceTB/SmolLM2-360M-Instruct": causal,
+        "HuggingFaceTB/SmolVLM-256M-Instruct": str(seeing),
         "google/flan-t5-small": tiny.saved(tiny.seq2seq_model(), Path("t5").resolve()),
     }
 

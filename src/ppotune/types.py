@@ -1,9 +1,10 @@
 """The records that flow from the sampler to the update."""
 
 from collections.abc import Hashable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from itertools import chain
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import torch
 from torch import Tensor
@@ -15,6 +16,59 @@ TrunkStates = tuple[Tensor, ...]
 """The frozen blocks' output for one row: a (tokens, hidden) tensor for each stack of blocks."""
 Metrics = dict[str, Any]
 """Floats and NumPy arrays, by name."""
+
+
+@dataclass(eq=False)
+class ProcessedImage:
+    key: str
+    inputs: dict[str, Tensor]
+    """What the model's processor makes of this image alone."""
+    encoded: dict[int, Any] = field(default_factory=dict)
+    """Each vision tower's output. It lasts as long as the rollouts that hold the image."""
+
+    @cached_property
+    def ids(self) -> list[int]:
+        return list(self.inputs["input_ids"][0].tolist())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another rank has towers of its own."""
+        return ProcessedImage, (self.key, self.inputs)
+
+
+class ImageToken(int):
+    """The id of an image's token, which knows its image and equals only that image's tokens.
+
+    So a prompt carries its images wherever it goes, and those that differ share no prefix.
+    """
+
+    image: ProcessedImage
+
+    def __new__(cls, id_: int, image: ProcessedImage) -> Self:
+        token = super().__new__(cls, id_)
+        token.image = image
+        return token
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ImageToken, (int(self), self.image)
+
+    def __hash__(self) -> int:
+        return hash(_identity(self))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, int) and _identity(self) == _identity(other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __lt__(self, other: int) -> bool:
+        return _identity(self) < _identity(other)
+
+    def __gt__(self, other: int) -> bool:
+        return _identity(self) > _identity(other)
+
+
+def _identity(token: int) -> tuple[int, str]:
+    return int(token), token.image.key if isinstance(token, ImageToken) else ""
 
 
 @dataclass(frozen=True)
@@ -112,7 +166,7 @@ class TrainBatch:
 
     @classmethod
     def joined(cls, parts: Sequence["TrainBatch"]) -> "TrainBatch":
-        columns = ([getattr(part, field.name) for part in parts] for field in fields(cls))
+        columns = ([getattr(part, each.name) for part in parts] for each in fields(cls))
         joined: list[Any] = [
             stacked(column) if isinstance(column[0], Tensor) else tuple(chain(*column))
             for column in columns

@@ -12,7 +12,6 @@ import pytest
 import runs
 import tiny
 import transformers as hf
-from PIL import Image
 
 from ppotune.data.chat_checks import check_chats
 from ppotune.data.chat_template import ChatRenderer
@@ -179,25 +178,21 @@ def test_a_question_about_markup_stays_a_question():
 @pytest.mark.parametrize(
     "row",
     [
-        {"prompt": "How many?", "image": Image.new("RGB", (2, 2))},
-        {"prompt": [ASKS], "Images": ["dots.png"]},
         {"prompt": "How many?", "image_url": "dots.png"},
         {"prompt": "Who speaks?", "audio": {"path": "a.wav"}},
-        *(
-            {"prompt": [ASKS | {"content": [part, {"type": "text", "text": "How many?"}]}]}
-            for part in ({"type": "image"}, {"type": "image_url", "image_url": {"url": "a.png"}})
-        ),
-        {"prompt": [ASKS | {"content": [{"image": "a.png"}]}]},
+        {"prompt": [ASKS | {"content": [{"type": "video"}, {"text": "How many?"}]}]},
     ],
 )
-def test_what_is_not_text_is_refused(row):
-    with pytest.raises(InputError, match=r"prompts\[1\]: the model would not see.*text alone"):
+def test_what_is_neither_text_nor_an_image_is_refused(row):
+    with pytest.raises(InputError, match=r"prompts\[1\]: the model would not see.*gets only text"):
         prompts_of([{"prompt": "Text.", "image": None, "images": []}, row])
 
 
 def test_a_run_that_has_begun_goes_on_with_the_text():
     row = {"prompt": [ASKS | {"content": [{"type": "image"}, {"text": "How many?"}]}], "image": "a"}
-    assert "How many?" in read_by(families.tokenizer("qwen3"), [row], is_strict=False)
+    assert "How many?" in read_by(
+        families.tokenizer("qwen3"), [row], is_strict=False, reads_images=False
+    )
 
 
 @pytest.mark.parametrize(

@@ -41,6 +41,7 @@ LAUNCHES = [
             "selection",
             "rescaled_step",
             "grpo_beside_trl",
+            "images",
             "crash",
         ],
     },
@@ -61,7 +62,7 @@ LAUNCHES = [
         ],
         "zero2-offload": OFFLOADED,
         "zero2-fp16": HALF,
-        "zero2": [*EVERYTHING, "crash"],
+        "zero2": [*EVERYTHING, "images", "crash"],
     },
     {
         "zero3": [*UNDER_ZERO3, *SHARDED],

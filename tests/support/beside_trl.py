@@ -13,6 +13,7 @@ import transformers
 import trl
 
 import ppotune
+from ppotune.data.chats import texts_of
 
 PROMPTS = [" ".join(f"w{n}" for n in range(start, start + 1 + start % 3)) for start in range(4, 11)]
 USUAL = {
@@ -104,6 +105,7 @@ def run(library, model, output_dir, batches, **options):
     prompts = PROMPTS
     if options.pop("chats", False):
         prompts = [[{"role": "user", "content": text}] for text in PROMPTS]
+    rows = options.pop("rows", [{"prompt": prompt} for prompt in prompts])
 
     def high(prompts, completion_ids, **_):
         if library is ppotune:
@@ -122,7 +124,7 @@ def run(library, model, output_dir, batches, **options):
         model,
         rewards,
         getattr(library, f"{method}Config")(str(output_dir), **options),
-        datasets.Dataset.from_dict({"prompt": prompts}),
+        datasets.Dataset.from_list(rows),
         reward_processing_classes=tokenizers,
         peft_config=adapter,
     )
@@ -134,12 +136,16 @@ def run(library, model, output_dir, batches, **options):
     return tiny.weights(trainer.model) - start, trainer.state.log_history
 
 
+def _text(prompt):
+    return prompt if isinstance(prompt, str) else texts_of(prompt)
+
+
 def _replay(trainer, batches):
     generate, single_turn = trainer._generate, trainer._generate_single_turn
 
     def recorded(prompts):
         taken = [batches.pop(0) for _ in prompts]
-        assert [prompt for prompt, _ in taken] == prompts
+        assert [_text(prompt) for prompt, _ in taken] == list(map(_text, prompts))
 
         def turn(*arguments, **options):
             result, ids = single_turn(*arguments, **options), [ids for _, ids in taken]
@@ -163,7 +169,7 @@ def assert_same(model, output_dir, **options):
         warnings.catch_warnings(action="ignore", category=FutureWarning),
     ):
         ours, our_log = run(ppotune, model, output_dir / "ours", batches, **options)
-        assert len({len(ids) for _, ids in batches}) > 1
+        assert len({len(ids) for _, ids in batches}) > 1 or "rows" in options
         theirs, their_log = run(trl, model, output_dir / "theirs", batches, **options)
     assert not batches
     assert tiny.relative_error(ours, theirs) < 1e-3

@@ -11,6 +11,7 @@ from itertools import product, starmap
 from typing import Any, NamedTuple
 
 from ppotune.data.chats import RESULT_ROLES, Messages, text_of
+from ppotune.data.images import images_in
 from ppotune.errors import InputError, Notices
 
 _MARK = "PPOTUNE_TEXT"
@@ -39,6 +40,8 @@ class ChatRenderer:
     tokenizer: Any
     options: Mapping[str, Any] = field(default_factory=lambda: {"add_generation_prompt": True})
     """Arguments of `apply_chat_template`."""
+    shows_images: bool = False
+    """If not, only the text of a turn is rendered."""
     _notices: Notices = field(default_factory=Notices, init=False, repr=False)
     _probes: dict[Any, tuple[_Form, list[str]]] = field(
         default_factory=dict, init=False, repr=False
@@ -156,6 +159,8 @@ class ChatRenderer:
             # "function" is also a key of every call, so it shows nothing of the roles.
             elif turn["role"] in {*RESULT_ROLES} - (named - {"function"}) and "tool" in named:
                 turn["role"] = "tool"
+            if self.shows_images and images_in([message]):
+                turn["content"] = message["content"]
             if isinstance(message.get("content"), dict) and self._writes_results_as_json:
                 turn["content"] = message["content"]
         return str(self.tokenizer.apply_chat_template(turns, tokenize=False, **options))

@@ -165,10 +165,10 @@ def is_parts(value: Any) -> bool:
     return is_list and all(isinstance(p, dict) and p.get("type") in kinds for p in value)
 
 
-def media_in(content: Any) -> str | None:
+def media_in(content: Any, but: tuple[str, ...] = ()) -> str | None:
     """The type of the first part that is not text, such as "image"."""
     kinds = (part["type"] for part in content) if isinstance(content, list) else ()
-    return next((str(kind) for kind in kinds if kind not in _TEXT_PARTS), None)
+    return next((str(kind) for kind in kinds if kind not in (*_TEXT_PARTS, *but)), None)
 
 
 def is_rendered_chat(text: str) -> bool:
@@ -183,9 +183,16 @@ def text_of(content: Any) -> str:
 
 
 def with_texts(messages: Messages, texts: list[str]) -> Messages:
-    """A copy of the messages, with one text for each."""
+    """A copy of the messages, with one text for each. A changed turn's images come first."""
+
+    def content(old: Any, text: str) -> Any:
+        kept = [part for part in old if media_in([part])] if media_in(old) else []
+        return [*kept, {"type": "text", "text": text}] if kept else text
+
     return [
-        message if text == text_of(message.get("content")) else message | {"content": text}
+        message
+        if text == text_of(old := message.get("content"))
+        else message | {"content": content(old, text)}
         for message, text in zip(messages, texts, strict=True)
     ]
 

@@ -1,16 +1,20 @@
 """A set of prompts. Rows are validated up front, and tokenized only when they are drawn."""
 
+import math
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
 from ppotune.data.chats import texts_of
 from ppotune.data.fingerprints import fingerprint
+from ppotune.data.images import image_key, images_in
 from ppotune.data.rows import Prompt, RowReader
 from ppotune.data.sources import is_stream, open_table
 from ppotune.data.stream import Stream
@@ -46,6 +50,8 @@ class PromptSet:
     """It changes if any cell of any row does."""
     examples: tuple[Prompt, ...]
     """The first row of each kind that a chat template may treat differently."""
+    rows_with_images: tuple[int, ...]
+    """For each rough shape of a row's images, the table's row in which they are largest."""
     stream: Stream | None = None
     """The stream that training draws from, if the table holds only its first rows."""
     held_out_keys: frozenset[int] = field(default_factory=frozenset)
@@ -77,20 +83,29 @@ class PromptSet:
         if not (size := len(table.rows)):
             name = source if isinstance(source, str | os.PathLike) else label
             raise InputError(f"{name} holds no prompts. Give at least one.")
-        first = _read(table, reader, 0, table.rows[0]).content
+        first = _read(table, reader, 0, _row(table, 0)).content
         if needs_template and isinstance(first, str) and needs_template(first):
             reader = replace(reader, chat=True)
         columns: set[str] = set()
         examples: dict[object, Prompt] = {}
+        largest: dict[object, tuple[int, int]] = {}
         keys, whole = np.empty(size, np.uint64), 0
         # By its length, since a map-style data set need not raise at its end.
-        for number, row in zip(range(size), table.rows, strict=False):
+        rows = iter(table.rows)
+        for number in range(size):
+            row = _row(table, number, rows)
             prompt = _read(table, reader, number, row)
             keys[number], whole = _key(prompt, reader), fingerprint([whole, row])
             columns.update(prompt.columns)
             examples.setdefault(_kind(prompt), prompt)
+            if sizes := [image.size for image in images_in(prompt.content)]:
+                shape = len(sizes), *sorted({round(math.log2(w / h)) for w, h in sizes})
+                pixels = sum(map(math.prod, sizes))
+                largest[shape] = max(largest.get(shape, (0, 0)), (pixels, number))
         found = frozenset(columns), keys, whole, tuple(examples.values())
-        return cls(table, reader, range(size), *found, stream)
+        return cls(
+            table, reader, range(size), *found, tuple(n for _, n in largest.values()), stream
+        )
 
     @classmethod
     def load_for_evaluation(
@@ -136,14 +151,36 @@ class PromptSet:
         places = [divmod(position, len(order(0))) for position in range(start, start + count)]
         return [self[order(epoch)[offset]] for epoch, offset in places]
 
+    def try_images(self, encode: Callable[[Prompt], Any]) -> None:
+        """Raise now, and name the row, if a row's images would not fit into a prompt."""
+        for number in self.rows_with_images:
+            with _naming(self.table, number):
+                encode(_read(self.table, self.reader, number, self.table.rows[number]))
+
     def checksum(self) -> int:
         """A fingerprint of the tasks that this set poses, in their order."""
         return fingerprint(self.keys)
 
 
 def _read(table: Table, reader: RowReader, number: int, row: Any) -> Prompt:
+    with _naming(table, number):
+        return reader(row, table.folder(number))
+
+
+def _row(table: Table, number: int, rows: Iterator[Any] | None = None) -> Any:
+    """`datasets` decodes a row's images as it gives the row."""
     try:
-        return reader(row)
+        return table.rows[number] if rows is None else next(rows)
+    except (OSError, Image.DecompressionBombError) as failure:
+        raise InputError(
+            f"{table.where(number)}: the row cannot be read ({failure}). Mend it, or remove it."
+        ) from failure
+
+
+@contextmanager
+def _naming(table: Table, number: int) -> Iterator[None]:
+    try:
+        yield
     except InputError as fault:
         raise InputError(f"{table.where(number)}: {fault}") from None
 
@@ -155,6 +192,7 @@ def _key(prompt: Prompt, reader: RowReader) -> int:
     else:
         turns = zip(chat, texts_of(chat), strict=True)
         said = [[turn["role"], text.strip(), turn.get("tool_calls")] for turn, text in turns]
+        said += map(image_key, images_in(chat)) if reader.reads_images else ()
     reads = reader.environment_reads
     given = {name: value for name, value in prompt.columns.items() if reads and reads(name)}
     return fingerprint([said, prompt.template_options.get("tools"), given])

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cache
+from pathlib import Path
 from string import Formatter
 from typing import Any
 
@@ -23,6 +24,8 @@ from ppotune.data.chats import (
     text_of,
     texts_of,
 )
+from ppotune.data.images import COLUMNS as IMAGE_COLUMNS
+from ppotune.data.images import listed_images, with_images
 from ppotune.data.table import ANY_COLUMN, QUESTION_COLUMNS, column_key
 from ppotune.errors import InputError
 
@@ -74,6 +77,7 @@ class RowReader:
     """Whether an environment's `reset` takes a column. With one, a row needs no prompt."""
     is_strict: bool = True
     """Whether to refuse what the model would misread. A resumed run goes on as it began."""
+    reads_images: bool = True
 
     def __post_init__(self) -> None:
         check_template_options(self.chat_template_kwargs)
@@ -101,9 +105,17 @@ class RowReader:
         # A question that `reset` takes is its own to pose.
         return (*_PROMPT_COLUMNS, *(n for n in QUESTION_COLUMNS if not reads(n)), ANY_COLUMN)
 
-    def __call__(self, row: Any) -> Prompt:
-        prompt = self._read(row)
+    def __call__(self, row: Any, folder: Path = Path()) -> Prompt:
+        """`folder` is what the paths of images are relative to."""
+        keyed = {column_key(str(k)): x for k, x in row.items()} if isinstance(row, Mapping) else {}
+        images = listed_images(keyed) if self.reads_images else []
+        # Only a chat template can show the model an image.
+        prompt = (replace(self, chat=True) if images else self)._read(row)  # noqa: SLF001
         cells = {column_key(str(key)): value for key, value in prompt.columns.items()}
+        if self.reads_images and not isinstance(chat := prompt.content, str):
+            if images or any(media_in(turn["content"]) for turn in chat):
+                prompt = replace(prompt, content=with_images(chat, images, folder))
+            cells = {name: x for name, x in cells.items() if name not in IMAGE_COLUMNS}
         if self.is_strict:
             _require_readable(
                 prompt, {n: x for n, x in cells.items() if n not in self.prompt_columns}
@@ -210,14 +222,14 @@ def _require_readable(prompt: Prompt, cells: dict[str, Any]) -> None:
     for name in filter(_MEDIA_COLUMN.fullmatch, cells):
         if optional_text(cells[name]):
             raise InputError(
-                f"the model would not see the column {name}, since ppotune trains on text alone. "
-                "Remove the column, or rename it if only the reward needs it."
+                f"the model would not see the column {name}, since it gets only text and the "
+                "column image or images. Rename the column, or remove it."
             )
     for message in () if isinstance(prompt.content, str) else prompt.content:
-        if kind := media_in(message["content"]):
+        if kind := media_in(message["content"], but=("image",)):
             raise InputError(
-                f"the model would not see the chat's part of the type {kind}, since ppotune "
-                "trains on text alone. Remove that part, or the row."
+                f"the model would not see the chat's part of the type {kind}, since it gets only "
+                "text and images. Remove that part, or the row."
             )
         if message["role"] == "user" and message["content"] is None:
             raise InputError("a user's turn has null as its content. Fill it in, or remove it.")

@@ -44,7 +44,7 @@ def open_table(
         else:
             if is_strict:
                 _require_one_split(place, source)
-            return _joined([read_file(path, columns, encoding, is_strict) for path in place])
+            return _joined([read_file(path, columns, encoding, is_strict) for path in place], place)
     if hasattr(source, "iloc"):
         source = source.to_dict("records") if source.ndim == 2 else source.tolist()
     if table := unpack(source, label, columns):
@@ -106,7 +106,7 @@ def _require_one_split(files: list[Path], source: Any) -> None:
         )
 
 
-def _joined(tables: list[Table]) -> Table:
+def _joined(tables: list[Table], files: list[Path]) -> Table:
     starts = [0, *accumulate(len(table.rows) for table in tables)]
 
     def where(row: int) -> str:
@@ -114,7 +114,7 @@ def _joined(tables: list[Table]) -> Table:
         return tables[index].where(row - starts[index])
 
     rows = [row for table in tables for row in table.rows]
-    return Table(rows, where)
+    return Table(rows, where, lambda row: files[bisect_right(starts, row) - 1].parent)
 
 
 def _from_disk(folder: Path) -> Any:

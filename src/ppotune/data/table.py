@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 MAX_ROW_CHARACTERS = 1_000_000
@@ -18,6 +19,8 @@ class Table:
     rows: Sequence[Any]
     where: Callable[[int], str]
     """Maps a row's index to its location for error messages, such as "prompts.csv, line 7"."""
+    folder: Callable[[int], Path] = lambda _: Path()
+    """Maps a row's index to the folder that its images' paths are relative to."""
 
 
 @lru_cache(maxsize=1024)

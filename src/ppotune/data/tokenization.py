@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 
 from ppotune.data.chat_template import ChatRenderer
 from ppotune.data.chats import Messages, texts_of, with_texts
+from ppotune.data.image_tokens import ImageTokenizer
+from ppotune.data.images import images_in
 from ppotune.data.rows import Prompt
 from ppotune.errors import InputError, warn
+from ppotune.types import ProcessedImage
 
 _Render = Callable[[Messages], str]
 
@@ -42,8 +45,10 @@ class PromptEncoder:
         truncation_side: str,
         add_special_tokens: bool = True,
         render: ChatRenderer | None = None,
+        images: ImageTokenizer | None = None,
     ) -> None:
-        self.tokenizer, self.render = tokenizer, render or ChatRenderer(tokenizer)
+        self.tokenizer, self._images = tokenizer, images
+        self.render = render or ChatRenderer(tokenizer, shows_images=images is not None)
         self.max_tokens, self.truncation_side = max_tokens, truncation_side
         self.add_special_tokens = add_special_tokens
         self._cut: set[int] = set()
@@ -51,7 +56,19 @@ class PromptEncoder:
     def __call__(self, prompt: Prompt) -> EncodedPrompt:
         if isinstance(prompt.content, str):
             return self._encode_text(prompt.content, list(prompt.parts))
-        return self._encode_chat(prompt.content, partial(self.render, own=prompt.template_options))
+        render = partial(self.render, own=prompt.template_options)
+        if self._images is None or not images_in(prompt.content):
+            return self._encode_chat(prompt.content, render)[0]
+        images = self._images
+        known = {id(each): images.processed(each) for each in images_in(prompt.content)}
+
+        def shown(chat: Messages) -> list[ProcessedImage]:
+            return [known[id(each)] for each in images_in(chat)]
+
+        (ids, text), kept = self._encode_chat(
+            prompt.content, lambda chat: images.expanded(render(chat), shown(chat))
+        )
+        return EncodedPrompt(images.marked(ids, shown(kept)), text)
 
     def warn_of_truncation(self) -> None:
         if self._cut:
@@ -103,7 +120,8 @@ class PromptEncoder:
             return []
         return ["", *any_of([*self.render.frame, *self._special_tokens]).split(text), ""]
 
-    def _encode_chat(self, messages: Messages, render: _Render) -> EncodedPrompt:
+    def _encode_chat(self, messages: Messages, render: _Render) -> tuple[EncodedPrompt, Messages]:
+        """The prompt, and the messages that are left of the chat if it was cut."""
         ids = bare_ids(self.tokenizer, render(messages))
         if self._excess(ids) > 0:
             self._cut.add(hash(tuple(ids)))
@@ -113,7 +131,7 @@ class PromptEncoder:
             # Decoding dropped or changed characters, so use the rendered text instead.
             pieces = any_of([*said, *self._special_tokens]).split(render(messages))
             text = "".join(p for p in pieces if p in said or p not in self._special_tokens)
-        return EncodedPrompt(ids, text)
+        return EncodedPrompt(ids, text), messages
 
     def _cut_chat(self, messages: Messages, render: _Render) -> tuple[list[int], Messages]:
         """Drop exchanges from the truncation side, but shorten one instead if that is enough.
@@ -153,6 +171,11 @@ class PromptEncoder:
         if cut := shortened(longer, 0, len(longer)):
             return cut
         frame = ids_of(with_texts(longer, [""] * len(longer)))
+        if images_in(longer):
+            raise InputError(
+                f"A prompt may have {self.max_tokens} tokens, and its images take {len(frame)} "
+                "with the chat template. Scale them down, as with processor_kwargs, or allow more."
+            )
         raise InputError(
             f"A prompt may have {self.max_tokens} tokens, and the chat template takes {len(frame)} "
             "before any content. Raise max_prompt_tokens, or lower max_new_tokens."

@@ -190,6 +190,8 @@ class PaddedSegments:
     """Per bucket: query indices, key indices and query positions, each with a row per segment."""
     outputs: Tensor
     """The index of each query's output in the concatenated outputs of all buckets."""
+    reach: Tensor | None = None
+    """For each query, how many later keys it sees too, as within some models' images."""
 
     @classmethod
     def of(
@@ -217,7 +219,14 @@ class PaddedSegments:
     ) -> Tensor:
         outputs = [
             padded_attention(
-                rows_at(query, queries), rows_at(key, keys), rows_at(value, keys), places, options
+                *(
+                    rows_at(query, queries),
+                    rows_at(key, keys),
+                    rows_at(value, keys),
+                    places,
+                    options,
+                ),
+                reach=None if self.reach is None else self.reach[queries],
             ).flatten(0, 1)
             for queries, keys, places in self.buckets
         ]
@@ -244,7 +253,12 @@ def rows_at(tensor: Tensor, indices: Tensor) -> Tensor:
 
 
 def padded_attention(
-    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, options: Options
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    options: Options,
+    reach: Tensor | None = None,
 ) -> Tensor:
     """Each tensor is (rows, tokens, heads, size). Key k is at position k of its row."""
     rows, queries, heads, _ = query.shape
@@ -253,7 +267,8 @@ def padded_attention(
     query = query.transpose(1, 2).reshape(rows, key.shape[2], sharing * queries, -1)
     key, value = key.transpose(1, 2), value.transpose(1, 2)
     places = positions.to(query.device).repeat(1, sharing)[:, None]
-    visible = visible_keys(places, key.shape[2], options)
+    last = places if reach is None else places + reach.to(query.device).repeat(1, sharing)[:, None]
+    visible = visible_keys(places, key.shape[2], options, last)
     if options.softcap is None and options.sinks is None:
         output = scaled_dot_product_attention(query, key, value, visible, scale=options.scale)
     else:
@@ -263,10 +278,12 @@ def padded_attention(
     return output.reshape(rows, heads, queries, -1).transpose(1, 2)
 
 
-def visible_keys(positions: Tensor, keys: int, options: Options) -> Tensor:
-    """(..., keys): which of a row's keys the query at each position sees."""
+def visible_keys(
+    positions: Tensor, keys: int, options: Options, last: Tensor | None = None
+) -> Tensor:
+    """(..., keys): which of a row's keys each query sees: up to itself, or else to `last`."""
     places, columns = positions[..., None], torch.arange(keys, device=positions.device)
-    visible = columns <= places
+    visible = columns <= (places if last is None else last[..., None])
     return visible if options.window is None else visible & (columns > places - options.window)
 
 

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ppotune.devices import to_device
 from ppotune.forward.attention import KEYWORD, Attention, Indices
+from ppotune.forward.vision import PlacedImages, token_types
 from ppotune.types import Tokens, Trajectory
 
 # Attention copies a shared prompt's keys for each row, so a pack also has a budget of keys.
@@ -121,6 +122,19 @@ class Layout:
     """Which tokens' outputs are needed, as indices into the flattened decoder grid. None is all."""
     placements: tuple[Placement, ...]
     """One for each stack of blocks: any encoder's, then the decoder's."""
+    images: PlacedImages | None = None
+
+    def with_images(self, images: PlacedImages | None) -> "Layout":
+        """Where images are bidirectional, a packed layout's attention must be `PaddedSegments`."""
+        inputs = dict(self.inputs)
+        if images is not None and images.positions is not None:
+            inputs["position_ids"] = images.positions
+        if images is not None and images.reach is not None:
+            if KEYWORD in inputs:
+                inputs[KEYWORD] = replace(inputs[KEYWORD], reach=images.reach)
+            else:
+                inputs |= token_types(images, self.placements[-1].shape)
+        return replace(self, inputs=inputs, images=images)
 
     @classmethod
     def one_sequence(

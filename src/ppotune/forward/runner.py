@@ -33,6 +33,7 @@ from ppotune.forward.packing import (
     split,
 )
 from ppotune.forward.trunk import Trunk, keep_hidden_states
+from ppotune.forward.vision import Vision
 from ppotune.models.model_utils import (
     LanguageModel,
     block_stacks,
@@ -44,7 +45,7 @@ from ppotune.models.model_utils import (
     text_config,
 )
 from ppotune.models.precision import set_four_bit_dtype
-from ppotune.types import Trajectory, TrunkStates
+from ppotune.types import Tokens, Trajectory, TrunkStates
 
 
 @dataclass(frozen=True)
@@ -79,6 +80,7 @@ class ModelRunner:
     autocast: torch.dtype | None
     plain_attention: str
     """The `attn_implementation` for rows that are not packed."""
+    vision: Vision
     paths: frozenset[FastPath] = frozenset()
     trunk: Trunk | None = None
     layers: Sequence[AttentionLayer] = ()
@@ -98,18 +100,23 @@ class ModelRunner:
         own = _attention_of(model)
         # A flash kernel takes no fp32.
         is_fp32 = autocast is None and model.dtype == torch.float32
-        return cls(model, autocast, "sdpa" if is_fp32 and "flash" in str(own) else own)
+        return cls(
+            model, autocast, "sdpa" if is_fp32 and "flash" in str(own) else own, Vision.of(model)
+        )
 
     @cached_property
     def device(self) -> torch.device:
         return input_device(self.model)
 
-    @property
-    def segments(self) -> Segmenter:
-        return FlashSegments.of if FastPath.FLASH_ATTENTION in self.paths else PaddedSegments.of
+    def segments(self, prompts: Sequence[Tokens]) -> Segmenter:
+        """Flash attention is causal throughout."""
+        may_flash = FastPath.FLASH_ATTENTION in self.paths and not self.vision.is_bidirectional(
+            prompts
+        )
+        return FlashSegments.of if may_flash else PaddedSegments.of
 
     def plain(self) -> "ModelRunner":
-        return ModelRunner(self.model, self.autocast, self.plain_attention)
+        return ModelRunner(self.model, self.autocast, self.plain_attention, self.vision)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -169,15 +176,20 @@ class ModelRunner:
             return replace(self._run(layout), trunk=outputs)
 
     def layout(self, batch: MicroBatch) -> Layout:
+        prompts = [each.prompt for each in batch.trajectories]
         if batch.is_packed:
-            return packed_layout(batch.trajectories, self.device, self.segments)
-        return padded_layout(batch.trajectories, self.device, decoder_start(self.model))
+            layout = packed_layout(batch.trajectories, self.device, self.segments(prompts))
+        else:
+            layout = padded_layout(batch.trajectories, self.device, decoder_start(self.model))
+        grid = layout.placements[-1]
+        return layout.with_images(self.vision.placed(prompts, grid.indices, grid.shape))
 
     def _run(self, layout: Layout) -> ForwardOutput:
         # Not reset after this pass, since checkpointing may rerun blocks in the backward pass.
         self._use_attention(IMPLEMENTATION if KEYWORD in layout.inputs else self.plain_attention)
         inputs = self._constant_inputs | layout.inputs
-        with self._lean_last_block(layout):
+        images = nullcontext() if layout.images is None else layout.images.shown_to(self.model)
+        with self._lean_last_block(layout), images:
             if self.model.get_output_embeddings() is None:
                 # The body of a classifier that serves as a critic.
                 states = _at_predictors(self.model(**inputs).last_hidden_state, layout)

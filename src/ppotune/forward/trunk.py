@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from ppotune.forward.patches import replaced_forward
 from ppotune.models.model_utils import LanguageModel, block_stacks, dummy_forward, parameters_below
+from ppotune.models.multimodal import tower_parameters
 
 
 @dataclass(frozen=True)
@@ -63,6 +64,8 @@ class Trunk:
     def of(cls, model: LanguageModel, depth: int) -> "Trunk":
         *encoders, decoder = block_stacks(model)
         parameters = parameters_below(model, decoder, depth)
+        # What a tower trains would reach the blocks through an image.
+        parameters.update(tower_parameters(model))
         parameters.update(p for encoder in encoders for p in encoder.parameters())
         stacks = [_frozen_blocks(model, encoder, len(encoder)) for encoder in encoders]
         return cls(depth, parameters, [*stacks, _frozen_blocks(model, decoder, depth)])

@@ -92,6 +92,7 @@ def load_pretrained(
         base, loading_info = _load_full(auto_class, source.base(), options, base_class(source))
         folder = options.get("offload_folder")
         model = load_adapter(base, source, is_trainable=is_trainable, offload_folder=folder)
+    keep_processor_files(model, source)
     return model, loading_info
 
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from peft import PeftConfig
+from torch import nn
 from transformers.models.auto import modeling_auto
 
 from ppotune.models.manifest import PROCESSOR_FILES
@@ -56,6 +57,11 @@ def towers(model: LanguageModel) -> list[str]:
     ]
 
 
+def tower_parameters(model: LanguageModel) -> list[nn.Parameter]:
+    base = without_peft(model)
+    return [p for name in towers(model) for p in base.get_submodule(name).parameters()]
+
+
 def excluding(adapter: PeftConfig, modules: list[str]) -> PeftConfig:
     """A copy of the config that adapts nothing within these modules, unless it has its own list."""
     config: Any = copy.deepcopy(adapter)
@@ -74,13 +80,19 @@ def keep_processor_files(model: LanguageModel, source: Source) -> None:
         setattr(without_peft(model), _KEPT_FILES, files)
 
 
-def write_processor_files(folder: Path, model: LanguageModel) -> None:
-    """Call it once the tokenizer is in the folder."""
+def processor_files(model: LanguageModel) -> dict[str, bytes]:
+    """The files that are saved with the model. A change to the result lasts."""
     base = without_peft(model)
     if not hasattr(base, _KEPT_FILES) and base.name_or_path:
         with suppress(OSError, ValueError):
             keep_processor_files(base, Source.of(base.name_or_path, {"local_files_only": True}))
-    for name, content in getattr(base, _KEPT_FILES, {}).items():
+    files: dict[str, bytes] = base.__dict__.setdefault(_KEPT_FILES, {})
+    return files
+
+
+def write_processor_files(folder: Path, model: LanguageModel) -> None:
+    """Call it once the tokenizer is in the folder."""
+    for name, content in processor_files(model).items():
         # The template that the model was trained with must be the only one.
         if name != "chat_template.json" or not (folder / "chat_template.jinja").exists():
             (folder / name).write_bytes(content)

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from ppotune.data.image_tokens import ImageTokenizer
 from ppotune.data.prompt_set import PromptSet
 from ppotune.envs.environments import Environments
 from ppotune.models.wrappers import PreTrainedModelWrapper
@@ -34,6 +35,7 @@ class RunComponents:
     scheduler: Any = None
     value_model: torch.nn.Module | None = None
     ref_model: torch.nn.Module | None = None
+    image_tokenizer: ImageTokenizer | None = None
     teacher: Teacher | None = None
     environments: Environments | None = None
     is_chat: bool = False

@@ -16,7 +16,7 @@ from ppotune.models.generation_config import token_ids, write_stop_tokens
 from ppotune.models.loading import base_class, explained_failures, load_pretrained, model_config
 from ppotune.models.manifest import CARD_FILE
 from ppotune.models.model_utils import LanguageModel, dummy_forward
-from ppotune.models.multimodal import write_processor_files
+from ppotune.models.multimodal import keep_processor_files, write_processor_files
 from ppotune.models.source import Source
 from ppotune.models.wrappers import wrapper_for
 from ppotune.run.output_dir import OutputDir, check_losses
@@ -57,6 +57,7 @@ def merge(settings: RunSettings, base_name: str | None = None) -> None:
         is_trusted = settings.trust_remote_code
         tokenizer = load_tokenizer(words.name, None, is_trusted, **words.hub_options)
         model = _merged(_dequantized(model), adapter)
+        keep_processor_files(model, adapter)
         dtype = config.dtype if settings.dtype == "auto" else getattr(torch, str(settings.dtype))
         with folders.replacing_model(folder.path) as scratch:
             model.to(dtype or torch.float32).save_pretrained(scratch)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from peft import LoraConfig, PeftConfig, get_peft_config
-from transformers import AutoModelForSequenceClassification
+from transformers import AutoModelForSequenceClassification, ProcessorMixin
 
 from ppotune.errors import InputError
 from ppotune.models.loading import (
@@ -91,7 +91,7 @@ def _wrapped(
         adapter = replace(adapter, revision=settings.revision)
     kind = wrapper_for(is_encoder_decoder=is_seq2seq)
     with explained_targets():
-        freezes = settings.model_class == "checkpoint"
+        freezes = settings.model_class == "checkpoint" and not settings.train_vision
         policy = kind.from_pretrained(model, peft_config=adapter, freeze_towers=freezes, **options)
     for target in set(settings.lora_targets) - {"all-linear"}:
         tuner = policy.pretrained_model
@@ -223,6 +223,10 @@ def tokenizer_for(model: Any, tokenizer: Any, settings: RunSettings) -> Any:
 
 def load_tokenizer(tokenizer: Any, model: Any, trust_remote_code: bool, **options: Any) -> Any:
     """The tokenizer that was given, loaded or by name, or else the model's own."""
+    if isinstance(tokenizer, ProcessorMixin):
+        own = vars(tokenizer)["tokenizer"]
+        own.chat_template = own.chat_template or tokenizer.chat_template
+        return own
     if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
         return with_chat_template(tokenizer)
     name = tokenizer or model

@@ -5,6 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from statistics import fmean, pstdev
 from typing import Any
 
+from PIL import Image
+
+from ppotune.data.images import image_key, images_in, thumbnail
 from ppotune.rollouts import Rollout, mean_trained_tokens, scores_by_reward
 from ppotune.run.logs import Record
 
@@ -61,6 +64,8 @@ def sample_record(rollout: Rollout, stage: str) -> Record:
     }
     if not isinstance(rollout.row.content, str):
         record["prompt_messages"] = as_json(rollout.row.content)
+    if images := images_in(rollout.row.content):
+        record["thumbnails"] = list(map(thumbnail, images))
     if rollout.messages is not None:
         record["messages"] = rollout.messages
     if rollout.score.extras:
@@ -76,6 +81,10 @@ def _known_mean(values: Iterable[float]) -> float:
 
 def as_json(value: Any) -> Any:
     """Make any value fit for JSON. Unknown types become text, and NaN becomes null."""
+    if isinstance(value, Image.Image):
+        return f"image {image_key(value)}"
+    if isinstance(value, bytes):
+        return f"{len(value)} bytes"
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         return {as_json(str(key)): as_json(each) for key, each in value.items()}

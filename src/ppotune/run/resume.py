@@ -35,7 +35,7 @@ _CHOSEN_BY_THE_RUN = (
 _MAY_CHANGE = {
     *("output_dir", *PATH_SETTINGS, "reward_on_main", "trust_remote_code"),
     *("eval_every", "keep_best", "checkpoint_every", "checkpoint_minutes", "keep_checkpoints"),
-    *("stop_at_reward", *LENGTHS, "hold_out"),
+    *("stop_at_reward", *LENGTHS, "hold_out", "has_images"),
     *("token_budget", "gradient_checkpointing", "optimize_device_cache", "optimize_cuda_cache"),
     *("fast_paths", "disabled_fast_paths", "torch_compile"),
     *("reward_batch_size", "reward_retries", "reward_timeout", "tool_timeout"),

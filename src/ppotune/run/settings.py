@@ -152,6 +152,12 @@ class _Run:
     causal_lm trains whatever AutoModelForCausalLM loads, which for some models has no tower."""
     tokenizer: str | None = None
     """A Hub name or a folder. Unset: the model's own."""
+    processor_kwargs: Options = field(default_factory=dict)
+    """Options of the processor that prepares images, such as max_pixels."""
+    train_vision: bool = False
+    """Train the vision tower too, or adapt it."""
+    has_images: bool = False
+    """The run sets this if its prompts have images, so that it reads them when it resumes."""
     dtype: DtypeName | None = None
     """What to load the weights in. auto is the checkpoint's own. Unset: that on a GPU, and float32
     on a CPU."""

@@ -25,6 +25,7 @@ from ppotune.rewards.combined import Reward, RewardConfig
 from ppotune.rewards.functions import UserFunction
 from ppotune.run import defaults
 from ppotune.run.components import RunComponents
+from ppotune.run.images import with_processor
 from ppotune.run.listeners import Callbacks
 from ppotune.run.optimizers import run_optimizer, run_schedule, settle_value_model
 from ppotune.run.policy import (
@@ -102,7 +103,8 @@ def load_sampling_components(
         warn("Greedy responses to a prompt are all alike, so one sample a prompt would do.")
     environments = _environments(settings, given, comm.world_size)
     reads = environments.reads if environments and environments.has_instances else None
-    reader = RowReader.of(settings, environment_reads=reads, is_strict=not has_begun)
+    facts = {"is_strict": not has_begun, "reads_images": settings.has_images or not has_begun}
+    reader = RowReader.of(settings, environment_reads=reads, **facts)
     tokenizer = cache(partial(tokenizer_for, given["model"], given["tokenizer"], settings))
     prompts, eval_prompts = load_prompt_sets(
         given["prompts"],
@@ -165,6 +167,8 @@ def load_sampling_components(
         is_chat=is_chat,
         sources=tuple(objects.values()),
     )
+    parts = with_processor(parts, given["tokenizer"], given["model"])
+    settings.has_images = parts.image_tokenizer is not None
     stop_at_end_of_turn(parts)
     return parts
 

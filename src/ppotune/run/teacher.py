@@ -45,7 +45,7 @@ class Teacher:
         model = language_model(load_reference(given, settings, tokenizer, "teacher_model"))
         student = policy.pretrained_model
         is_alike = (decoder_start(model) is None) == (decoder_start(student) is None)
-        if not is_alike or output_size(model) < output_size(student):
+        if not is_alike or (output_size(model) or 0) < (output_size(student) or 0):
             raise InputError(
                 f"teacher_model is a {type(model).__name__} that predicts {output_size(model)} "
                 f"tokens, and the model a {type(student).__name__} that predicts "
@@ -70,7 +70,10 @@ class Teacher:
                     f"A row has {each.length} tokens, and the teacher reads at most {context}. "
                     "Lower max_prompt_tokens or max_new_tokens."
                 )
-        rows, found = dict(enumerate(each.without_states() for each in trajectories)), {}
+        rows, found = (
+            dict(enumerate(each.without_states() for each in trajectories)),
+            dict[int, Tensor](),
+        )
         with self.runner.active():
             for batch in self.runner.split(rows, self.token_budget):
                 logprobs, _ = self.runner.forward(batch).log_probs(batch)

@@ -50,6 +50,8 @@ class RolloutWorker:
     ) -> None:
         if parts.environments is not None and parts.policy.is_encoder_decoder:
             raise InputError("Episodes need a causal model, and this one is an encoder-decoder.")
+        if parts.image_tokenizer and local.is_collective:
+            raise InputError("Images do not work under FSDP2 or ZeRO 3. Use DDP, or ZeRO 1 or 2.")
         self._parts, self._encoder, self._server, self.comm = parts, encoder, server, local.comm
         self._sampler: Sampler = server or local
         self._checker = InputChecker(local.models, parts.tokenizer)
@@ -176,7 +178,8 @@ class RolloutWorker:
 
 def prompt_encoder(parts: RunComponents) -> PromptEncoder:
     side = parts.settings.truncation_side
-    return PromptEncoder(parts.tokenizer, _prompt_limit(parts), side, parts.add_special_tokens)
+    limit, images = _prompt_limit(parts), parts.image_tokenizer
+    return PromptEncoder(parts.tokenizer, limit, side, parts.add_special_tokens, images=images)
 
 
 def sampling_options(parts: RunComponents, *, is_training: bool) -> dict[str, Any]:

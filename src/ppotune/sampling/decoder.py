@@ -4,6 +4,7 @@ A step has fixed shapes, keeps every tensor at its address and never syncs with 
 be captured as a CUDA graph.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -39,6 +40,8 @@ class State(NamedTuple):
     min_lengths: Tensor
     max_lengths: Tensor
     is_running: Tensor
+    shifts: Tensor
+    """What images add to a row's positions, for a model that does not count their tokens."""
 
     @classmethod
     def of(cls, batch_slots: int, width: int, device: torch.device) -> "State":
@@ -55,6 +58,7 @@ class State(NamedTuple):
             min_lengths=grid(torch.long),
             max_lengths=grid(torch.long),
             is_running=grid(torch.bool),
+            shifts=grid(torch.long),
         )
 
 
@@ -115,7 +119,12 @@ class Decoder:
         batch_slots, positions, tokens = compiler.run(_inputs, self.state, self._batch[:size])
         attention = self._attention(block_table, batch_slots, positions)
         self._states.expect([(batch_slots, 1)])
-        output = self._runner.run(Layout.one_sequence(tokens, positions, attention, None))
+        shifted = (
+            positions + self.state.shifts[batch_slots]
+            if self._runner.vision.parameters
+            else positions
+        )
+        output = self._runner.run(Layout.one_sequence(tokens, shifted, attention, None))
         if self._value_function is not None:
             self.state.values[batch_slots, positions + 1] = self._value_function(output.states)
             if output.trunk:
@@ -137,24 +146,34 @@ class Decoder:
             own = noise[place, len(row.request.prompt) : len(row.kv_slots)]
             own -= draws.random(own.shape, np.float32)
         state, device = self.state, self._runner.device
+        shift = functools.cache(self._runner.vision.shift)
         limits = [
-            (row.batch_slot, r.prompt[-1], len(r.prompt), r.min_new_tokens, r.max_length)
+            (
+                row.batch_slot,
+                r.prompt[-1],
+                len(r.prompt),
+                r.min_new_tokens,
+                r.max_length,
+                shift(r.prompt),
+            )
             for row in rows
             for r in [row.request]
         ]
-        batch_slots, last, lengths, least, most = to_device(limits, device).unbind(1)
+        batch_slots, last, lengths, least, most, shifts = to_device(limits, device).unbind(1)
         state.tokens[batch_slots, lengths - 1] = last
         state.block_table[batch_slots, :width] = to_device(block_table, device)
         state.noise[batch_slots, :width] = to_device(noise, device)
         state.lengths[batch_slots], state.min_lengths[batch_slots] = lengths, lengths + least
-        state.max_lengths[batch_slots] = most
+        state.max_lengths[batch_slots], state.shifts[batch_slots] = most, shifts
         state.is_running.index_fill_(0, batch_slots, True)
 
     def _prefill(self, rows: Sequence[Row]) -> None:
         runner, device = self._runner, self._runner.device
         prompts, shared = [row.request.prompt[:-1] for row in rows], [row.shared for row in rows]
         paths = [row.kv_slots[: len(row.request.prompt) - 1] for row in rows]
-        tokens, positions, segments = new_tokens(prompts, shared, paths, device, runner.segments)
+        tokens, positions, segments = new_tokens(
+            prompts, shared, paths, device, runner.segments(prompts)
+        )
         own = [path[known:] for path, known in zip(paths, shared, strict=True)]
         kv_slots = to_device(np.concatenate(own), device)
         self._states.expect(
@@ -163,7 +182,15 @@ class Decoder:
         )
         # No token's output is needed, but some layers refuse an empty input.
         attention, predictors = Prefill(kv_slots, segments), tokens.new_zeros(1)
-        output = runner.run(Layout.one_sequence(tokens, positions, attention, predictors))
+        ends = np.cumsum([row.unread for row in rows])
+        places = [
+            np.r_[[-1] * r.shared, end - r.unread : end].astype(int)
+            for r, end in zip(rows, ends, strict=True)
+        ]
+        images = runner.vision.placed(prompts, places, (1, len(tokens)))
+        output = runner.run(
+            Layout.one_sequence(tokens, positions, attention, predictors).with_images(images)
+        )
         if self._value_function is not None and output.trunk:
             self._cache.store_trunk(kv_slots, output.trunk[0][0])
 

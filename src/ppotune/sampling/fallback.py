@@ -12,6 +12,7 @@ from transformers import StoppingCriteria, StoppingCriteriaList
 from ppotune.errors import InputError
 from ppotune.forward.packing import pad_rows
 from ppotune.forward.runner import ModelRunner
+from ppotune.forward.vision import has_images
 from ppotune.models.model_utils import decoder_start, without_peft
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.types import Trajectory
@@ -36,7 +37,8 @@ class TransformersSampler:
         for index, request in sorted(enumerate(requests), key=lambda item: len(item[1].prompt)):
             is_short = request.max_length <= (self.runner.length_limit or request.max_length)
             length = None if may_pad and is_short else len(request.prompt)
-            alike[request.min_new_tokens, request.max_new_tokens, length].append(index)
+            own = index if has_images(request.prompt) else None
+            alike[request.min_new_tokens, request.max_new_tokens, length, own].append(index)
         drawn: dict[int, list[Trajectory]] = {}
         size, copies = max(1, slots // params.n), params.n
         for batch in (
@@ -56,9 +58,15 @@ class TransformersSampler:
         settings["stopping_criteria"] = StoppingCriteriaList(
             [*settings.get("stopping_criteria", ()), watcher]
         )
+        rows = params.hf_kwargs["num_beams"] if params.searches_beams else params.n
         try:
-            with without_peft(model).register_forward_hook(watcher.keep_logits):
-                output = model.generate(input_ids=ids, attention_mask=mask, **settings)
+            with (
+                self.runner.vision.generating(prompts[0], rows) as for_images,
+                without_peft(model).register_forward_hook(watcher.keep_logits),
+            ):
+                output = model.generate(
+                    input_ids=ids, attention_mask=mask, **for_images, **settings
+                )
         except ValueError as refusal:
             raise InputError(f"transformers refused the generation options: {refusal}") from refusal
         responses = output[:, watcher.lead :].tolist()

@@ -7,7 +7,7 @@ slots, and leave or join the batch without a copy.
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import Any, ClassVar
 
@@ -106,13 +106,18 @@ class Prefill:
 
     compiles: ClassVar[bool] = False
     kv_slots: Tensor
-    segments: Attention
+    segments: Any
+    reach: Tensor | None = None
+    """See `PaddedSegments`."""
 
     def __call__(
         self, module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Options
     ) -> Tensor:
         pool, size = _stored(module, self.kv_slots, key, value), key.shape[-1]
-        return self.segments(module, query, pool[..., :size], pool[..., size:], options)
+        attend: Attention = self.segments
+        if self.reach is not None:
+            attend = replace(self.segments, reach=self.reach)
+        return attend(module, query, pool[..., :size], pool[..., size:], options)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import agents
 import pytest
 import runs
 import tiny
+import vision
 import vllm_server
 
 import ppotune
@@ -284,3 +285,28 @@ def grpo_script(folder):
     first = runs.saved_weights(folder / "whole" / "checkpoint-1")
     assert not runs.saved_weights(folder / "whole").equal(first)
     assert runs.saved_weights(folder / "whole").equal(runs.saved_weights(folder / "resumed"))
+
+
+def images(folder):
+    """The rows' lengths differ, so rows move between the ranks with their images."""
+    vision.saved("qwen3_vl", folder / "model")
+    comm.Comm.of_this_launch().all_gather("the model", None)
+    rows = [{"prompt": "What?" * n**3, "image": vision.picture(n)} for n in range(1, 5)]
+    settings = {"advantage_estimator": "rloo", "samples_per_prompt": 2, "mini_batch_size": 4}
+    settings |= {"iterations": 2, "eval_size": 0, "train_vision": True}
+
+    def reward(output_ids):
+        return [ids[0] for ids in output_ids]
+
+    result = runs.train(str(folder / "model"), folder / "out", reward, rows, **settings)
+    assert all(line["objective/sampler_gap"] < 1e-4 for line in result.metrics)
+    assert (
+        len(
+            {
+                *comm.Comm.of_this_launch().all_gather(
+                    "weights", tiny.weights(result.model).sum().item()
+                )
+            }
+        )
+        == 1
+    )

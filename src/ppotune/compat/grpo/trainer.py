@@ -37,13 +37,14 @@ from ppotune.models.manifest import CARD_FILE, is_user_card
 from ppotune.models.saving import without_progress_bars
 from ppotune.run.components import RunComponents
 from ppotune.run.evaluation.held_out import evaluate
+from ppotune.run.images import with_processor
 from ppotune.run.output_dir import REPORT_FILE, state_of
 from ppotune.run.policy import load_policy, load_tokenizer
 from ppotune.run.settings import RunSettings
 from ppotune.run.setup import check_episodes
 from ppotune.run.start import Run
 from ppotune.run.stop_tokens import stop_at_end_of_turn
-from ppotune.run.worker import RolloutWorker
+from ppotune.run.worker import RolloutWorker, prompt_encoder
 
 _TRLS_METHODS = (
     *("_generate", "_generate_single_turn", "_generate_and_score_completions", "_compute_loss"),
@@ -124,14 +125,15 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
             warn("model_init_kwargs and quantization_config have no effect on a loaded model.")
         given = tokenizer if processing_class is None else processing_class
         hub = {k: v for k, v in options.items() if by_name and k in ("revision", "token")}
-        own = load_tokenizer(
-            getattr(given, "tokenizer", given), model, args.trust_remote_code, **hub
-        )
+        own = load_tokenizer(given, model, args.trust_remote_code, **hub)
         if given is None:
             own.padding_side = "left"
         own.pad_token = own.pad_token or own.eos_token
         self._tokenizer, self.processing_class = own, own if given is None else given
-        self._policy = load_policy(model, RunSettings(), peft_config, **options if by_name else {})
+        # As in TRL, a tower that reads images trains unless the script keeps it out.
+        loading = RunSettings(train_vision=translation.has_images(train_dataset))
+        self._given = model, given
+        self._policy = load_policy(model, loading, peft_config, **options if by_name else {})
         self._policy.training_notes.tokenizer = own
         self._policy.training_notes.has_value_head = False
         self.model = self.model_wrapped = self._policy.pretrained_model
@@ -209,9 +211,10 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
         for name, prompts in sets.items():
             started, prefix = time.time(), metric_key_prefix + name
             parts = replace(run.parts, eval_prompts=prompts)
+            parts = parts if parts.image_tokenizer else self._with_processor(parts)
             size = translation.Batches(self.args).prompts_in_generation
             chunks = [range(len(prompts))[at : at + size] for at in range(0, len(prompts), size)]
-            worker = RolloutWorker(parts, run.encoder, run.engine.sampler)
+            worker = RolloutWorker(parts, prompt_encoder(parts), run.engine.sampler)
             ours, rollouts, *_ = evaluate(parts, worker, prompts, self.state.global_step, chunks)
             if is_usual and not found:
                 run.logger.begin()
@@ -324,6 +327,7 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
             writes_checkpoints=not args.save_only_model or args.load_best_model_at_end,
             resume_from=output.resume_from,
         )
+        parts = self._with_processor(parts)
         stop_at_end_of_turn(parts)
         if earlier:
             earlier.run.engine.reconfigure(settings.engine_config())
@@ -333,6 +337,10 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
         self._policy.training_notes = replace(notes, settings=translation.card_settings(objective))
         self._flow = flow
         return flow
+
+    def _with_processor(self, parts: RunComponents) -> RunComponents:
+        model, given = self._given
+        return with_processor(parts, given, model)
 
     @cached_property
     def _reader(self) -> Any:

@@ -1,9 +1,12 @@
 """Translates a `GRPOConfig` and its data sets into the settings and the prompts of a run."""
 
 import math
-from collections.abc import Mapping, Sequence
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +15,7 @@ from transformers.training_args import OptimizerNames
 
 from ppotune.compat.grpo.objectives import GRPO, Objective
 from ppotune.config import PPOConfig
+from ppotune.data.images import images_in
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import Prompt, RowReader
 from ppotune.data.sources import is_stream
@@ -184,7 +188,7 @@ def _server_settings(args: Any) -> dict[str, Any]:
 class _RowReader(RowReader):
     """To TRL, every column but the prompt is the rewards' own, whatever its name."""
 
-    def __call__(self, row: Any) -> Prompt:
+    def __call__(self, row: Any, folder: Path = Path()) -> Prompt:
         if not isinstance(row, Mapping) or not ("prompt" in row or self.environment_reads):
             found = f"the columns {list(row)}" if isinstance(row, Mapping) else "no columns"
             raise InputError(f"the row has {found}. Give it a column named prompt.")
@@ -192,9 +196,18 @@ class _RowReader(RowReader):
         # A last turn of the assistant's is the start of the response.
         reader = replace(self, continue_final_message=True)
         prompt = RowReader.__call__(
-            reader, own | {n: row[n] for n in _READ_BY_THE_MODEL if n in row}
+            reader, own | {n: row[n] for n in _READ_BY_THE_MODEL if n in row}, folder
         )
         return replace(prompt, columns={name: x for name, x in row.items() if name != "prompt"})
+
+
+def has_images(dataset: Any) -> bool:
+    """Judged by its first row, unless looking would use that up."""
+    if dataset is None or isinstance(dataset, Iterator | str | os.PathLike):
+        return False
+    with suppress(InputError, OSError, StopIteration):
+        return bool(images_in(_RowReader()(next(iter(dataset))).content))
+    return False
 
 
 def row_reader(args: Any, environments: Environments | None) -> RowReader:

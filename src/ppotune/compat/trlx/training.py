@@ -127,7 +127,7 @@ def train(
     elif prompts is None:
         raise InputError("The tokenizer has no BOS token to start from. Give prompts.")
     # To trlX, all other keys of a row are the reward's own, whatever their names.
-    reader = RowReader(is_strict=False)
+    reader = RowReader(is_strict=False, reads_images=False)
     training = PromptSet.load(prompts, "prompts", reader)
     evaluation = training.subset(range(len(training))[: config.train.batch_size])
     if eval_prompts is not None:

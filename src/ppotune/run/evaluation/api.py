@@ -19,6 +19,7 @@ from ppotune.run.evaluation import held_out, results
 from ppotune.run.evaluation.held_out import Evaluation
 from ppotune.run.evaluation.output import check_output, write_output
 from ppotune.run.evaluation.settings import EvalSettings, eval_settings
+from ppotune.run.images import with_processor
 from ppotune.run.logs import Record
 from ppotune.run.policy import load_policy, tokenizer_for
 from ppotune.run.settings import RunSettings, require_essentials
@@ -125,6 +126,7 @@ def _load(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list
     tokenizer = tokenizer_for(baseline, given["tokenizer"], own)
     check_chats(parts.prompts, None, lambda: tokenizer)
     other = replace(parts, policy=policy, tokenizer=tokenizer)
+    other = with_processor(other, given["tokenizer"], baseline)
     stop_at_end_of_turn(other)
     return [parts, other]
 

@@ -19,7 +19,14 @@ from ppotune.validation import Count, Whole, check_value
 
 _REWARD = [f.name for f in fields(RunSettings) if f.name.startswith(("reward", "answer", "judge"))]
 SHARED = {
-    "Model": ["model", "tokenizer", *LOADING, "model_class", "trust_remote_code"],
+    "Model": [
+        "model",
+        "tokenizer",
+        "processor_kwargs",
+        *LOADING,
+        "model_class",
+        "trust_remote_code",
+    ],
     "Prompts": [
         *("prompts", "prompt_column", "prompt_template", "chat", "system_prompt"),
         *("chat_template_kwargs", "continue_final_message", "encoding", "max_prompt_tokens"),

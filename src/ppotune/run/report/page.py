@@ -236,7 +236,7 @@ def _template(name: str) -> Template:
         lstrip_blocks=True,
     )
     environment.filters |= {"call": _call, "clipped": _clipped, "moment": _moment}
-    environment.filters |= {"number": _number, "on_dark": on_dark, "share": _share}
+    environment.filters |= {"number": _number, "on_dark": on_dark, "share": _share, "said": _said}
     return environment.get_template(f"{name}.html.jinja")
 
 
@@ -252,6 +252,13 @@ def _clipped(value: Any, most: int = _MOST_CHARACTERS) -> str:
         return text
     end = most // 2 - 20
     return f"{text[:end]} [… {len(text) - 2 * end:,} characters …] {text[-end:]}"
+
+
+def _said(content: Any) -> Any:
+    """A message's text, with a word in place of each part that is not text."""
+    if not isinstance(content, list) or not all(isinstance(part, dict) for part in content):
+        return content or ""
+    return "".join(str(part.get("text", f"[{part.get('type')}]")) for part in content)
 
 
 def _call(call: Any) -> str:
