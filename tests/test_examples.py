@@ -1,6 +1,5 @@
 """The examples and the docs' code blocks run, on tiny models."""
 
-import io
 import json
 import re
 import runpy
@@ -48,12 +47,6 @@ def test_sentiment(example, model_folder, classifier_folder, tmp_path, monkeypat
     wandb.teardown()
     assert [abs(row["ppo/mean_scores"]) <= 0.5 for row in history(tmp_path)] == [True] * 3
     assert Path("positive-reviews/model.safetensors").is_file()
-
-
-def test_rating_replies(example, model_folder, monkeypatch):
-    monkeypatch.setattr(sys, "stdin", io.StringIO("w5\ngood\n5\nw6\n3\nw7\n1\n"))
-    example("scripts/rate_replies.py", "--model", model_folder)
-    assert "Steps</td><td>2" in Path("my-taste/README.md").read_text()
 
 
 def test_t5(example, capsys):

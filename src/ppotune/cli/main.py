@@ -7,13 +7,14 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from ppotune.cli import check, compare, demo, evaluate, merge, run_script, train
+from ppotune.cli import check, compare, demo, evaluate, merge, rate, run_script, train
 from ppotune.errors import InputError, PPOWarning
 from ppotune.text import printable
 
 _COMMANDS: dict[str, tuple[Callable[[list[str]], None], str]] = {
     "check": (check.main, "try train's flags without training: prompt, rewards, memory and time"),
     "train": (train.main, "tune a model on your prompts against your reward"),
+    "rate": (rate.main, "teach a model your taste, by choosing between responses on a web page"),
     "eval": (evaluate.main, "judge a model on your prompts, alone or against a baseline"),
     "merge": (merge.main, "merge an adapter into its base, as a plain transformers folder"),
     "compare": (compare.main, "lay the curves of runs over each other, on one page"),

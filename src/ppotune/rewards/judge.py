@@ -99,7 +99,7 @@ class Judge:
             )
         optional_import("openai", "judge", "A judge")
         self.columns = list(dict.fromkeys(name for _, name in _COLUMN.findall(rubric) if name))
-        self.definition = repr([rubric, model, request_kwargs])
+        self.definition = sha256(repr([rubric, model, request_kwargs]).encode()).hexdigest()
         self._rubric, self._model, self._concurrency = rubric, model, concurrency
         self._limits = {"timeout": timeout, "max_retries": retries}
         self._options = {"temperature": 0} | (request_kwargs or {})
