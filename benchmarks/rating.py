@@ -16,7 +16,6 @@ import tempfile
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from statistics import fmean
 
 from playwright.sync_api import sync_playwright
 
@@ -28,11 +27,12 @@ TOPICS = (
     *("birdwatching", "dancing", "pottery", "hiking", "writing poems", "volunteering", "tennis"),
     *("woodwork", "stargazing", "singing in a choir", "sailing"),
 )
-TASTES = {
-    "personal": lambda text: len(re.findall(r"(?i)\byou(?:r|rs|rself)?\b", text)),
-    "plain": lambda text: -fmean(map(len, re.findall(r"[^\W\d]+", text) or ["?" * 99])),
-}
 QUIET = ("quic", "background-networking", "component-update", "sync", "gpu")
+
+
+def taste(text):
+    """The rater likes to be spoken to."""
+    return len(re.findall(r"(?i)\byou(?:r|rs|rself)?\b", text))
 
 
 @contextmanager
@@ -46,7 +46,7 @@ def serving(page, *flags):
             server.terminate()
 
 
-def choose(page, taste):
+def choose(page):
     """Waits for a pair, and presses the key of the response that suits the taste."""
     pair = page.wait_for_selector("#pair[aria-busy=false]")
     number, texts = pair.get_attribute("data-number"), page.locator("article p").all_inner_texts()
@@ -59,32 +59,33 @@ def records(path):
     return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
-def teach(page, taste, options):
+def teach(page, options):
     folder, before_kill = options.output_dir, options.choices // 6
     prompts = folder.with_name(f"{folder.name}-prompts.txt")
     prompts.write_text("\n".join(form.format(topic) for topic in TOPICS for form in QUESTIONS))
     flags = "--model", options.model, "--prompts", prompts, "--seed", options.seed
+    flags += ("--learning-rate", options.learning_rate) if options.learning_rate else ()
     with serving(
         page, "--output-dir", folder, *flags, "--max-new-tokens", options.tokens
     ) as server:
         for _ in range(before_kill):
-            choose(page, taste)
+            choose(page)
         server.kill()
     kept = len(records(folder / "ratings.jsonl"))
     print(f"After SIGKILL, {kept} of {before_kill} ratings are on disk.", flush=True)
     with serving(page, "--output-dir", folder):
         started = time.monotonic()
         for _ in range(options.choices - before_kill):
-            choose(page, taste)
+            choose(page)
         seconds = (time.monotonic() - started) / (options.choices - before_kill)
     choices = [each["choice"] for each in records(folder / "ratings.jsonl")]
     print(f"{len(choices)} choices, {choices.count('tie')} of them ties, {seconds:.1f} s each.")
 
 
-def compare(page, taste, options):
+def compare(page, options):
     with serving(page, "--output-dir", options.output_dir, "--blind"):
         for _ in range(options.comparisons):
-            choose(page, taste)
+            choose(page)
         print(page.inner_text("#result"))
     for each in records(options.output_dir / "blind.jsonl")[-3:]:
         tuned, original = each["responses"][:: 1 if each["tuned"] == "a" else -1]
@@ -96,7 +97,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--output-dir", type=Path)
-    parser.add_argument("--taste", choices=TASTES, default="personal")
+    parser.add_argument("--learning-rate", help="by default the page's own")
     parser.add_argument("--choices", type=int, default=60, help="0 only compares")
     parser.add_argument("--comparisons", type=int, default=60, help="0 only teaches")
     parser.add_argument("--tokens", type=int, default=24)
@@ -110,9 +111,9 @@ def main():
         page = browser.new_page(reduced_motion="reduce")
         page.set_default_timeout(300_000)
         if options.choices:
-            teach(page, TASTES[options.taste], options)
+            teach(page, options)
         if options.comparisons:
-            compare(page, TASTES[options.taste], options)
+            compare(page, options)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ from ppotune.types import Trajectory
 
 STATE_FOLDER = "rating_state"
 _SCORES = {"a": (1.0, -1.0), "b": (-1.0, 1.0), "neither": (-0.5, -0.5)}
-_ADAPTER_RATE, _FULL_RATE, _WIDTH_OF_THE_RATES = 5e-4, 1e-5, 768
+_ADAPTER_RATE, _FULL_RATE, _WIDTH_OF_THE_RATES = 3e-4, 1e-5, 768
 # Learning for this many times as long as a checkpoint takes makes the next one due.
 _LEARNING_PER_CHECKPOINT = 3
 

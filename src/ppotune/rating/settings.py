@@ -82,7 +82,7 @@ class Flags:
     lora_rank: int | None = None
     """Unset: 16."""
     learning_rate: float | None = None
-    """Unset: 5e-4 for an adapter and 1e-5 for all weights, or less in a model wider than 768."""
+    """Unset: 3e-4 for an adapter and 1e-5 for all weights, or less in a model wider than 768."""
     init_kl_coef: float | None = None
     """How strongly the model is held near the original. Unset: 0.1."""
     dtype: DtypeName | None = None
