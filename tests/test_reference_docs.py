@@ -10,7 +10,7 @@ from ppotune import PPOConfig
 from ppotune.run.settings import RunSettings
 
 DOCS = Path(__file__).parents[1] / "docs"
-MODULES = ["ppotune", "ppotune.core", "ppotune.compat", "ppotune.compat.trlx"]
+MODULES = ["ppotune", "ppotune.core", "ppotune.rewards", "ppotune.compat", "ppotune.compat.trlx"]
 
 
 def methods(kind):

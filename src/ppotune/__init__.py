@@ -69,8 +69,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "core":
-        return import_module("ppotune.core")
+    if name in ("core", "rewards"):
+        return import_module(f"ppotune.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'ppotune' has no attribute {name!r}")
     return getattr(import_module(f"ppotune.{_HOMES[name]}"), name)

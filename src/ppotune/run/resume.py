@@ -39,13 +39,14 @@ _MAY_CHANGE = {
     *("token_budget", "gradient_checkpointing", "optimize_device_cache", "optimize_cuda_cache"),
     *("fast_paths", "disabled_fast_paths", "torch_compile"),
     *("reward_batch_size", "reward_retries", "reward_timeout", "tool_timeout"),
+    *("judge_url", "judge_concurrency"),
     *("sampler_url", "sampler_dir", "sampler_timeout", "sampler_tolerance", "overlap"),
     *("exp_name", "task_name"),
     *("log_with", "tracker_project_name", "tracker_kwargs", "project_kwargs"),
 }
 _OF_THE_REWARD = {
     *("reward_label", "reward_form", "reward_truncation_side", "reward_weights"),
-    "unfinished_penalty",
+    *("unfinished_penalty", "answer_column", "judge_rubric", "judge_model"),
 }
 
 
