@@ -1,4 +1,6 @@
-"""oneDNN's layers and the sparse decode attention give torch's own results."""
+"""oneDNN's layers, recomputed activations and sparse decoding give torch's own results."""
+
+import weakref
 
 import numpy as np
 import pytest
@@ -8,6 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ppotune.forward import cpu
 from ppotune.forward.attention import AttentionLayer, Options
+from ppotune.forward.recompute import recomputing_activations
 from ppotune.sampling.kv_cache import GatheringDecode, KVCache, SparseDecode
 
 
@@ -48,3 +51,26 @@ def test_sparse_decoding_reads_no_unwritten_kv_slot(options):
             for kind in (SparseDecode, GatheringDecode)
         ]
     assert tiny.relative_error(*outputs) < 1e-6
+
+
+@pytest.mark.parametrize("activation", [torch.nn.SiLU(), torch.nn.GELU(approximate="tanh")])
+def test_recomputed_activations_are_freed_and_give_the_same_gradients(activation):
+    leaves = [torch.randn(6, 6, requires_grad=True) for _ in range(3)]
+
+    def run():
+        gate, up, down = leaves
+        # Products by a constant, in place and in a long chain cannot or should not be repeated.
+        chain = (gate * 0.5).sin() + (gate * up).mul_(down).sin()
+        for _ in range(2000):
+            chain = chain * (1 + up / 1e4)
+        product = activation(gate.T) * up
+        loss = (product[2:, 1:].T @ down[:4]).sin().sum() + chain.sum()
+        storage = weakref.ref(product.untyped_storage())
+        del product
+        return storage() is not None, torch.autograd.grad(loss, leaves)
+
+    was_kept, expected = run()
+    with recomputing_activations():
+        is_kept, found = run()
+    assert (was_kept, is_kept) == (True, False)
+    assert all(map(torch.equal, found, expected))

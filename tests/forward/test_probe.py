@@ -6,7 +6,7 @@ import torch
 from transformers import LlamaForCausalLM
 
 from ppotune import AutoModelForCausalLMWithValueHead, PPOWarning
-from ppotune.forward import attention, head, patches
+from ppotune.forward import attention, head, patches, recompute
 from ppotune.forward.packing import Placement
 from ppotune.sampling.kv_cache import KVCache
 from ppotune.sampling.scheduler import Scheduler
@@ -56,6 +56,12 @@ def admitting_into_one_kv_slot(scheduler, admit=Scheduler.admit):
         ("packing", attention.PaddedSegments, "__call__", seeing_every_key),
         ("chunked_head", head, "_write_gradient", with_a_doubled_gradient),
         ("fused_activations", patches, "_UNFUSED_GELUS", ("GPT2MLP",)),
+        (
+            "recomputed_activations",
+            recompute,
+            "_RECIPES",
+            {"GeluBackward0": lambda n: n._saved_self},
+        ),
         ("frozen_trunk", Placement, "spread", lambda self, rows: rows[0].new_ones(*self.shape, 32)),
         ("lean_last_block", patches, "feed_forward_of", lambda block: block.ln_1),
         ("kept_prefix", KVCache, "resize", keeping_the_idle_kv_slot),

@@ -4,7 +4,7 @@ transformers builds no mask for an unknown attention function, and passes keywor
 it. So all rows can form one packed sequence, and a keyword argument says what each query sees.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple, Protocol
 
@@ -14,14 +14,17 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from ppotune.devices import to_device
+from ppotune.devices import Hardware, to_device
 
 IMPLEMENTATION = "ppotune"
 KEYWORD = "ppotune_attention"
 # The padding allowed per bucket: this share of its real query-key pairs, plus this many pairs.
-_PADDING_SHARE, _PADDING_PAIRS = 0.6, 2**14
+# A GPU pays more for another bucket, and less for padding.
+_PADDING_SHARE, _CPU_PADDING_SHARE, _PADDING_PAIRS = 0.6, 0.1, 2**12
 
 Indices = np.ndarray[Any, np.dtype[np.int64]]
+Masks = dict[Hashable, Tensor]
+"""The attention masks that layers share. Autograd would otherwise keep one for each layer."""
 
 
 class Options(NamedTuple):
@@ -186,7 +189,7 @@ class PaddedSegments:
     """Like `FlashSegments`, for any device and dtype: pads similar-sized segments into buckets."""
 
     compiles: ClassVar[bool] = True
-    buckets: list[list[Tensor]]
+    buckets: list[tuple[Tensor, Tensor, Tensor, Masks]]
     """Per bucket: query indices, key indices and query positions, each with a row per segment."""
     outputs: Tensor
     """The index of each query's output in the concatenated outputs of all buckets."""
@@ -198,7 +201,8 @@ class PaddedSegments:
         sizes, lengths = np.array(counts), np.array([len(path) for path in paths])
         starts, outputs = sizes.cumsum() - sizes, np.empty(sizes.sum(), np.int64)
         buckets, taken = [], 0
-        for members in _buckets(sizes, lengths):
+        share = _CPU_PADDING_SHARE if Hardware.of(device).is_cpu else _PADDING_SHARE
+        for members in _buckets(sizes, lengths, share):
             # Padding repeats a segment's last query and its last key.
             steps = np.arange(sizes[members].max())
             own = np.minimum(steps, sizes[members, None] - 1)
@@ -208,7 +212,8 @@ class PaddedSegments:
             outputs[queries[own == steps]] = taken + np.flatnonzero(own == steps)
             taken += queries.size
             positions = (lengths - sizes)[members, None] + own
-            buckets.append([to_device(part, device) for part in (queries, keys, positions)])
+            parts = (to_device(part, device) for part in (queries, keys, positions))
+            buckets.append((next(parts), next(parts), next(parts), Masks()))
         return cls(buckets, to_device(outputs, device))
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -217,20 +222,25 @@ class PaddedSegments:
     ) -> Tensor:
         outputs = [
             padded_attention(
-                rows_at(query, queries), rows_at(key, keys), rows_at(value, keys), places, options
+                rows_at(query, queries),
+                rows_at(key, keys),
+                rows_at(value, keys),
+                places,
+                options,
+                masks,
             ).flatten(0, 1)
-            for queries, keys, places in self.buckets
+            for queries, keys, places, masks in self.buckets
         ]
         return rows_at(torch.cat(outputs) if outputs[1:] else outputs[0], self.outputs)
 
 
-def _buckets(queries: Indices, keys: Indices) -> list[list[int]]:
+def _buckets(queries: Indices, keys: Indices, share: float) -> list[list[int]]:
     buckets: list[list[int]] = []
     pairs = widest = 0
     for i in np.argsort(-queries, kind="stable").tolist():
         pairs, widest = pairs + queries[i] * keys[i], max(widest, keys[i])
         padded = (len(buckets[-1]) + 1) * queries[buckets[-1][0]] * widest if buckets else np.inf
-        if padded > (1 + _PADDING_SHARE) * pairs + _PADDING_PAIRS:
+        if padded > (1 + share) * pairs + _PADDING_PAIRS:
             buckets.append([])
             pairs, widest = queries[i] * keys[i], keys[i]
         buckets[-1].append(i)
@@ -244,7 +254,12 @@ def rows_at(tensor: Tensor, indices: Tensor) -> Tensor:
 
 
 def padded_attention(
-    query: Tensor, key: Tensor, value: Tensor, positions: Tensor, options: Options
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    positions: Tensor,
+    options: Options,
+    masks: Masks | None = None,
 ) -> Tensor:
     """Each tensor is (rows, tokens, heads, size). Key k is at position k of its row."""
     rows, queries, heads, _ = query.shape
@@ -252,13 +267,19 @@ def padded_attention(
     # Heads that share keys become more queries of one head, so the keys need no copies.
     query = query.transpose(1, 2).reshape(rows, key.shape[2], sharing * queries, -1)
     key, value = key.transpose(1, 2), value.transpose(1, 2)
-    places = positions.to(query.device).repeat(1, sharing)[:, None]
-    visible = visible_keys(places, key.shape[2], options)
+    places = positions.to(query.device)[:, None]
     if options.softcap is None and options.sinks is None:
-        output = scaled_dot_product_attention(query, key, value, visible, scale=options.scale)
+        masks, kind = (
+            {} if masks is None else masks,
+            (sharing, options.window, query.dtype, query.device),
+        )
+        if kind not in masks:
+            visible = visible_keys(places.repeat(1, 1, sharing), key.shape[2], options)
+            masks[kind] = query.new_full(visible.shape, -torch.inf).masked_fill_(visible, 0)
+        output = scaled_dot_product_attention(query, key, value, masks[kind], scale=options.scale)
     else:
         products = (query @ key.mT).view(rows, heads, queries, -1)
-        weights = attention_weights(products, visible[:, :, :queries], options)
+        weights = attention_weights(products, visible_keys(places, key.shape[2], options), options)
         output = weights.to(value.dtype).view(*query.shape[:3], -1) @ value
     return output.reshape(rows, heads, queries, -1).transpose(1, 2)
 

@@ -76,6 +76,7 @@ def choose_runner(
         FastPath.CPU_MATMUL: None if cpu.is_available(model) else "the model is on no x86 CPU",
         FastPath.IN_PLACE_GRADIENTS: None if on_cpu else "an accelerator reuses its memory anyway",
         FastPath.FUSED_ACTIVATIONS: None,
+        FastPath.RECOMPUTED_ACTIVATIONS: None if on_cpu else "it is meant for a CPU",
         FastPath.FUSED_ADAPTERS: _lora_obstacle(plain),
         FastPath.FROZEN_TRUNK: None if trunk else "no lower blocks are frozen",
     }

@@ -4,6 +4,7 @@ The choice of matmul follows from the shapes and the CPU's maker. Timing the can
 make the rounding, and so a seeded run, differ from one start to the next.
 """
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import cache, partial
@@ -27,6 +28,11 @@ _SMALLEST_WEIGHT = 2**16
 MOST_PACKED_WEIGHTS = 2**29
 _PASSES_THAT_PAY_FOR_A_COPY = 32
 _TYPICAL_ROWS = 16
+
+# Each number of rows gets kernels of its own, up to a megabyte for each shape of layer. oneDNN and
+# torch would both keep the last 1,024, and read these variables when they are first used.
+for _variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_variable, "64")
 
 
 def is_available(model: LanguageModel) -> bool:

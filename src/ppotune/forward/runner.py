@@ -32,6 +32,7 @@ from ppotune.forward.packing import (
     padded_layout,
     split,
 )
+from ppotune.forward.recompute import recomputing_activations
 from ppotune.forward.trunk import Trunk, keep_hidden_states
 from ppotune.models.model_utils import (
     LanguageModel,
@@ -177,7 +178,7 @@ class ModelRunner:
         # Not reset after this pass, since checkpointing may rerun blocks in the backward pass.
         self._use_attention(IMPLEMENTATION if KEYWORD in layout.inputs else self.plain_attention)
         inputs = self._constant_inputs | layout.inputs
-        with self._lean_last_block(layout):
+        with self._lean_last_block(layout), self._saving_memory():
             if self.model.get_output_embeddings() is None:
                 # The body of a classifier that serves as a critic.
                 states = _at_predictors(self.model(**inputs).last_hidden_state, layout)
@@ -226,6 +227,11 @@ class ModelRunner:
         if len(wanted) >= math.prod(shape):
             return nullcontext()
         return patches.lean_block(self._last_block, shape, wanted)
+
+    def _saving_memory(self) -> AbstractContextManager[None]:
+        """Not part of `active`, since autograd's hooks would reach the other models too."""
+        is_on = FastPath.RECOMPUTED_ACTIVATIONS in self.paths and not self.compiler.is_on
+        return recomputing_activations() if is_on else nullcontext()
 
     @cached_property
     def _last_block(self) -> nn.Module:
