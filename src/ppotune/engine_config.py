@@ -31,6 +31,7 @@ class FastPath(StrEnum):
     LEAN_LAST_BLOCK = "lean_last_block"
     CPU_MATMUL = "cpu_products"
     IN_PLACE_GRADIENTS = "in_place_gradients"
+    RECOMPUTED_ACTIVATIONS = "recomputed_activations"
     FUSED_ACTIVATIONS = "fused_activations"
     FUSED_ADAPTERS = "fused_adapters"
     DECODE_LOOP = "decode_loop"

@@ -82,7 +82,11 @@ def test_an_adapter_is_counted_as_peft_builds_it(config, model_folder, tmp_path)
 
 @pytest.mark.parametrize("architecture", ["gpt2", "llama", "mixtral"])
 def test_activations_are_what_autograd_keeps(architecture, tmp_path):
-    ppo = tiny.trainer(tiny.policy(architecture), accelerator_kwargs={"cpu": True})
+    settings = {
+        "accelerator_kwargs": {"cpu": True},
+        "disabled_fast_paths": ["recomputed_activations"],
+    }
+    ppo = tiny.trainer(tiny.policy(architecture), **settings)
     ppo.model.config.save_pretrained(tmp_path)
     runner, kept = ppo._engine.models.policy, {}
 

@@ -35,7 +35,7 @@ NEED_PACKING = NEED_PACKING - {"cpu_products"} | {"decode_loop"}
 NOT_HERE = {"flash_attention", "half_weights", "single_pass", "zero_advantage"}
 NOT_HERE |= {"gathered_weights", "fused_adapters"}
 if torch.cuda.is_available():
-    NOT_HERE |= {"cpu_products", "in_place_gradients", "sample_reuse"}
+    NOT_HERE |= {"cpu_products", "in_place_gradients", "recomputed_activations", "sample_reuse"}
 else:
     NOT_HERE |= {"decode_kernel", "cuda_graphs"}
     NOT_HERE |= set() if cpu.is_available(tiny.language_model()) else {"cpu_products"}

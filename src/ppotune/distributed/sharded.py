@@ -34,6 +34,7 @@ class Sharded(Backend, ABC):
             FastPath.IN_PLACE_GRADIENTS,
             # These keep unsharded copies of weights during the update.
             FastPath.CPU_MATMUL,
+            FastPath.RECOMPUTED_ACTIVATIONS,
             FastPath.HALF_WEIGHTS,
             # This reads weights outside their module's forward, where they are still sharded.
             FastPath.FUSED_ADAPTERS,
