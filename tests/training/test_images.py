@@ -147,6 +147,9 @@ def test_from_a_file_through_every_command(models, capsys):
     assert runs.saved_weights("stopped").equal(runs.saved_weights("whole"))
     assert 'src="data:image/jpeg;base64,' in Path("whole/report.html").read_text()
 
+    with pytest.raises(SystemExit):
+        main(["rate", "--model", folder, "--prompts=data/rows.jsonl", "--output-dir=x", "--port=0"])
+    assert "the page shows only text" in capsys.readouterr().err
     assert ppotune.evaluate("whole", baseline=folder)["prompts"] == 2
     main(["merge", "whole", "--output-dir=merged"])
     for saved in ("whole", "merged"):

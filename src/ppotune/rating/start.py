@@ -116,5 +116,7 @@ def _components(settings: RunSettings, runtime: Runtime, *, is_trainable: bool) 
     objects: dict[str, Any] = {"reward": lambda completions: None}
     objects |= {} if settings.prompts else {"prompts": ["Hello!"]}
     parts = load_sampling_components(settings, runtime.comm, objects, is_trainable=is_trainable)
+    if parts.image_tokenizer is not None:
+        raise InputError("The prompts have images, and the page shows only text. Give others.")
     settings.chat = not isinstance(parts.prompts.examples[0].content, str)
     return parts
