@@ -23,7 +23,7 @@ class ProcessedImage:
     key: str
     inputs: dict[str, Tensor]
     """What the model's processor makes of this image alone."""
-    encoded: dict[int, Any] = field(default_factory=dict)
+    encoded: dict[tuple[int, ...], Any] = field(default_factory=dict)
     """Each vision tower's output. It lasts as long as the rollouts that hold the image."""
 
     @cached_property

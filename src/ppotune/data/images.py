@@ -32,7 +32,8 @@ def listed_images(cells: Mapping[str, Any]) -> list[Any]:
     """What the image columns hold, unread. NaN is pandas' empty cell."""
     given = (cells.get(name) for name in COLUMNS)
     listed = (each if isinstance(each, list | tuple) else [each] for each in given)
-    return [x for each in listed for x in each if not isinstance(x, float | None) and x != ""]
+    filled = (x for each in listed for x in each if not isinstance(x, float | None))
+    return [x for x in filled if not isinstance(x, str) or x]
 
 
 def with_images(chat: Messages, from_columns: Sequence[Any], folder: Path) -> Messages:
@@ -126,10 +127,8 @@ def image_key(image: Image.Image) -> str:
 
 def thumbnail(image: Image.Image) -> str:
     """A small JPEG, in base64."""
-    file = BytesIO()
-    small = ImageOps.contain(image, _THUMBNAIL) if max(image.size) > max(_THUMBNAIL) else image
+    file, small = BytesIO(), image.convert("RGBA")
+    small.thumbnail(_THUMBNAIL)
     white = Image.new("RGBA", small.size, "white")
-    Image.alpha_composite(white, small.convert("RGBA")).convert("RGB").save(
-        file, "JPEG", quality=70
-    )
+    Image.alpha_composite(white, small).convert("RGB").save(file, "JPEG", quality=70)
     return b64encode(file.getvalue()).decode()

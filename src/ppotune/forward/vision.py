@@ -170,7 +170,7 @@ class Vision:
 
     def _kept(self, image: ProcessedImage) -> Encoded:
         """Its features are those of the weights that the tower had at the first call."""
-        if (tower := id(self.parameters[0])) not in image.encoded:
+        if (tower := tuple(map(id, self.parameters))) not in image.encoded:
             with torch.no_grad():
                 image.encoded[tower] = self._encoded(image)
         kept: Encoded = image.encoded[tower]

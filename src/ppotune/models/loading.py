@@ -118,8 +118,8 @@ def named_tokenizer(name: str | os.PathLike[str], options: dict[str, Any]) -> An
     tokenizer = with_chat_template(
         AutoTokenizer.from_pretrained(source.name, **source.locate(options))
     )
-    if not tokenizer.chat_template and (file := source.file("chat_template.json")):
-        # Older multimodal models keep theirs with the processor.
+    if not source.file("chat_template.jinja") and (file := source.file("chat_template.json")):
+        # Older multimodal models keep theirs with the processor. The tokenizer's may lack images.
         tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]
     # transformers makes an empty tokenizer for a folder that holds none.
     if len(tokenizer) <= len(tokenizer.all_special_ids) + 1:

@@ -225,7 +225,7 @@ def load_tokenizer(tokenizer: Any, model: Any, trust_remote_code: bool, **option
     """The tokenizer that was given, loaded or by name, or else the model's own."""
     if isinstance(tokenizer, ProcessorMixin):
         own = vars(tokenizer)["tokenizer"]
-        own.chat_template = own.chat_template or tokenizer.chat_template
+        own.chat_template = tokenizer.chat_template or own.chat_template
         return own
     if tokenizer is not None and not isinstance(tokenizer, str | os.PathLike):
         return with_chat_template(tokenizer)

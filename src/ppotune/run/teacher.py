@@ -13,6 +13,7 @@ from ppotune.forward.choice import choose_runner
 from ppotune.forward.runner import ModelRunner
 from ppotune.models.model_utils import context_length, decoder_start, output_size
 from ppotune.models.placement import is_placed, own_device
+from ppotune.models.precision import keep_differentiable
 from ppotune.models.wrappers import PreTrainedModelWrapper, language_model
 from ppotune.rollouts import Rollout, Score
 from ppotune.run.policy import load_reference
@@ -53,6 +54,7 @@ class Teacher:
             )
         if not {p for p in student.parameters() if p.requires_grad}.isdisjoint(model.parameters()):
             raise InputError("teacher_model shares weights that train. Load it separately.")
+        keep_differentiable(model)
         plain = ModelRunner.of(model if is_placed(model) else model.to(own_device()))
         wanted = settings.wanted_paths - {FastPath.IN_PLACE_GRADIENTS}
         runner = choose_runner(plain, wanted, None, is_sharded=False, trains=False)
