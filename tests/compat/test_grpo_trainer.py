@@ -1,5 +1,6 @@
 """What scripts do with a `GRPOTrainer`. `test_grpo_numbers.py` compares its updates with TRL's."""
 
+import copy
 import json
 import math
 import subprocess
@@ -141,6 +142,81 @@ def test_a_failure_leaves_a_checkpoint_that_resumes(build, tmp_path):
     whole.train()
     assert torch.equal(tiny.weights(resumed.model), tiny.weights(whole.model))
     assert [line["updates"] for line in runs.log(tmp_path / "out")] == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("failure", [ZeroDivisionError, KeyboardInterrupt])
+def test_a_failing_callback_in_a_used_folder_leaves_the_checkpoint_that_resumes(failure, build):
+    class Fails(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 3:
+                raise failure
+
+    options = {"max_steps": 6, "num_iterations": 2}
+    build(seed=1, **options).train()
+    with pytest.raises(failure):
+        build(given={"callbacks": [Fails()]}, **options).train()
+    resumed, whole = build(**options), build("whole", **options)
+    resumed.train(resume_from_checkpoint=True)
+    whole.train()
+    assert torch.equal(tiny.weights(resumed.model), tiny.weights(whole.model))
+
+
+def test_a_resumed_run_takes_the_scripts_beta(build, tmp_path):
+    build(beta=0.1, use_bias_correction_kl=False).train()
+    found = []
+    for beta in (0.1, 5.0):
+        trainer = build(str(beta), beta=beta, use_bias_correction_kl=False, max_steps=4)
+        trainer.train(resume_from_checkpoint=tmp_path / "out" / "checkpoint-2")
+        found.append(tiny.weights(trainer.model))
+    assert not torch.equal(*found)
+
+
+def test_what_a_script_changes_after_evaluating_takes_effect_or_is_refused(build):
+    rows = Dataset.from_list(ROWS)
+    changed, direct = build(), build("direct", learning_rate=0.03, loss_type="grpo")
+    for trainer in (changed, direct):
+        transformers.set_seed(0)
+        trainer.evaluate(rows)
+        trainer.args = copy.copy(direct.args)
+        trainer.train()
+    assert changed.state.log_history[0]["learning_rate"] == pytest.approx(0.03)
+    torch.testing.assert_close(tiny.weights(changed.model), tiny.weights(direct.model))
+    changed.args.weight_decay = 0.5
+    with pytest.raises(InputError, match="weight_decay was changed after"):
+        changed.train()
+    with pytest.raises(TypeError):
+        build(reward_weights=[1.0]).reward_weights[0] = 2.0
+
+
+def test_the_model_that_a_script_puts_in_is_the_one_that_is_saved(build, tmp_path):
+    trainer = build(given={"peft_config": tiny.lora()})
+    trainer.train()
+    trainer.model = trainer.model.merge_and_unload()
+    trainer.save_model(tmp_path / "merged")
+    saved = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    assert torch.equal(tiny.weights(saved), tiny.weights(trainer.model))
+    trainer.model.requires_grad_(True)
+    trainer.train()
+    assert not torch.equal(tiny.weights(saved), tiny.weights(trainer.model))
+
+
+def test_a_reward_keeps_its_own_arguments_whatever_their_names(build):
+    def own(completions, tokenizer, finished="mine", **_):
+        assert (tokenizer, finished) == ("given", "mine")
+        return [len(each) for each in completions]
+
+    def ids(completion_ids):
+        return [max(each) for each in completion_ids]
+
+    rows = Dataset.from_list([row | {"completion_ids": "stale"} for row in ROWS])
+    trainer = build(
+        given={"reward_funcs": [partial(own, tokenizer="given"), ids], "train_dataset": rows}
+    )
+    assert trainer.reward_func_names == ["own", "ids"]
+    trainer.train()
+    trainer.train_dataset = rows.rename_column("completion_ids", "completions")
+    with pytest.raises(InputError, match="a column is named completions"):
+        trainer.train()
 
 
 def test_a_callback_ends_training_within_a_generation(build):

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from base64 import b64encode
+from base64 import b64decode, b64encode
 from io import BytesIO
 from pathlib import Path
 
@@ -19,7 +19,7 @@ from vision import picture
 import ppotune
 from ppotune import GRPOConfig, GRPOTrainer, InputError
 from ppotune.cli.main import main
-from ppotune.data.images import images_in
+from ppotune.data.images import images_in, thumbnail
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
 from ppotune.run.listeners import Trackers
@@ -112,6 +112,34 @@ def test_a_frozen_tower_encodes_each_image_once(family, models):
     ppotune.train(model, ROWS, reward, output_dir="out", **settings)
     # The dry run has encoded the first prompt's.
     assert calls in ([1] * 3 + ["scored"], [1] * 4 + ["scored"])
+
+
+def test_a_reference_does_not_read_the_features_of_a_tuned_tower(models, rollouts):
+    folder, _, processor = models["idefics3"]
+    adapter = tiny.lora(target_modules=r".*vision_model.*fc2", init_lora_weights=False)
+    args = GRPOConfig("out", max_completion_length=3, num_generations=2, max_steps=2, beta=0.1)
+    args.learning_rate, args.use_bias_correction_kl = 0.1, False
+    args.generation_kwargs, args.logging_steps = {"suppress_tokens": [processor.image_token_id]}, 1
+    # The first row has no image, and the trainer must still find that some do.
+    rows = [{"prompt": asks("What?"), "image": picture(n) if n else None} for n in range(4)]
+    trainer = GRPOTrainer(folder, lambda completions: [0, 1] * 4, args, rows, peft_config=adapter)
+    assert isinstance(trainer.processing_class, hf.ProcessorMixin)
+    model = copy.deepcopy(trainer.model)
+    trainer.train()
+    gaps = [vision.logprobs(model, processor, x) - x.trajectory.logprobs for x in rollouts[8:]]
+    expected = (torch.cat(gaps).expm1() - torch.cat(gaps)).mean().item()
+    assert trainer.state.log_history[1]["kl"] == pytest.approx(expected, rel=0.02, abs=0)
+
+
+def test_the_processors_template_is_the_one_that_renders(models, rollouts):
+    _, model, processor = copy.deepcopy(models["idefics3"])
+    processor.tokenizer.chat_template = "{{ messages[0].content }}"
+    ppotune.train(model, ROWS, first_id, tokenizer=processor, output_dir="out", **ONE_UPDATE)
+    assert any(hasattr(token, "image") for each in rollouts for token in each.prompt_ids)
+
+
+def test_a_thin_image_has_a_thumbnail():
+    assert Image.open(BytesIO(b64decode(thumbnail(picture(0, (900, 2)))))).size == (128, 1)
 
 
 def test_a_sampled_image_token_is_ordinary_text(models, rollouts):
@@ -245,6 +273,7 @@ def test_each_form_gives_the_same_chat():
         (as_bytes(Image.new("1", (9000, 9000))), "over 64,000,000 pixels"),
         ("http://127.0.0.1:9/a.png", "is a URL, and none is fetched"),
         (7, "7 is no image"),
+        (torch.ones(2, 2).numpy(), "is no image"),
         ([picture(0)] * 2, "places for 1 images"),
     ],
     ids=lambda each: each if isinstance(each, str) else "",

@@ -40,6 +40,8 @@ class UserFunction:
 
     fits_token_scores = False
     """Whether a list of scores that is not as long as the response is made to fit it."""
+    only_trls_arguments = False
+    """Whether names such as `tokenizer` are left to the function's own defaults."""
 
     def __init__(
         self,
@@ -50,7 +52,8 @@ class UserFunction:
     ) -> None:
         self._function, self._keeps_special_tokens = function, keep_special_tokens
         parameters = inspect.signature(function).parameters
-        self._is_trls = bool({"completions", "completion_ids"} & {*parameters} - {*columns})
+        trls_own = {"completions", "completion_ids"} & {*parameters} - {*columns}
+        self._is_trls = self.only_trls_arguments or bool(trls_own)
         # Only these names are reserved. A column overrides any other argument of its name.
         reserved = {"prompts"} if self._is_trls else set(_OURS) - {"finished"}
         if clash := reserved.intersection(columns):
@@ -58,7 +61,8 @@ class UserFunction:
                 f"The prompts have a column {clash.pop()}, a name that {name} is given too. "
                 "Rename it."
             )
-        offered = dict.fromkeys([*_OURS, *_TRLS, "environments", *sorted(map(str, columns))])
+        ours = () if self.only_trls_arguments else _OURS
+        offered = dict.fromkeys([*ours, *_TRLS, "environments", *sorted(map(str, columns))])
         for p in parameters.values():
             is_required = p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)
             if is_required and (p.name not in offered or p.kind is p.POSITIONAL_ONLY):
@@ -69,6 +73,7 @@ class UserFunction:
                 )
         self._named = {n for n, p in parameters.items() if p.kind is not p.VAR_KEYWORD}
         self._takes_all = len(self._named) < len(parameters)
+        self._named -= {*_OURS} - offered.keys()
 
     def __call__(self, rollouts: Sequence[Rollout], context: RewardContext, log: CallLog) -> Any:
         """Call the function. If it is async, the caller must await the result."""

@@ -161,7 +161,9 @@ class Checkpoints:
                 self._comm.all_gather("the end of a global step", None)
         except interrupts.Aborted:
             raise
-        except (InputError, OSError, KeyboardInterrupt, SystemExit) as stop:
+        except BaseException as stop:
+            if self._comm.world_size > 1 and not is_known_to_all(stop):
+                raise
             interrupts.postpone(stop)
 
     @contextmanager

@@ -8,9 +8,10 @@ from transformers import ProcessorMixin
 
 from ppotune.data.image_tokens import ImageTokenizer
 from ppotune.errors import InputError
-from ppotune.models.model_utils import without_peft
+from ppotune.models.model_utils import LanguageModel, without_peft
 from ppotune.models.processor import load_processor
 from ppotune.run.components import RunComponents
+from ppotune.run.settings import RunSettings
 from ppotune.run.worker import prompt_encoder
 
 
@@ -28,16 +29,22 @@ def with_processor(parts: RunComponents, tokenizer: Any, model: Any) -> RunCompo
         return parts
     if settings.sampler_url:
         raise InputError("Images cannot be sampled on a server. Leave sampler_url out.")
-    sources = (x for x in (tokenizer, model) if isinstance(x, ProcessorMixin | str | os.PathLike))
-    given = next(sources, None) or without_peft(policy).name_or_path
-    if not given:
-        raise InputError("This model does not say where its processor is. Pass that as tokenizer.")
-    hub: dict[str, Any] = {"trust_remote_code": settings.trust_remote_code}
-    hub |= {"revision": settings.revision} if given is model and settings.revision else {}
-    processor = load_processor(given, policy, settings.processor_kwargs, hub)
+    processor = processor_for(settings, policy, tokenizer, model)
     images = ImageTokenizer(processor, without_peft(policy).config.image_token_id)
     parts = replace(parts, image_tokenizer=images)
     encoder = prompt_encoder(parts)
     for prompts in sets:
         prompts.try_images(encoder)
     return parts
+
+
+def processor_for(
+    settings: RunSettings, policy: LanguageModel, tokenizer: Any, model: Any, **hub: Any
+) -> Any:
+    sources = (x for x in (tokenizer, model) if isinstance(x, ProcessorMixin | str | os.PathLike))
+    given = next(sources, None) or without_peft(policy).name_or_path
+    if not given:
+        raise InputError("This model does not say where its processor is. Pass that as tokenizer.")
+    hub |= {"trust_remote_code": settings.trust_remote_code}
+    hub |= {"revision": settings.revision} if given is model and settings.revision else {}
+    return load_processor(given, policy, settings.processor_kwargs, hub)

@@ -59,6 +59,8 @@ class Flow(Listener):
     def during_run(self, global_step: int) -> Iterator[None]:
         optimizer, state = self.run.engine.backend.bare_optimizer, self.trainer.state
         state.max_steps = self.run.parts.settings.length
+        # `beta` is the script's, whatever a checkpoint or an earlier call has left.
+        self.run.engine.kl_controller.value = self.run.parts.settings.init_kl_coef
         state.num_train_epochs = math.ceil(state.max_steps / self.updates_in_epoch)
         state.compute_steps(self.args, state.max_steps)
         with ExitStack() as contexts:

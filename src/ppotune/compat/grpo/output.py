@@ -12,6 +12,7 @@ from transformers.trainer_utils import get_last_checkpoint
 
 from ppotune.errors import InputError
 from ppotune.rollouts import Rollout
+from ppotune.run.logs import METRICS, read_log
 from ppotune.run.output_dir import RUN_FILES, OutputDir, state_of
 from ppotune.run.settings import RunSettings
 from ppotune.text import encodable
@@ -43,6 +44,12 @@ class TrainerDir(OutputDir):
                 "save_only_model was set. To train on from its weights, give it as the model."
             )
         return folder
+
+    def checkpoints(self) -> list[int]:
+        """Those past the end of the log are an earlier run's, and count only if no other exists."""
+        every, log = super().checkpoints(), self.path / METRICS
+        reached = max((line["updates"] for line in read_log(log)), default=0) if log.exists() else 0
+        return [step for step in every if step <= reached] or every
 
     def model_at(self, step: int) -> Path:
         return self.checkpoint(step)

@@ -79,9 +79,7 @@ def build_reward(
     trainer: Any, settings: RunSettings, columns: Collection[str], environments: Environments | None
 ) -> Reward:
     class Function(UserFunction):
-        def __init__(self, *arguments: Any) -> None:
-            super().__init__(*arguments)
-            self._is_trls = True
+        only_trls_arguments = True
 
         def _arguments(self, *arguments: Any, **options: Any) -> dict[str, Any]:
             return super()._arguments(*arguments, **options) | {"trainer_state": trainer.state}
@@ -93,7 +91,7 @@ def build_reward(
 
     named: dict[str, Any] = {}
     for reward in trainer.reward_funcs:
-        name = _name_of(reward)
+        name = name_of(reward)
         named[f"{name}_{len(named) + 1}" if name in named else name] = reward
     weights = trainer.args.reward_weights
     config = replace(
@@ -115,7 +113,7 @@ def _nan_as_none(scores: Any) -> Any:
     return [None if isinstance(x, float) and math.isnan(x) else x for x in numbers]
 
 
-def _name_of(reward: Callable[..., Any]) -> str:
+def name_of(reward: Callable[..., Any]) -> str:
     if isinstance(reward, RewardModel):
         return str(reward.definition[0].name_or_path).rpartition("/")[2] or "model"
     while isinstance(reward, partial):

@@ -6,12 +6,12 @@ import os
 import time
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
 from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
 import transformers
+from accelerate import DistributedType
 from transformers import Trainer, TrainerControl, TrainerState
 from transformers.integrations.integration_utils import (
     TensorBoardCallback,
@@ -26,7 +26,7 @@ from ppotune.compat.grpo.flow import Flow
 from ppotune.compat.grpo.metrics import generation_metrics
 from ppotune.compat.grpo.objectives import GRPO, RLOO, Objective
 from ppotune.compat.grpo.output import TrainerDir
-from ppotune.compat.grpo.rewards import build_reward, loaded_rewards
+from ppotune.compat.grpo.rewards import build_reward, loaded_rewards, name_of
 from ppotune.data.chat_checks import check_chats
 from ppotune.data.prompt_set import PromptSet
 from ppotune.engine_config import FastPath
@@ -37,7 +37,7 @@ from ppotune.models.manifest import CARD_FILE, is_user_card
 from ppotune.models.saving import without_progress_bars
 from ppotune.run.components import RunComponents
 from ppotune.run.evaluation.held_out import evaluate
-from ppotune.run.images import with_processor
+from ppotune.run.images import processor_for, with_processor
 from ppotune.run.output_dir import REPORT_FILE, state_of
 from ppotune.run.policy import load_policy, load_tokenizer
 from ppotune.run.settings import RunSettings
@@ -56,8 +56,17 @@ _COPIED_FROM_ARGS = (
     *("beta", "epsilon_high", "loss_type", "scale_rewards", "reward_weights", "num_generations"),
     *("num_iterations", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
     *("max_prompt_length", "max_completion_length", "generation_kwargs", "use_vllm"),
+    "hub_model_id",
 )
 _NOT_SETTABLE = (*_COPIED_FROM_ARGS, "epsilon_low", "generation_config", "ref_model")
+_OF_THE_OPTIMIZER = (
+    "optim",
+    "optim_args",
+    "weight_decay",
+    "adam_beta1",
+    "adam_beta2",
+    "adam_epsilon",
+)
 _MEANS = (
     *("use_liger_kernel", "use_liger_loss", "gradient_checkpointing", "cast_lm_head_to_fp32"),
     *("use_transformers_paged", "use_transformers_continuous_batching", "cache_implementation"),
@@ -131,17 +140,21 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
         own.pad_token = own.pad_token or own.eos_token
         self._tokenizer, self.processing_class = own, own if given is None else given
         # As in TRL, a tower that reads images trains unless the script keeps it out.
-        loading = RunSettings(train_vision=translation.has_images(train_dataset))
+        self._loading = RunSettings(train_vision=translation.has_images(train_dataset))
         self._given = model, given
-        self._policy = load_policy(model, loading, peft_config, **options if by_name else {})
+        self._policy = load_policy(model, self._loading, peft_config, **options if by_name else {})
         self._policy.training_notes.tokenizer = own
         self._policy.training_notes.has_value_head = False
-        self.model = self.model_wrapped = self._policy.pretrained_model
+        if given is None and self._loading.train_vision:
+            trusting = RunSettings(trust_remote_code=args.trust_remote_code)
+            processor = processor_for(trusting, self.model, given, model, **hub)
+            self.processing_class, processor.tokenizer = processor, own
         self.reward_funcs = loaded_rewards(reward_funcs, reward_processing_classes, args)
 
         self.optimizer, self.lr_scheduler = optimizers
         self.optimizer_cls_and_kwargs, self._created_lr_scheduler = None, False
         self._flow: Flow | None = None
+        self._optimizer_fields: dict[str, Any] = {}
         self._initial_num_input_tokens_seen = 0
         shown = transformers.PrinterCallback if args.disable_tqdm else transformers.ProgressCallback
         reporting = get_reporting_integration_callbacks(args.report_to)
@@ -161,9 +174,41 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
     def tokenizer(self) -> Any:
         return self.processing_class
 
+    @property
+    def model(self) -> Any:
+        return self._policy.pretrained_model
+
+    @model.setter
+    def model(self, model: Any) -> None:
+        """Another model, such as the merged one, starts with a new optimizer and engine."""
+        if model is self.model:
+            return
+        if self._flow and self._flow.is_training:
+            raise InputError("trainer.model cannot be replaced during training. Do it afterwards.")
+        notes, self._policy = self._policy.training_notes, load_policy(model, self._loading, None)
+        self._policy.training_notes, self.callback_handler.model = notes, self.model
+        if self._flow:
+            self._flow = self.optimizer = self.lr_scheduler = None
+
+    model_wrapped = model
+
+    @property
+    def reward_func_names(self) -> list[str]:
+        return list(map(name_of, self.reward_funcs))
+
+    @property
+    def is_fsdp_enabled(self) -> bool:
+        return bool(self.accelerator.distributed_type == DistributedType.FSDP)
+
+    @property
+    def is_deepspeed_enabled(self) -> bool:
+        return bool(self.accelerator.distributed_type == DistributedType.DEEPSPEED)
+
     def __getattr__(self, name: str) -> Any:
         if name in _COPIED_FROM_ARGS:
-            return getattr(self.args, name)
+            value = getattr(self.args, name)
+            # A change in place would have no effect, so it must fail.
+            return tuple(value) if isinstance(value, list) else value
         raise AttributeError(f"ppotune's {type(self).__name__} has no {name}. See docs/grpo.md.")
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -208,6 +253,9 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
             raise InputError("There is nothing to evaluate. Give eval_dataset.")
         flow = self._flow or self._prepare(self.train_dataset, None, next(iter(sets.values())))
         run, found = flow.run, dict[str, float]()
+        if not flow.is_training:
+            # The script may have changed the weights, of which the sampler keeps copies.
+            run.engine.models.version += 1
         for name, prompts in sets.items():
             started, prefix = time.time(), metric_key_prefix + name
             parts = replace(run.parts, eval_prompts=prompts)
@@ -295,6 +343,7 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
             translation.require_resumable_saves(args, updates)
 
         objective = earlier.objective if earlier else self._objective_class(args)
+        objective.args = args
         settings = translation.run_settings(
             objective, self.model, updates, has_episodes=bool(environments)
         )
@@ -302,6 +351,7 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
         objective.reward_weights = [part.weight for part in reward.parts]
         if self._created_lr_scheduler:
             self.lr_scheduler = None
+        self._follow_optimizer_fields()
         self.create_optimizer_and_scheduler(num_training_steps=updates)
         handler = self.callback_handler
         handler.optimizer, handler.lr_scheduler = self.optimizer, self.lr_scheduler
@@ -331,18 +381,32 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
         stop_at_end_of_turn(parts)
         if earlier:
             earlier.run.engine.reconfigure(settings.engine_config())
-            earlier.run.engine.kl_controller.value = settings.init_kl_coef
+            earlier.run.engine.models.version += 1
         flow.run = Run(parts, self._runtime, output, earlier.run.engine if earlier else None)
         # The run's own settings do not name TRL's choices.
         self._policy.training_notes = replace(notes, settings=translation.card_settings(objective))
         self._flow = flow
         return flow
 
+    def _follow_optimizer_fields(self) -> None:
+        """The optimizer outlives a call, and the script may have edited the config since."""
+        now = {name: getattr(self.args, name) for name in ("learning_rate", *_OF_THE_OPTIMIZER)}
+        then = self._optimizer_fields if self.optimizer else {}
+        for name in (name for name in then if then[name] != now[name]):
+            if name != "learning_rate" or not then[name]:
+                raise InputError(
+                    f"{name} was changed after the optimizer was built. Set it earlier."
+                )
+            for group in self.optimizer.param_groups:
+                group["lr"] = group["initial_lr"] = group["initial_lr"] * now[name] / then[name]
+        if then or not self.optimizer:
+            self._optimizer_fields = now
+
     def _with_processor(self, parts: RunComponents) -> RunComponents:
         model, given = self._given
         return with_processor(parts, given, model)
 
-    @cached_property
+    @property
     def _reader(self) -> Any:
         return translation.row_reader(self.args, self._environments)
 

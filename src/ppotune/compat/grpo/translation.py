@@ -15,7 +15,7 @@ from transformers.training_args import OptimizerNames
 
 from ppotune.compat.grpo.objectives import GRPO, Objective
 from ppotune.config import PPOConfig
-from ppotune.data.images import images_in
+from ppotune.data import images
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import Prompt, RowReader
 from ppotune.data.sources import is_stream
@@ -26,7 +26,7 @@ from ppotune.errors import InputError
 from ppotune.run.settings import RunSettings
 
 _NO_LIMIT = 2**20
-_READ_BY_THE_MODEL = ("prompt", "image", "images")
+_READ_BY_THE_MODEL = ("prompt", *images.COLUMNS)
 _VLLMS_OPTIONS = {
     "stop": "stop_strings",
     "max_tokens": "max_new_tokens",
@@ -198,15 +198,22 @@ class _RowReader(RowReader):
         prompt = RowReader.__call__(
             reader, own | {n: row[n] for n in _READ_BY_THE_MODEL if n in row}, folder
         )
-        return replace(prompt, columns={name: x for name, x in row.items() if name != "prompt"})
+        if "completions" in row:
+            raise InputError("a column is named completions, as the responses are. Rename it.")
+        columns = {name: x for name, x in row.items() if name not in ("prompt", "completion_ids")}
+        return replace(prompt, columns=columns)
 
 
 def has_images(dataset: Any) -> bool:
-    """Judged by its first row, unless looking would use that up."""
+    """Judged by its columns and its first row, unless looking would use that up."""
     if dataset is None or isinstance(dataset, Iterator | str | os.PathLike):
         return False
     with suppress(InputError, OSError, StopIteration):
-        return bool(images_in(_RowReader()(next(iter(dataset))).content))
+        first = next(iter(dataset))
+        if images.images_in(_RowReader()(first).content):
+            return True
+        if first.keys() & {*images.COLUMNS} and not is_stream(dataset):
+            return any(map(images.listed_images, dataset))
     return False
 
 
