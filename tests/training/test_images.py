@@ -121,14 +121,14 @@ def test_a_reference_does_not_read_the_features_of_a_tuned_tower(models, rollout
     args.learning_rate, args.use_bias_correction_kl = 0.1, False
     args.generation_kwargs, args.logging_steps = {"suppress_tokens": [processor.image_token_id]}, 1
     # The first row has no image, and the trainer must still find that some do.
-    rows = [{"prompt": asks("What?"), "image": picture(n) if n else None} for n in range(4)]
+    rows = [{"prompt": asks("What?"), "image": picture(n) if n else None} for n in range(8)]
     trainer = GRPOTrainer(folder, lambda completions: [0, 1] * 4, args, rows, peft_config=adapter)
     assert isinstance(trainer.processing_class, hf.ProcessorMixin)
     model = copy.deepcopy(trainer.model)
     trainer.train()
     gaps = [vision.logprobs(model, processor, x) - x.trajectory.logprobs for x in rollouts[8:]]
     expected = (torch.cat(gaps).expm1() - torch.cat(gaps)).mean().item()
-    assert trainer.state.log_history[1]["kl"] == pytest.approx(expected, rel=0.02, abs=0)
+    assert 0 < trainer.state.log_history[1]["kl"] == pytest.approx(expected, rel=0.02)
 
 
 def test_the_processors_template_is_the_one_that_renders(models, rollouts):
