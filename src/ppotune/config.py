@@ -174,7 +174,7 @@ class PPOConfig:
     """Clamp scores to plus or minus this, after scaling."""
 
     token_budget: Count | None = None
-    """Tokens in one forward pass: it sets peak memory and leaves the update as it is. Unset: 512
+    """Tokens in one forward pass: it sets peak memory and leaves the update as it is. Unset: 768
     on a CPU, and on a GPU what keeps it busy and fits its free memory."""
     gradient_checkpointing: bool = False
     """Recompute each block in the backward pass instead of keeping its activations. It comes

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
+from peft.tuners.lora import LoraLayer
 from transformers.pytorch_utils import Conv1D
 
 from ppotune.forward import cpu
@@ -13,10 +14,14 @@ from ppotune.forward.attention import AttentionLayer, Options
 from ppotune.forward.recompute import recomputing_activations
 from ppotune.sampling.kv_cache import GatheringDecode, KVCache, SparseDecode
 
+on_x86 = pytest.mark.skipif(not cpu.is_available(torch.nn.Linear(1, 1)), reason="It needs x86.")
 
-@pytest.mark.skipif(not cpu.is_available(torch.nn.Linear(1, 1)), reason="It needs an x86 CPU.")
+
+@on_x86
+@pytest.mark.parametrize("widest", [100, 1000])
 @pytest.mark.parametrize("kind", [torch.nn.Linear, lambda inputs, outputs: Conv1D(outputs, inputs)])
-def test_a_large_layer_and_its_gradients(kind):
+def test_a_large_layer_and_its_gradients(kind, widest, monkeypatch):
+    monkeypatch.setattr(cpu, "_WIDEST_TRANSPOSED", widest)
     layer, wide = kind(300, 260), torch.randn(2, 9, 600, requires_grad=True)
 
     def results():
@@ -34,6 +39,27 @@ def test_a_large_layer_and_its_gradients(kind):
     assert type(layer) is own
     for ours, plain in zip(found, expected, strict=True):
         assert tiny.relative_error(ours, plain) < 1e-5
+
+
+@on_x86
+@pytest.mark.parametrize("architecture", ["gpt2", "llama"])
+@pytest.mark.parametrize("use_dora", [False, True])
+@torch.no_grad()
+def test_packed_weights_follow_the_adapter(architecture, use_dora, monkeypatch):
+    monkeypatch.setattr(cpu, "_SMALLEST_WEIGHT", 1)
+    adapter = tiny.lora(init_lora_weights=False, use_dora=use_dora)
+    model = tiny.policy(architecture, peft_config=adapter).pretrained_model.eval()
+    ids, packed, calls = torch.arange(8).view(2, 4), cpu.PackedWeights(), []
+    layer = next(each for each in model.modules() if isinstance(each, LoraLayer))
+    layer.lora_dropout["default"].register_forward_hook(lambda *_: calls.append(1))
+    edits = (lambda: None, layer.lora_B["default"].weight.data.neg_, lambda: layer.scale_layer(3))
+    for edit in (*edits, model.base_model.disable_adapter_layers):
+        edit()
+        expected = model(ids).logits
+        calls.clear()
+        with packed.in_use(model, passes=100, rows=8):
+            assert tiny.relative_error(model(ids).logits, expected) < 1e-5
+        assert use_dora or not calls
 
 
 @pytest.mark.parametrize("options", [Options(0.3, None, None), Options(0.2, 5, 2.0)], ids=str)

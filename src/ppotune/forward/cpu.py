@@ -4,6 +4,7 @@ The choice of matmul follows from the shapes and the CPU's maker. Timing the can
 make the rounding, and so a seeded run, differ from one start to the next.
 """
 
+import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -17,12 +18,15 @@ from torch.autograd.function import once_differentiable
 from transformers.pytorch_utils import Conv1D
 
 from ppotune.devices import Hardware
-from ppotune.forward.patches import mixed_in, replaced_forward
+from ppotune.forward.lora import plain_adapter
+from ppotune.forward.patches import is_hooked, mixed_in, replaced_forward
 from ppotune.models.model_utils import LanguageModel, checksum
 
 # On Intel's own CPUs torch's default, MKL, is the faster for up to three rows. With GPT-2's
 # transposed weights that holds for one row only, a loss too small for a rule of its own.
 _ROWS_LEFT_TO_MKL = 3 if "Intel" in torch.cpu.get_capabilities().get("cpu_name", "") else 0
+# Without AVX-512, MKL is a quarter faster with a transposed weight of more outputs than this.
+_WIDEST_TRANSPOSED = math.inf if torch.backends.cpu.get_cpu_capability() == "AVX512" else 640
 _LARGEST_TEMPORARY = 2**20
 _SMALLEST_WEIGHT = 2**16
 MOST_PACKED_WEIGHTS = 2**29
@@ -54,7 +58,8 @@ def gives_right_results() -> bool:
 
 def linear(inputs: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """torch's `linear` without gradient, but faster at the shapes where that is slow."""
-    if not _suits(inputs) or weight.numel() < _SMALLEST_WEIGHT:
+    is_wide = len(weight) > _WIDEST_TRANSPOSED and not weight.is_contiguous()
+    if not _suits(inputs) or weight.numel() < _SMALLEST_WEIGHT or is_wide:
         return nn.functional.linear(inputs, weight, bias)
     return _onednn(inputs.contiguous(), weight, bias)
 
@@ -115,32 +120,44 @@ def onednn_layers(model: LanguageModel) -> Iterator[None]:
 
 
 class PackedWeights:
-    """Copies of weights in oneDNN's fastest layout, for decoding. An update needs their memory."""
+    """Copies of weights in oneDNN's fastest layout, for decoding. An update needs their memory.
+
+    A copy includes the layer's LoRA adapter, which in fp32 loses no more than any sum does.
+    """
 
     def __init__(self) -> None:
-        self._copies: dict[nn.Parameter, tuple[list[int], Tensor]] = {}
+        self._copies: dict[nn.Module, tuple[Any, Tensor]] = {}
 
     @contextmanager
     def in_use(self, model: LanguageModel, passes: int, rows: int) -> Iterator[None]:
         """Use the copies, if they pay within `passes` no-grad passes of up to `rows` rows."""
         pays = passes >= _PASSES_THAT_PAY_FOR_A_COPY and rows > _ROWS_LEFT_TO_MKL
         room = MOST_PACKED_WEIGHTS if pays else 0
+        adapted = {
+            m.base_layer: m for m in model.modules() if plain_adapter(m) and not is_hooked(m)
+        }
         with ExitStack() as patches:
-            for layer in filter(_is_suitable, model.modules()):
-                if layer.weight.numel() <= room:
-                    room -= layer.weight.numel()
-                    forward = partial(_packed_linear, layer, layer.forward, self._copy_of(layer))
+            for base in filter(_is_suitable, model.modules()):
+                if base.weight.numel() <= room:
+                    room -= base.weight.numel()
+                    layer = adapted.get(base, base)
+                    packed = self._copy_of(layer, base)
+                    forward = partial(_packed_linear, layer.forward, packed, base.bias)
                     patches.enter_context(replaced_forward(layer, forward))
             yield
 
-    def _copy_of(self, layer: nn.Linear | Conv1D) -> Tensor:
-        weight: Any = layer.weight
-        now = checksum([weight])
-        if weight not in self._copies or self._copies[weight][0] != now:
-            matrix = _matrix_of(layer).detach()
+    def _copy_of(self, layer: Any, base: nn.Linear | Conv1D) -> Tensor:
+        name = plain_adapter(layer)
+        scaling = layer.scaling[name] if name else 0
+        factors = [layer.lora_B[name].weight, layer.lora_A[name].weight] if name else []
+        now = checksum([base.weight, *factors]), scaling
+        if layer not in self._copies or self._copies[layer][0] != now:
+            matrix = _matrix_of(base).detach()
+            if factors:
+                matrix = matrix.addmm(*(each.detach().float() for each in factors), alpha=scaling)
             packed = torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS)  # noqa: SLF001
-            self._copies[weight] = now, packed
-        return self._copies[weight][1]
+            self._copies[layer] = now, packed
+        return self._copies[layer][1]
 
 
 def _matrix_of(layer: nn.Linear | Conv1D) -> Tensor:
@@ -156,9 +173,9 @@ def _is_suitable(layer: Any) -> bool:
 
 
 def _packed_linear(
-    layer: nn.Linear | Conv1D, plain: Callable[[Tensor], Tensor], packed: Tensor, inputs: Tensor
+    plain: Callable[[Tensor], Tensor], packed: Tensor, bias: Tensor | None, inputs: Tensor
 ) -> Tensor:
-    return _onednn(inputs.contiguous(), packed, layer.bias) if _suits(inputs) else plain(inputs)
+    return _onednn(inputs.contiguous(), packed, bias) if _suits(inputs) else plain(inputs)
 
 
 def _suits(inputs: Tensor) -> bool:

@@ -15,6 +15,7 @@ from ppotune.models.model_utils import LanguageModel, text_config
 
 _LOGITS_PER_CHUNK = 2**24
 _MAX_LOGITS_PER_CHUNK = 2**30
+_LOGITS_PER_CPU_CHUNK = 2**25
 _LOGITS_PER_CPU_BLOCK = 2**18
 
 
@@ -26,7 +27,7 @@ def logits_per_chunk(device: torch.device) -> int:
     """
     hardware = Hardware.of(device)
     if not hardware.is_cuda:
-        return _LOGITS_PER_CHUNK
+        return _LOGITS_PER_CPU_CHUNK
     return min(hardware.memory // 32, _MAX_LOGITS_PER_CHUNK)
 
 

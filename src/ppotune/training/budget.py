@@ -25,7 +25,7 @@ from ppotune.models.model_utils import (
 logger = logging.getLogger("ppotune")
 Result = TypeVar("Result")
 
-CPU_TOKEN_BUDGET = 512
+CPU_TOKEN_BUDGET = 768
 ACTIVATIONS_SHARE_OF_FREE_MEMORY = 0.6
 # Tokens times hidden size. Beyond this, a larger pass is no faster per token.
 _STATES_THAT_FILL_A_GPU = 2**23
