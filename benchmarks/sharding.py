@@ -1,7 +1,6 @@
-"""Measure sharding on two CPU processes, and print a table. Run nothing else meanwhile.
+"""Measure the memory of DDP and of FSDP2 on two CPU processes, and print a table.
 
-    python benchmarks/sharding.py memory
-    python benchmarks/sharding.py sampling --baseline OTHER_CHECKOUT
+    python benchmarks/sharding.py
 
 Each row is a launch of its own, from a template in examples/accelerate_configs, in fp32.
 """
@@ -14,9 +13,7 @@ import socket
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
-from statistics import median
 
 ROOT = Path(__file__).resolve().parents[1]
 QUERIES = [list(range(100 * row, 100 * row + 8)) for row in range(1, 5)]
@@ -57,33 +54,16 @@ def memory(arguments):
     return peaks
 
 
-def sampling(arguments):
-    """Seconds for each call. A step comes before it, so that the weights must be gathered anew."""
-    import deepspeed
-
-    # Compiling it takes minutes, and gloo does its work.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
-    trainer, seconds = build(arguments.model), []
-    for _ in range(arguments.repeats):
-        trainer.step(QUERIES, [[1]] * len(QUERIES), [0.0, 1.0, 2.0, 3.0])
-        trainer.accelerator.wait_for_everyone()
-        started = time.perf_counter()
-        sample(trainer, arguments.tokens)
-        seconds.append(time.perf_counter() - started)
-    return seconds
-
-
-def launch(template, checkout):
+def launch(template):
     """What each rank has measured."""
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
         port = listener.getsockname()[1]
     environment = os.environ | {
-        "PYTHONPATH": str(checkout / "src"),
         "GLOO_SOCKET_IFNAME": "lo",
         "OMP_NUM_THREADS": "1",
         "CUDA_VISIBLE_DEVICES": "",
-        "ACCELERATE_USE_CPU": str("deepspeed" not in template),
+        "ACCELERATE_USE_CPU": "true",
     }
     command = [sys.executable, "-m", "accelerate.commands.launch", "--mixed_precision", "no"]
     command += ["--config_file", ROOT / "examples" / "accelerate_configs" / f"{template}.yaml"]
@@ -98,38 +78,22 @@ def launch(template, checkout):
         return [json.loads(Path(folder, f"{rank}.json").read_text()) for rank in range(2)]
 
 
-def memory_table(arguments):
+def print_table():
     print("| Mode | Rank | Built | Two iterations | Checkpoint and save |\n|---|---|---|---|---|")
     for mode, template in (("DDP", "multi_gpu"), ("FSDP2", "fsdp2")):
-        for rank, peaks in enumerate(launch(template, ROOT)):
+        for rank, peaks in enumerate(launch(template)):
             print(
                 f"| {mode} | {rank} | {' | '.join(f'{peak:.2f}' for peak in peaks)} |", flush=True
             )
 
 
-def sampling_table(arguments):
-    print("| Source, under ZeRO 3 | Seconds for a call | Range |\n|---|---|---|")
-    checkouts = {"This checkout": ROOT, "The baseline": arguments.baseline}
-    for name in filter(checkouts.get, checkouts):
-        seconds = list(map(max, *launch("deepspeed_zero3", checkouts[name].resolve())))
-        spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
-        print(f"| {name} | {median(seconds):.2f} | {spread} |", flush=True)
-
-
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("what", choices=["memory", "sampling"])
 parser.add_argument("--model", default="distilbert/distilgpt2")
-parser.add_argument("--baseline", type=Path, help="a checkout of another commit, to sample with")
-parser.add_argument("--tokens", type=int, default=16, help="in each timed response")
-parser.add_argument("--repeats", type=int, default=3)
 parser.add_argument("--folder", help=argparse.SUPPRESS)
 arguments = parser.parse_args()
-# Python would quietly import the installed ppotune instead.
-if arguments.baseline and not (arguments.baseline / "src" / "ppotune").is_dir():
-    parser.error(f"{arguments.baseline} holds no src/ppotune. Give a checkout of this repository.")
 
 if arguments.folder is None:
-    {"memory": memory_table, "sampling": sampling_table}[arguments.what](arguments)
+    print_table()
 else:
-    result = {"memory": memory, "sampling": sampling}[arguments.what](arguments)
+    result = memory(arguments)
     Path(arguments.folder, f"{os.environ['RANK']}.json").write_text(json.dumps(result))
