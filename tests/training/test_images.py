@@ -119,7 +119,7 @@ def test_a_reference_does_not_read_the_features_of_a_tuned_tower(models, rollout
     adapter = tiny.lora(target_modules=r".*vision_model.*fc2", init_lora_weights=False)
     args = GRPOConfig("out", max_completion_length=3, num_generations=2, max_steps=2, beta=0.1)
     args.learning_rate, args.use_bias_correction_kl = 0.1, False
-    args.generation_kwargs, args.logging_steps = {"suppress_tokens": [processor.image_token_id]}, 1
+    args.logging_steps = 1
     # The first row has no image, and the trainer must still find that some do.
     rows = [{"prompt": asks("What?"), "image": picture(n) if n else None} for n in range(8)]
     trainer = GRPOTrainer(folder, lambda completions: [0, 1] * 4, args, rows, peft_config=adapter)
