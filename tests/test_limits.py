@@ -115,9 +115,12 @@ def test_importing_loads_no_optional_dependency():
     code = """
 import sys, ppotune, ppotune.cli.main
 assert "torch" not in sys.modules
-for name in ppotune.__all__:
+for name in set(ppotune.__all__) - {"GRPOTrainer", "RLOOTrainer"}:
     getattr(ppotune, name)
-optional = {"datasets", "deepspeed", "mlflow", "tensorboard", "trackio", "trl", "wandb"}
+assert "datasets" not in sys.modules
+# Those two borrow from transformers' Trainer, which imports datasets if it is installed.
+ppotune.GRPOTrainer, ppotune.RLOOTrainer
+optional = {"deepspeed", "mlflow", "tensorboard", "trackio", "trl", "wandb"}
 print(sorted(optional & sys.modules.keys()))
 """
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)

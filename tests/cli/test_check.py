@@ -183,7 +183,7 @@ def test_a_model_too_large_to_load_is_told_from_its_config(check, monkeypatch):
 
 
 def test_a_model_too_large_to_load_keeps_its_revision_and_tokenizer(check, hub, monkeypatch):
-    monkeypatch.setattr(Estimator, "models", lambda *_: {"weights": 1e15})
+    monkeypatch.setattr(Estimator, "models", lambda *_: {"weights": 1e15, "copy for sampling": 0})
     monkeypatch.setattr(Estimator, "savings", lambda *_: [])
     tiny.policy("llama").push_to_hub("a/b", tokenizer=tiny.tokenizer())
     tiny.tokenizer(chat_template="w7 {{ messages[0].content }}").save_pretrained("words")
@@ -302,7 +302,9 @@ def test_a_server_is_asked_how_it_was_started_and_gets_no_weights(check, monkeyp
         assert f"The server at {server.address} serves base" in findings
         assert ("is found without it" in findings, status) == (True, 0)
         # From here on as if the models were too large to load, which is quicker.
-        monkeypatch.setattr(Estimator, "models", lambda *_: {"weights": 1e15})
+        monkeypatch.setattr(
+            Estimator, "models", lambda *_: {"weights": 1e15, "copy for sampling": 0}
+        )
         monkeypatch.setattr("ppotune.run.check.findings._Check._show_memory", lambda *_: True)
         assert check(f"{flags} --lora")[2] == 0
         for more, remedy in [

@@ -118,6 +118,7 @@ def run(library, model, output_dir, batches, **options):
     rewards, tokenizers = [high, even], None
     if options.pop("reward_model", False):
         rewards[1] = tiny.classifier(labels=["score"])
+        rewards[1].name_or_path = rewards[1].config._name_or_path = "owner/judge"
         tokenizers = [None, tiny.tokenizer(chat_template=tiny.CHAT_TEMPLATE)]
     adapter = tiny.lora() if options.pop("lora", False) else None
     trainer = getattr(library, f"{method}Trainer")(

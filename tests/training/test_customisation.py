@@ -46,6 +46,8 @@ def test_gradient_checkpointing_keeps_fewer_activations(peft_config):
     def bytes_kept(options, **settings):
         base, kind = tiny.language_model("llama", 4), AutoModelForCausalLMWithValueHead
         model = kind.from_pretrained(base, peft_config=peft_config, **options)
+        # That path has hooks of its own, which would hide the blocks' tensors from these.
+        settings["disabled_fast_paths"] = ["recomputed_activations"]
         ppo, sizes = tiny.trainer(model, **settings), []
         with torch.autograd.graph.saved_tensors_hooks(
             lambda t: sizes.append(t.nbytes) or t, lambda t: t
