@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test test-slow test-lowest lint benchmark benchmark-gpu record
+.PHONY: demo test test-slow test-lowest lint benchmark benchmark-gpu docs record
 
 demo: .venv/installed
 	$(BIN)/ppotune demo --overwrite
@@ -28,6 +28,9 @@ benchmark: .venv/installed-dev .peer/installed
 
 benchmark-gpu: .venv/installed-dev
 	$(BIN)/python benchmarks/gpu.py
+
+docs: .venv/installed
+	$(BIN)/python docs/make_settings.py
 
 record: .peer/installed
 	.peer/bin/python tests/recorded/record_trl.py

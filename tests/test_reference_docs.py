@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 import re
+import runpy
 from importlib import import_module
 from pathlib import Path
 
@@ -36,7 +37,7 @@ def documented_names(*pages):
 
 
 def test_every_public_name_is_documented():
-    in_reference = documented_names("reference.md")
+    in_reference = documented_names("reference.md", "settings.md")
     anywhere = documented_names(*(page.name for page in DOCS.glob("*.md")))
     missing = [f.name for f in dataclasses.fields(PPOConfig) if f.name not in in_reference]
     missing += [f.name for f in dataclasses.fields(RunSettings) if f.name not in anywhere]
@@ -47,3 +48,7 @@ def test_every_public_name_is_documented():
         for method, _ in methods(thing) if inspect.isclass(thing) else ():
             missing += [f"{name}.{method}"] * (method not in anywhere)
     assert not missing
+
+
+def test_the_page_of_settings_is_what_make_docs_writes():
+    assert (DOCS / "settings.md").read_text() == runpy.run_path(DOCS / "make_settings.py")["page"]()

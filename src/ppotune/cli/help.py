@@ -55,7 +55,7 @@ _INDENT = 26
 
 def help_text(command: str, introduction: str, topic: str | None) -> str:
     """Without a topic, the common flags are described and the others only named."""
-    groups, descriptions = _groups(), _descriptions()
+    groups, descriptions = setting_groups(), setting_descriptions()
 
     def described(heading: str, names: list[str]) -> str:
         return "\n".join([f"{heading}:", *(_entry(name, descriptions[name]) for name in names)])
@@ -85,7 +85,7 @@ def help_text(command: str, introduction: str, topic: str | None) -> str:
     return "\n\n".join(parts)
 
 
-def _groups() -> dict[str, list[str]]:
+def setting_groups() -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     heading = "Other"
     for field in fields(RunSettings):
@@ -96,7 +96,7 @@ def _groups() -> dict[str, list[str]]:
     return groups
 
 
-def _descriptions() -> dict[str, str]:
+def setting_descriptions() -> dict[str, str]:
     """Python keeps no docstring of a field, so they are read from the source."""
     found = dict.fromkeys((field.name for field in fields(RunSettings)), "")
     for kind in reversed(RunSettings.__mro__[:-1]):
