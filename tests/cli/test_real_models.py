@@ -29,4 +29,4 @@ def test_the_demo_learns_and_still_writes_english(tmp_path, request):
         rows = [tokenizer(s["prompt"] + s["reply"], return_tensors="pt").input_ids for s in samples]
         return sum(original(ids, labels=ids).loss.item() for ids in rows) / len(rows)
 
-    assert surprise(texts[-128::4]) < surprise(texts[:128:4]) + 0.3
+    assert surprise(texts[-128:]) < surprise(texts[:128]) + 0.3

@@ -79,6 +79,8 @@ def demo(
         num_layers_unfrozen=2,
         init_kl_coef=0.04,
         lam=1.0,
+        # The reward is learnt early, and a rate that stayed high would only unsettle the English.
+        schedule="linear",
     )
     check_names(settings)
     say(
