@@ -86,7 +86,8 @@ def test_instructions(example, classifier_folder):
     assert [record["updates"] for record in runs.log("instruction-rlhf", "evaluations")] == [0, 4]
 
 
-PAGES = [page for page in sorted(ROOT.glob("docs/*.md")) if "```python" in page.read_text()]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [page for page in PAGES if "```python" in page.read_text()]
 
 
 @pytest.fixture
@@ -115,11 +116,11 @@ def test_the_docs(page, stand_ins, hub):
     assert run_python_blocks(page.read_text(), stand_ins) > 0
 
 
-def test_the_commands_of_the_readme(stand_ins, model_folder, hub, capsys):
+def test_the_commands_of_the_tutorial(stand_ins, model_folder, hub, capsys):
     tiny.language_model("llama", vocab_size=len(agents.WORDS)).save_pretrained("agent")
     agents.tokenizer().save_pretrained("agent")
     Path("reviews.txt").write_text("\n".join(runs.PROMPTS))
-    text = (ROOT / "README.md").read_text()
+    text = (ROOT / "docs/tutorial.md").read_text()
     stand_ins |= dict.fromkeys(
         ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"], model_folder
     )

@@ -1,4 +1,4 @@
-"""The README's first example on the real model, through the GPU route in fp16."""
+"""The README's sums, as the tutorial has them, on the real model, through the GPU route in fp16."""
 
 import os
 from contextlib import nullcontext
@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from ppotune.cli.main import main
 from ppotune.training.engine import Engine
 
-README = Path(__file__).parents[2] / "README.md"
+TUTORIAL = Path(__file__).parents[2] / "docs" / "tutorial.md"
 # Whole, it takes over an hour in Triton's interpreter.
 IS_INTERPRETED = "PPOTUNE_WHOLE_EXAMPLE" in os.environ
 IS_WHOLE = IS_INTERPRETED or torch.cuda.is_available()
@@ -28,8 +28,8 @@ def test_its_first_gradient_in_fp16_is_that_of_fp32(card, monkeypatch):
     # A T4 takes fp16 by itself. Its kernel has small blocks, which the interpreter is slow at.
     capability, dtype = (A100, "float16") if IS_INTERPRETED else (T4, "auto")
     card(capability, real_kernel=IS_INTERPRETED)
-    save_named_blocks(README.read_text())
-    run_python_blocks(README.read_text())
+    save_named_blocks(TUTORIAL.read_text())
+    run_python_blocks(TUTORIAL.read_text())
     gradients, steps, step = [], [], Engine.step
 
     def note_gradient(optimizer, *_):
