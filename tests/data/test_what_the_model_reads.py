@@ -114,7 +114,11 @@ def forms_of_a_call():
 @pytest.mark.parametrize("family", families.ALL)
 def test_an_earlier_call_gets_the_templates_markup_or_is_refused(family):
     words = families.tokenizer(family)
-    has_no_place = family.startswith(("deepseek_r1", "deepseekv3_v3", "mistral_v2"))
+    has_no_place = family.startswith("mistral_v2")
+    if family.startswith(("deepseek_r1", "deepseekv3_v3")):
+        # These show a call only if its content is None, which newer transformers takes out.
+        probe = {"chat_template": "{{ messages[0].content is none }}", "tokenize": False}
+        has_no_place = words.apply_chat_template([CALLED[1] | {"content": None}], **probe) != "True"
     if has_no_place or "tool_calls" not in families.template(family):
         with pytest.raises(InputError, match=r"drops tool calls|template fails"):
             read_by(words, [CALLED])

@@ -35,6 +35,8 @@ def tokenizer(name, eos_token="</s>"):
 
 def documented_paths(model_type):
     """Whether the family has each fast path, according to the table in the docs."""
+    if model_type == "gptj" and not hf.GPTJPreTrainedModel._supports_attention_backend:
+        model_type = "bloom"
     lines = (Path(__file__).parents[2] / "docs/models.md").read_text().splitlines()
     header, *rows = (line.strip("| ").split(" | ") for line in lines if line.startswith("| "))
     (row,) = (row for row in rows if f"`{model_type}`" in row[1])

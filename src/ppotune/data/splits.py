@@ -68,14 +68,15 @@ def _split(prompts: PromptSet, chosen: Sequence[int], by_row: bool) -> tuple[Pro
     """Evaluation gets the chosen rows, and training loses them with all their repeats."""
     held_out = prompts.subset(chosen)
     keys = [] if by_row else held_out.keys.tolist()
-    trains = ~np.isin(prompts.keys, np.array(keys, np.uint64))
+    # In NumPy 2.0, isin's other method overflows on keys as large as these.
+    trains = ~np.isin(prompts.keys, np.array(keys, np.uint64), kind="sort")
     trains[chosen] = False
     members = np.flatnonzero(trains).tolist()
     return replace(prompts, members=members, held_out_keys=frozenset(keys)), held_out
 
 
 def _mention_overlap(prompts: PromptSet, eval_prompts: PromptSet) -> None:
-    if shared := np.isin(eval_prompts.keys, prompts.keys).sum():
+    if shared := np.isin(eval_prompts.keys, prompts.keys, kind="sort").sum():
         _logger.warning(
             "%d of the %d eval_prompts are among the training prompts too, so evaluation may "
             "overstate the gain. Take them out of one of the two.",

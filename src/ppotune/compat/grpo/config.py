@@ -57,6 +57,7 @@ class OnlineConfig(TrainingArguments):
 
     learning_rate: float = 1e-6
     logging_steps: float = 10
+    gradient_checkpointing: bool | None = None
     bf16: bool | None = None  # type: ignore[assignment]
     remove_unused_columns: bool = False
     model_init_kwargs: dict[str, Any] | str | None = None
