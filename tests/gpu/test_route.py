@@ -11,7 +11,7 @@ import torch
 from cuda_emulation import A100, T4
 from naive_ppo import read
 
-from ppotune import AutoModelForCausalLMWithValueHead, PPOWarning
+from ppotune import AutoModelForCausalLMWithValueHead, GRPOConfig, GRPOTrainer, PPOWarning
 from ppotune.devices import to_device
 from ppotune.forward import compiler
 from ppotune.forward.attention import FlashSegments, Options, PaddedSegments
@@ -251,3 +251,21 @@ def test_a_planted_graph_break_is_found(stand_in, monkeypatch):
     monkeypatch.setattr(FlashSegments, "__call__", torch.compiler.disable(FlashSegments.__call__))
     with pytest.raises(AssertionError, match="disable"):
         check_compiling(monkeypatch, None)
+
+
+def test_a_script_evaluates_the_weights_that_it_has_put_in(card, tmp_path):
+    card(A100)
+    args, seen = GRPOConfig(tmp_path, max_completion_length=8, num_generations=2), []
+
+    def notes(completion_ids):
+        seen.append(completion_ids)
+        return [0.0] * len(completion_ids)
+
+    model, rows = tiny.language_model("llama").bfloat16(), [{"prompt": "w4 w5"}]
+    trainer = GRPOTrainer(model, notes, args, rows * 4, rows, tiny.tokenizer())
+    trainer.evaluate()
+    trainer.evaluate()
+    assert "half_weights" in trainer._flow.run.engine.fast_paths
+    trainer.model.lm_head.weight.data.neg_()
+    trainer.evaluate()
+    assert seen[0] == seen[1] != seen[2]

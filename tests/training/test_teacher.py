@@ -98,3 +98,13 @@ def test_a_teacher_that_cannot_serve_is_refused(model_folder, tmp_path):
         train(model := tiny.language_model("llama"), teacher_model=model)
     with pytest.raises(InputError, match="teacher_coef has no effect"):
         train(teacher_coef=2)
+
+
+@pytest.mark.skipif(torch.accelerator.is_available(), reason="The kernel is a CPU's.")
+def test_a_4_bit_teacher_keeps_its_layout_on_a_cpu_with_bf16(model_folder, tmp_path, monkeypatch):
+    layers = pytest.importorskip("bitsandbytes.nn.modules")
+    monkeypatch.setattr(layers, "has_avx512bf16", lambda: True)
+    monkeypatch.setattr(layers, "_convert_weight_packed_for_cpu", lambda *_: pytest.fail("Packed."))
+    settings = ONE_UPDATE | {"teacher_model": model_folder, "lora": True, "load_in_4bit": True}
+    result = ppotune.train(model_folder, runs.PROMPTS, output_dir=tmp_path, **settings)
+    assert result.metrics[0]["teacher_kl"] == pytest.approx(0, abs=1e-3)
