@@ -46,6 +46,9 @@ def main(folder):
     result = runs.train("base", "run", iterations=2, checkpoint_every=2, **RUN)
     expected["run"] = tiny.outputs(result.model).tolist()
     write.make_portable(Path("run"))
+    # An adapter records the absolute path of its base.
+    config = Path("run/adapter_config.json")
+    config.write_text(config.read_text().replace(str(Path("base").resolve()), "base"))
     Path("expected.json").write_text(json.dumps(expected) + "\n")
 
 
