@@ -151,6 +151,11 @@ class PromptSet:
         places = [divmod(position, len(order(0))) for position in range(start, start + count)]
         return [self[order(epoch)[offset]] for epoch, offset in places]
 
+    @property
+    def holds_messages(self) -> bool:
+        """Whether the prompts are lists of messages. A chat that is rendered already is text."""
+        return not isinstance(self.examples[0].content, str)
+
     def try_images(self, encode: Callable[[Prompt], Any]) -> None:
         """Raise now, and name the row, if a row's images would not fit into a prompt."""
         for number in self.rows_with_images:

@@ -45,7 +45,7 @@ class Desk:
     def __init__(self, parts: RunComponents, folder: Path, *, can_teach: bool) -> None:
         self._settings, self._can_teach, self.is_blind = parts.settings, can_teach, not can_teach
         self._prompts = parts.prompts if parts.settings.prompts else None
-        is_chat = not isinstance(parts.prompts.examples[0].content, str)
+        is_chat = parts.prompts.holds_messages
         self._read = replace(parts.prompts.reader, column=None, template=None, chat=is_chat)
         self.taught, self.compared = RatingLog(folder / RATINGS), RatingLog(folder / BLIND_RATINGS)
         latest = self.taught.ratings[-1:] + self.compared.ratings[-1:]

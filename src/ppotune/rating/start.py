@@ -118,5 +118,5 @@ def _components(settings: RunSettings, runtime: Runtime, *, is_trainable: bool) 
     parts = load_sampling_components(settings, runtime.comm, objects, is_trainable=is_trainable)
     if parts.image_tokenizer is not None:
         raise InputError("The prompts have images, and the page shows only text. Give others.")
-    settings.chat = not isinstance(parts.prompts.examples[0].content, str)
+    settings.chat = parts.prompts.holds_messages
     return parts

@@ -368,7 +368,7 @@ class OnlineTrainer(_TrainerMethods):  # type: ignore[misc]
             optimizer=self.optimizer,
             scheduler=self.lr_scheduler,
             environments=environments,
-            is_chat=not isinstance(prompts.examples[0].content, str),
+            is_chat=prompts.holds_messages,
             listeners=(flow,),
             counts_updates=True,
             max_response_tokens=args.max_completion_length,
