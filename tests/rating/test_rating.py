@@ -6,6 +6,7 @@ import socket
 import sys
 from contextlib import contextmanager
 from pathlib import Path
+from unittest.mock import Mock
 
 import httpx
 import pytest
@@ -340,3 +341,31 @@ def test_a_missing_extra_gives_its_command(monkeypatch, capsys):
     with pytest.raises(SystemExit):
         main(["rate", "--model", "m", "--output-dir", "new"])
     assert "ppotune[rate]" in capsys.readouterr().err
+
+
+def test_a_deleted_rating_is_forgotten_although_the_next_has_the_same_responses(start):
+    def line(prompt):
+        pair = Response("w5", True, prompt, (5,)), Response("w6", True, prompt, (6,))
+        return Rating("p", "a", pair, 1.0, False, 1).line()
+
+    def trained_on(folder, lines):
+        Path(folder, "ratings.jsonl").write_bytes(lines)
+        with started(folder) as worker:
+            worker.finish()
+            return weights(worker)
+
+    with start():
+        shutil.copytree("rated", "fresh")
+    trained_on("rated", line((1, 2)))
+    assert trained_on("rated", line((3, 4))).equal(trained_on("fresh", line((3, 4))))
+
+
+def test_a_model_that_could_not_be_saved_is_saved_on_stopping(start, monkeypatch):
+    with start() as worker:
+        rate(worker, "a")
+        with monkeypatch.context() as patch:
+            full = Mock(side_effect=OSError("No space left"))
+            patch.setattr(worker.learner._engine.model, "save_pretrained", full)
+            assert settle(worker)["error"] == "No space left"
+        worker.finish()
+    assert Path("rated/adapter_model.safetensors").is_file()

@@ -81,8 +81,8 @@ class Learner:
         return None
 
     def save(self, *, is_last: bool = False) -> None:
-        """Save the model, and a checkpoint if one is due."""
-        if not self.is_saved:
+        """Save the model, and a checkpoint if one is due. Only the last repeats a failed save."""
+        if is_last or not self.is_saved:
             self.is_saved = True
             with without_progress_bars():
                 self._engine.model.save_pretrained(self._folder)
@@ -131,5 +131,8 @@ class Learner:
         return {self._states / name[0] for name in names if name}
 
     def _checkpoint(self, learned: Sequence[Rating]) -> Path:
-        taught = [(r.choice, r.temperature, *(x.ids for x in r.responses)) for r in learned]
+        taught = [
+            (each.choice, each.temperature, [(x.prompt_ids, x.ids) for x in each.responses])
+            for each in learned
+        ]
         return self._states / f"{len(learned)}-{zlib.crc32(repr(taught).encode()):08x}"
