@@ -240,3 +240,10 @@ def test_a_terminal_that_lacks_a_character(command, monkeypatch):
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
     main([*command, "--reward", "reward.py:length", "--output-dir", "café"])
     assert rb"The model is in caf\xe9" in sys.stdout.buffer.getvalue()
+
+
+def test_a_length_that_is_given_replaces_a_files_whatever_its_unit(model_folder):
+    Path("run.yaml").write_text("epochs: 9")
+    assert parse(["--config", "run.yaml", "--steps", "1600"]).length == 50
+    result = runs.train(model_folder, "out", config="run.yaml", iterations=1, eval_size=0)
+    assert len(result.metrics) == 1

@@ -369,3 +369,12 @@ def test_a_model_that_could_not_be_saved_is_saved_on_stopping(start, monkeypatch
             assert settle(worker)["error"] == "No space left"
         worker.finish()
     assert Path("rated/adapter_model.safetensors").is_file()
+
+
+def test_a_typed_backslash_and_n_is_a_line_break(monkeypatch):
+    Path("prompts.txt").write_text("w1")
+    monkeypatch.setattr("ppotune.rating.start.serve", serve := Mock())
+    flags = r"--system-prompt One.\nTwo. --prompt-template {q}\nA: --prompts prompts.txt --port 0"
+    main(["rate", "--model", "m", "--output-dir", "new", *flags.split()])
+    run = serve.call_args.args[0].run
+    assert (run.system_prompt, run.prompt_template) == ("One.\nTwo.", "{q}\nA:")

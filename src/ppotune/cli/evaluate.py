@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 import sys
 import textwrap
 from collections.abc import Iterator
@@ -19,7 +18,6 @@ from ppotune.run.settings import require_essentials
 from ppotune.text import printable, say
 
 _NO_SETTINGS = ("json", "baseline", "config", "output")
-_FLAG = re.compile(r"--(?:no[-_])?([a-z][\w-]*)(?:=.*)?", re.DOTALL)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -54,10 +52,8 @@ def main(arguments: list[str]) -> None:
     known, flags = _parser().parse_known_args(arguments)
     own = {name: value for name, value in vars(known).items() if value is not None}
     wants_json, baseline, config, output = (own.pop(name, None) for name in _NO_SETTINGS)
-    names = [match[1].replace("-", "_") for match in map(_FLAG.fullmatch, flags) if match]
-    require_eval_names(names)
-    typed = train.typed_values([*flags, "--config", config] if config else flags)
-    settings = eval_settings({name: typed[name] for name in names} | own, config)
+    require_eval_names(train.flag_names(flags).values())
+    settings = eval_settings(train.typed_values(flags, "eval") | own, config)
     require_essentials(vars(settings.run), ("model", "prompts"))
     locate(str(settings.run.prompts), "prompts")
     for reference in settings.run.reward:

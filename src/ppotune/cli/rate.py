@@ -4,14 +4,14 @@ import socket
 
 import tyro
 
-from ppotune.cli.train import load_runner
+from ppotune.cli.train import load_runner, unescaped
 from ppotune.data.sources import locate
 from ppotune.errors import InputError, optional_import
 from ppotune.rating.settings import Flags, rating_settings
 
 
 def main(arguments: list[str]) -> None:
-    flags = tyro.cli(Flags, args=arguments, prog="ppotune rate")
+    flags = Flags(**unescaped(vars(tyro.cli(Flags, args=arguments, prog="ppotune rate"))))
     settings = rating_settings(flags)
     if settings.run.prompts is not None:
         locate(settings.run.prompts, "prompts")

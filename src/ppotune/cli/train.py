@@ -18,9 +18,8 @@ from ppotune.errors import InputError
 from ppotune.rewards.ready import check_reward_name
 from ppotune.run.other_names import hint_for
 from ppotune.run.output_dir import OutputDir
-from ppotune.run.resume import on_top_of, resumed_values
-from ppotune.run.settings import LENGTHS, RunSettings, require_essentials
-from ppotune.run.settings_file import read_settings
+from ppotune.run.resume import layered
+from ppotune.run.settings import RunSettings, require_essentials
 from ppotune.user_code.loading import file_and_name
 
 _INTRODUCTION = """\
@@ -28,6 +27,8 @@ usage: ppotune train --model NAME --prompts FILE --reward FILE.py:FUNCTION --out
 
 Tune a language model against a reward."""
 
+_FLAG = re.compile(r"(--(?:no[-_])?([a-z][\w.-]*))(?:=.*)?", re.DOTALL)
+_WITH_ESCAPES = ("stop_sequences", "prompt_template", "system_prompt")
 _CONTROLS = {"n": "\n", "r": "\r", "t": "\t"}
 # Not the start of LaTeX's \text, \times or \right.
 _ESCAPE = re.compile(r"\\(\\?)(n|[rt](?![a-z]))")
@@ -60,13 +61,6 @@ class _Flags(RunSettings):
 def parse(
     arguments: list[str], command: str = "train", introduction: str = _INTRODUCTION
 ) -> RunSettings:
-    return RunSettings(**typed_values(arguments, command, introduction))
-
-
-def typed_values(
-    arguments: list[str], command: str = "train", introduction: str = _INTRODUCTION
-) -> dict[str, Any]:
-    """Every setting's value, before any check of how they go together."""
     for word, following in pairwise([*arguments, None]):
         if word in ("-h", "--help"):
             print(help_text(command, introduction, following))
@@ -74,43 +68,37 @@ def typed_values(
     early = argparse.ArgumentParser(f"ppotune {command}", add_help=False, allow_abbrev=False)
     early.add_argument("--config")
     known, flags = early.parse_known_args(arguments)
-    explain_others_flags(flags, [each.name for each in fields(RunSettings)])
-    early.add_argument("--output-dir", "--output_dir")
-    early.add_argument("--resume", action=argparse.BooleanOptionalAction)
-    place, _ = early.parse_known_args(flags)
-    values = read_settings(known.config) if known.config is not None else {}
-    asked = {"output_dir": place.output_dir, "resume": place.resume}
-    asked = {name: value for name, value in asked.items() if value is not None}
-    defaults = _Flags(**on_top_of(resumed_values(values | asked), values))
-    defaults.check_each_field()
-
-    registry = tyro.constructors.ConstructorRegistry()
-    registry.primitive_rule(lambda info: _JSON if info.type_origin is dict else None)
-    typed = tyro.cli(_Flags, args=flags, prog=early.prog, default=defaults, registry=registry)
-    if given := [name for name in LENGTHS if getattr(typed, name) != getattr(defaults, name)]:
-        # A length that is typed replaces a file's or a resumed run's, however that gave it.
-        vars(typed).update({name: getattr(RunSettings, name) for name in {*LENGTHS} - {*given}})
-    # What a file or a resumed run holds is text already, and only what was typed has escapes.
-    if typed.stop_sequences != defaults.stop_sequences:
-        typed.stop_sequences = list(map(_unescaped, typed.stop_sequences))
-    if typed.prompt_template and typed.prompt_template != defaults.prompt_template:
-        typed.prompt_template = _unescaped(typed.prompt_template)
-    if typed.system_prompt and typed.system_prompt != defaults.system_prompt:
-        typed.system_prompt = _unescaped(typed.system_prompt)
-    return typed.to_dict()
+    return RunSettings(**layered(typed_values(flags, command), known.config))
 
 
-def explain_others_flags(flags: list[str], known: list[str]) -> None:
-    """Raise at another library's flag, for which the parser would suggest a similar spelling."""
-    for flag in (word.partition("=")[0] for word in flags if word.startswith("--")):
-        name = flag[2:].replace("-", "_")
+def flag_names(flags: list[str]) -> dict[str, str]:
+    """For each flag among these words, the name of the setting that it would give."""
+    matches = filter(None, map(_FLAG.fullmatch, flags))
+    return {match[1]: match[2].replace("-", "_") for match in matches}
+
+
+def typed_values(flags: list[str], command: str) -> dict[str, Any]:
+    """The settings that these flags give, before any check of their values."""
+    names, known = flag_names(flags), [each.name for each in fields(RunSettings)]
+    for flag, name in names.items():
+        # The parser would suggest a similar spelling for another library's flag.
         if name not in known and (hint := hint_for(name, known)):
             raise InputError(f"There is no flag {flag}. {hint}")
+    registry = tyro.constructors.ConstructorRegistry()
+    registry.primitive_rule(lambda info: _JSON if info.type_origin is dict else None)
+    typed = tyro.cli(_Flags, args=flags, prog=f"ppotune {command}", registry=registry)
+    return unescaped({name: x for name, x in typed.to_dict().items() if name in names.values()})
 
 
-def _unescaped(text: str) -> str:
+def unescaped(values: dict[str, Any]) -> dict[str, Any]:
     """A shell hands '\\n' over as two characters. With the backslash doubled, it stays two."""
-    return _ESCAPE.sub(lambda match: match[0][1:] if match[1] else _CONTROLS[match[2]], text)
+
+    def meant(typed: Any) -> Any:
+        if isinstance(typed, list):
+            return list(map(meant, typed))
+        return _ESCAPE.sub(lambda match: match[0][1:] if match[1] else _CONTROLS[match[2]], typed)
+
+    return values | {name: meant(values[name]) for name in _WITH_ESCAPES if values.get(name)}
 
 
 def main(arguments: list[str]) -> None:

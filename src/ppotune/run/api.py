@@ -14,9 +14,9 @@ from ppotune.run.inputs import input_paths
 from ppotune.run.logs import Record
 from ppotune.run.output_dir import OutputDir
 from ppotune.run.policy import peft_settings
-from ppotune.run.resume import on_top_of, resumed_values
+from ppotune.run.resume import layered
 from ppotune.run.settings import LOADING, RunSettings, require_essentials
-from ppotune.run.settings_file import build_settings, names_and_objects, read_settings
+from ppotune.run.settings_file import build_settings, names_and_objects
 from ppotune.run.setup import load_components
 from ppotune.run.start import Run
 from ppotune.tracking.reporter import tracker_names
@@ -75,32 +75,13 @@ def train(
         config: A YAML file of settings, which the arguments override.
         **settings: Any flag of `ppotune train`, and so any field of `PPOConfig`.
     """
-    names, objects = names_and_objects(
-        settings,
-        model=model,
-        prompts=prompts,
-        reward=reward,
-        output_dir=output_dir,
-        eval_prompts=eval_prompts,
-        metric_fn=metric_fn,
-        tools=tools,
-        environment_factory=environment_factory,
-        env=env,
-        value_model=value_model,
-        ref_model=ref_model,
-        teacher_model=teacher_model,
-        tokenizer=tokenizer,
-        callbacks=callbacks,
-    )
+    names, objects = names_and_objects(locals())
     if isinstance(peft_config, PeftConfig):
-        names["peft_config"], objects["peft_config"] = peft_settings(peft_config), peft_config
+        names["peft_config"] = peft_settings(peft_config)
     elif peft_config is not None:
-        names["peft_config"] = peft_config
-    values = read_settings(config) if config is not None else {}
-    saved = resumed_values(values | names)
+        names["peft_config"] = objects.pop("peft_config", peft_config)
     # The saved loading options, such as dtype, do not apply to a model that is passed loaded.
-    saved = {k: v for k, v in saved.items() if k not in LOADING or "model" not in objects}
-    values = on_top_of(saved, values | names)
+    values = layered(names, config, not_resumed=LOADING if "model" in objects else ())
     if isinstance(model, PreTrainedModelWrapper | PeftModel) and "peft_config" not in names:
         values.pop("peft_config", None)
     values = {k: v for k, v in values.items() if k not in objects or k in names}

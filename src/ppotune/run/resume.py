@@ -1,7 +1,7 @@
 """The settings of a resumed run. Imports no torch, so the command line can read it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection
 from contextlib import suppress
 from glob import iglob
 from pathlib import Path
@@ -11,6 +11,7 @@ from ppotune import upgrade
 from ppotune.config import BUILT_IN_FUNCTIONS
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets
+from ppotune.run.logs import Record
 from ppotune.run.settings import LENGTHS, LOADING, RunSettings
 from ppotune.run.settings_file import SETTINGS_FILE, read_settings, stored_values
 from ppotune.user_code.loading import names_file
@@ -58,23 +59,28 @@ def holds_run(folder: Path) -> bool:
 def run_that_saved(model: Path) -> Path | None:
     """The folder of the run that has `model` as its result or its best/."""
     folders = [model, *[model.resolve().parent] * (model.resolve().name == "best")]
-    return next((f for f in folders if holds_run(f) and (f / SETTINGS_FILE).is_file()), None)
+    return next(filter(_has_settings, folders), None)
 
 
-def resumed_values(given: Mapping[str, Any]) -> dict[str, Any]:
-    """The saved settings of the run that `given` resumes. Empty if it resumes none."""
-    place = given.get("output_dir")
-    if not given.get("resume") or not isinstance(place, str):
-        return {}
-    folder = Path(place)
-    return saved_values(folder) if holds_run(folder) and (folder / SETTINGS_FILE).is_file() else {}
+def _has_settings(folder: Path) -> bool:
+    return holds_run(folder) and (folder / SETTINGS_FILE).is_file()
 
 
-def on_top_of(saved: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
-    chosen = {n: saved[n] for n in _CHOSEN_BY_THE_RUN if n in saved and given.get(n) is None}
-    has_new_length = any(given.get(name) is not None for name in LENGTHS)
-    kept = {name: x for name, x in saved.items() if not (has_new_length and name in LENGTHS)}
-    return {**kept, **given, **chosen}
+def layered(given: Record, config: Any, not_resumed: Collection[str] = ()) -> Record:
+    """`given` overrides the file `config`, and both override any run that they resume."""
+    values = _on_top_of({} if config is None else read_settings(config), given)
+    place = values.get("output_dir")
+    if not (values.get("resume") and isinstance(place, str) and _has_settings(Path(place))):
+        return values
+    saved = {name: x for name, x in saved_values(Path(place)).items() if name not in not_resumed}
+    chosen = {n: saved[n] for n in _CHOSEN_BY_THE_RUN if n in saved and values.get(n) is None}
+    return _on_top_of(saved, values) | chosen
+
+
+def _on_top_of(below: Record, above: Record) -> Record:
+    """A length replaces the one below, whatever the unit of each."""
+    has_length = any(above.get(name) is not None for name in LENGTHS)
+    return {name: x for name, x in below.items() if not (has_length and name in LENGTHS)} | above
 
 
 def saved_values(folder: Path) -> dict[str, Any]:

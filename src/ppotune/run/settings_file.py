@@ -81,13 +81,15 @@ def as_yaml(settings: RunSettings) -> str:
     return yaml.dump(content, Dumper=Dumper, sort_keys=False, allow_unicode=True)
 
 
-def names_and_objects(
-    settings: dict[str, Any], **sources: Any
-) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Splits a call's arguments into settings, which can be saved, and loaded objects."""
+def names_and_objects(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Splits a call's arguments into settings, which can be saved, and loaded objects.
+
+    `arguments` has the call's parameters by name, with the further keywords under `settings`.
+    """
     names: dict[str, Any] = {}
     objects: dict[str, Any] = {}
-    for key, source in sources.items():
+    for key in (key for key in _field_names() if arguments.get(key) is not None):
+        source = arguments[key]
         listed = source if isinstance(source, list | tuple) else [source]
         if key == "reward" and isinstance(source, str):
             is_function = source in READY or names_function(source)
@@ -96,9 +98,9 @@ def names_and_objects(
             names[key] = list(listed)
         elif key != "reward" and isinstance(source, str | os.PathLike):
             names[key] = os.fspath(source)
-        elif source is not None:
+        else:
             objects[key] = source
-    names |= settings
+    names |= arguments["settings"]
     if str(names.get("dtype")).startswith("torch."):
         names["dtype"] = str(names["dtype"]).removeprefix("torch.")
     return names, objects

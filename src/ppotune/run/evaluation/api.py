@@ -64,17 +64,7 @@ def evaluate(
         and for rewards of 0 and 1, `pass@1` and up. With a baseline, the same for that under
         `baseline`, and `difference` with `difference_low` and `difference_high`, and its parts.
     """
-    names, objects = names_and_objects(
-        settings,
-        model=model,
-        prompts=prompts,
-        reward=reward,
-        metric_fn=metric_fn,
-        tools=tools,
-        environment_factory=environment_factory,
-        env=env,
-        tokenizer=tokenizer,
-    )
+    names, objects = names_and_objects(locals())
     result = run_evaluation(eval_settings(names, config, objects), baseline, objects, output)
     return {name: x for name, x in result.items() if return_responses or name != "responses"}
 
