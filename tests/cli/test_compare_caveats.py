@@ -117,3 +117,18 @@ def test_runs_of_older_versions_compare_with_each_other():
     html, rows, _, _ = compare(*OLD_RUNS)
     assert all("on 3 prompts" in rows[f"{run.parent.name}/run"][3] for run in OLD_RUNS)
     assert "\nsamples_per_prompt: 1\n" in html
+
+
+@pytest.mark.parametrize(
+    ("reward", "shared", "name"),
+    [
+        ("judge", {"judge_model": "m"}, "judge_rubric"),
+        ("judge", {"judge_rubric": "Be brief."}, "judge_model"),
+        ("exact_match", {}, "answer_column"),
+        ("teacher", {}, "teacher_model"),
+    ],
+)
+def test_a_reward_of_the_same_name_may_be_another(reward, shared, name):
+    folders = [write(each, reward_name=reward, **shared | {name: each}) for each in "ab"]
+    _, _, (caveat,), marked = compare(*folders)
+    assert (f"b: {name} b" in caveat, marked) == (True, {*SCORES, "Training reward"})

@@ -98,6 +98,9 @@ def test_a_teacher_that_cannot_serve_is_refused(model_folder, tmp_path):
         train(model := tiny.language_model("llama"), teacher_model=model)
     with pytest.raises(InputError, match="teacher_coef has no effect"):
         train(teacher_coef=2)
+    for name, value in {"unfinished_penalty": 1.0, "reward_weights": [2.0]}.items():
+        with pytest.raises(InputError, match=f"{name} has no effect with a teacher alone"):
+            train(reward=None, teacher_model=model_folder, **{name: value})
 
 
 @pytest.mark.skipif(torch.accelerator.is_available(), reason="The kernel is a CPU's.")

@@ -14,10 +14,14 @@ _OF_A_CRITIC = (
 def settle_estimator(settings: RunSettings, *, is_chat: bool, has_value_model: bool) -> None:
     """Chats get groups: in a run of ordinary length, a critic explains little of their rewards."""
     if "advantage_estimator" in settings.unset:
-        is_given = (getattr(settings, n) != getattr(RunSettings, n) for n in _OF_A_CRITIC)
         sizes = (n for n in range(1, _LARGEST_GROUP + 1) if settings.batch_size % n == 0)
         size = settings.samples_per_prompt or max(sizes)
-        if is_chat and size > 1 and not (has_value_model or any(is_given)):
+        if (
+            is_chat
+            and size > 1
+            and not has_value_model
+            and settings.changed.isdisjoint(_OF_A_CRITIC)
+        ):
             settings.advantage_estimator, settings.samples_per_prompt = "grpo", size
         settings.unset -= {"advantage_estimator"}
         settings.check()
@@ -29,10 +33,8 @@ def settle_for_teacher_alone(settings: RunSettings, *, has_reference: bool) -> N
         settings.init_kl_coef = 0.0
     if "advantage_estimator" in settings.unset:
         # In the reward, KL would be all there is, and so be scaled up to unit variance.
-        settings.advantage_estimator, settings.kl_in_loss = (
-            "reinforce++",
-            settings.kl_in_loss is not False,
-        )
+        settings.kl_in_loss = settings.kl_in_loss is not False
+        settings.advantage_estimator = "reinforce++"
         settings.unset -= {"advantage_estimator"}
         settings.check()
 

@@ -12,7 +12,7 @@ from ppotune.config import BUILT_IN_FUNCTIONS
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets
 from ppotune.run.logs import Record
-from ppotune.run.settings import LENGTHS, LOADING, RunSettings
+from ppotune.run.settings import LENGTHS, LOADING, OF_SCORES, RunSettings
 from ppotune.run.settings_file import SETTINGS_FILE, read_settings, stored_values
 from ppotune.user_code.loading import names_file
 
@@ -44,10 +44,6 @@ _MAY_CHANGE = {
     *("sampler_url", "sampler_dir", "sampler_timeout", "sampler_tolerance", "overlap"),
     *("exp_name", "task_name"),
     *("log_with", "tracker_project_name", "tracker_kwargs", "project_kwargs"),
-}
-_OF_THE_REWARD = {
-    *("reward_label", "reward_form", "reward_truncation_side", "reward_weights"),
-    *("unfinished_penalty", "answer_column", "judge_rubric", "judge_model"),
 }
 
 
@@ -138,7 +134,7 @@ def require_same_settings(folder: Path, settings: RunSettings) -> None:
     changed = [name for name in saved if name not in free and now.get(name) != saved[name]]
     for name in upgrade.changed_settings(changed, saved, now, _manifest(folder)):
         remedy = "Resume with the same value, or start anew in another folder."
-        if name in _OF_THE_REWARD or name in PATH_SETTINGS:
+        if name in OF_SCORES or name in PATH_SETTINGS:
             if settings.allow_changed_inputs:
                 continue
             remedy = CHANGE_REMEDY

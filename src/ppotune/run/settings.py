@@ -40,6 +40,13 @@ FOR_SCRIPTS = {
 """Fields of PPOConfig that only a script's own loop reads, and what a run has in their place."""
 LOADING = ("revision", "dtype", "load_in_4bit", *NF4, "load_in_8bit")
 """The settings that act only on a model that is given by name."""
+REWARDS = ("reward", "reward_model", "judge_rubric")
+"""The ways to name a reward."""
+OF_SCORES = (
+    *("reward_label", "reward_form", "reward_truncation_side", "reward_weights"),
+    *("unfinished_penalty", "answer_column", "judge_rubric", "judge_model"),
+)
+"""The settings that change the scores which a reward of the same name gives."""
 _DEFAULT_GROUP_SIZE = 4
 _DEFAULT_HORIZON = 2000.0
 _SET_BY_THE_RUN = {"num_return_sequences", "max_new_tokens", "max_length"}
@@ -334,7 +341,7 @@ class RunSettings(PPOConfig, _Run):
     def check(self) -> None:
         super().check()
         check_value("reward_model", self.reward_model, str | None)
-        changed = {f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], {})}
+        changed = self.changed
         for name in changed.intersection(FOR_SCRIPTS):
             remedy = f"Use {FOR_SCRIPTS[name]}." if FOR_SCRIPTS[name] else "Leave it out."
             raise InputError(f"{name} is for scripts with a loop of their own. {remedy}")
@@ -400,13 +407,18 @@ class RunSettings(PPOConfig, _Run):
         )
 
     @property
+    def changed(self) -> set[str]:
+        """The names of the settings that are not at their defaults."""
+        return {f.name for f in fields(self) if getattr(self, f.name) not in (f.default, [], {})}
+
+    @property
     def steers_rate(self) -> bool:
         return self.learning_rate is None
 
     @property
     def loading(self) -> dict[str, Any]:
         """The settings for loading the model that are not at their defaults."""
-        return {n: value for n in LOADING if (value := getattr(self, n)) != getattr(_Run, n)}
+        return {name: getattr(self, name) for name in LOADING if name in self.changed}
 
     @property
     def group_size(self) -> int:

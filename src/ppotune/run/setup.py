@@ -35,7 +35,7 @@ from ppotune.run.policy import (
     load_value_model,
     tokenizer_for,
 )
-from ppotune.run.settings import RunSettings, require_essentials
+from ppotune.run.settings import OF_SCORES, REWARDS, RunSettings, require_essentials
 from ppotune.run.stop_tokens import stop_at_end_of_turn
 from ppotune.run.teacher import Teacher
 from ppotune.user_code.loading import load_function
@@ -63,7 +63,7 @@ def load_components(
         defaults.settle_for_teacher_alone(settings, has_reference=given["ref_model"] is not None)
         # The teacher reaches the advantages token by token, so its score is for the log alone.
         parts = replace(parts, transform_scores=lambda scores: [0 * each for each in scores])
-    elif parts.teacher is None and settings.teacher_coef != RunSettings.teacher_coef:
+    elif parts.teacher is None and "teacher_coef" in settings.changed:
         raise InputError("teacher_coef has no effect without teacher_model. Give both, or neither.")
     has_value_model = given["value_model"] is not None
     defaults.settle_estimator(settings, is_chat=parts.is_chat, has_value_model=has_value_model)
@@ -132,13 +132,10 @@ def load_sampling_components(
     if environments:
         check_episodes(environments, [*filter(None, (prompts, eval_prompts))], tokenizer)
     scores_here = comm.is_main or not settings.reward_on_main
-    reward_settings = RewardConfig.of(settings)
-    reward = None
-    teacher_alone = given["teacher_model"] is not None and not _has_reward(
-        given, settings, environments
-    )
+    reward, teacher_alone = None, _is_teacher_alone(given, settings.changed, environments)
     if scores_here and not teacher_alone:
-        reward = Reward.build(given["reward"], reward_settings, columns, environments=environments)
+        config = RewardConfig.of(settings)
+        reward = Reward.build(given["reward"], config, columns, environments=environments)
         if eval_prompts and reader.is_strict:
             _require_same_columns(prompts, eval_prompts, reward)
 
@@ -173,15 +170,16 @@ def load_sampling_components(
     return parts
 
 
-def _has_reward(
-    given: dict[str, Any], settings: RunSettings, environments: Environments | None
+def _is_teacher_alone(
+    given: dict[str, Any], changed: set[str], environments: Environments | None
 ) -> bool:
-    is_named = settings.reward or settings.reward_model or settings.judge_rubric
-    return (
-        bool(is_named)
-        or given["reward"] is not None
-        or any(each.gives_rewards for each in environments or ())
-    )
+    """Every rank must know, also those that build no reward."""
+    is_paid = given["reward"] is not None or any(each.gives_rewards for each in environments or ())
+    if given["teacher_model"] is None or is_paid or changed.intersection(REWARDS):
+        return False
+    for name in sorted(changed.intersection(OF_SCORES)):
+        raise InputError(f"{name} has no effect with a teacher alone. Add a reward, or drop it.")
+    return True
 
 
 def _needs_template(tokenizer: Callable[[], Any], text: str) -> bool:
@@ -216,7 +214,7 @@ def _environments(settings: RunSettings, given: dict[str, Any], ranks: int) -> E
     environments = Environments.build(given["tools"], given["environment_factory"], given["env"])
     if environments is None:
         for name in ("max_turns", "max_episode_tokens", "max_observation_chars", "tool_timeout"):
-            if getattr(settings, name) != getattr(RunSettings, name):
+            if name in settings.changed:
                 raise InputError(f"{name} has no effect without tools, environment_factory or env.")
     elif environments.has_instances and settings.reward_on_main and ranks > 1:
         warn("With reward_on_main, rewards get None for the environments of other ranks.")
@@ -242,7 +240,7 @@ def _mention_idle_settings(settings: RunSettings) -> None:
         )
     if settings.resume:
         return
-    if settings.hold_out != RunSettings.hold_out and settings.eval_prompts:
+    if "hold_out" in settings.changed and settings.eval_prompts:
         warn("hold_out has no effect beside eval_prompts. Leave it out.")
     if settings.allow_changed_inputs:
         warn("allow_changed_inputs has no effect without resume. Leave it out.")

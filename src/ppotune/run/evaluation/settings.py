@@ -11,13 +11,17 @@ from urllib.parse import urlsplit
 from ppotune.engine_config import NF4
 from ppotune.errors import InputError
 from ppotune.redaction import check_url
+from ppotune.rewards.judge import KEY_VARIABLE
 from ppotune.rewards.ready import READY
 from ppotune.run.resume import paths_named, run_that_saved, saved_values
-from ppotune.run.settings import LOADING, RunSettings
+from ppotune.run.settings import LOADING, REWARDS, RunSettings
 from ppotune.run.settings_file import build_settings, read_settings, require_known
 from ppotune.validation import Count, Whole, check_value
 
-_REWARD = [f.name for f in fields(RunSettings) if f.name.startswith(("reward", "answer", "judge"))]
+_OF_THE_REWARD = [
+    *(f.name for f in fields(RunSettings) if f.name.startswith(("reward", "answer", "judge"))),
+    *("unfinished_penalty", "keep_special_tokens"),
+]
 SHARED = {
     "Model": [
         "model",
@@ -32,13 +36,7 @@ SHARED = {
         *("chat_template_kwargs", "continue_final_message", "encoding", "max_prompt_tokens"),
         "truncation_side",
     ],
-    "Rewards": [
-        *_REWARD,
-        "unfinished_penalty",
-        "keep_special_tokens",
-        "teacher_model",
-        "metric_fn",
-    ],
+    "Rewards": [*_OF_THE_REWARD, "teacher_model", "metric_fn"],
     "Sampling": ["max_new_tokens", "temperature", "stop_sequences", "generation_kwargs", "seed"],
     "Episodes": [
         *("tools", "environment_factory", "env", "max_turns", "max_episode_tokens"),
@@ -55,10 +53,7 @@ _OWN = ["samples_per_prompt", "greedy", "batch_size"]
 _SPLIT = ("eval_size", "hold_out", "is_held_out")
 _CODE = ("reward", "metric_fn", "tools", "environment_factory", "env")
 _REPLACED_TOGETHER = (
-    (
-        ("reward", "reward_model", "judge_rubric"),
-        (*_REWARD, "unfinished_penalty", "keep_special_tokens"),
-    ),
+    (REWARDS, _OF_THE_REWARD),
     (("prompts",), ("encoding",)),
     *((names, names) for names in (("prompt_column", "prompt_template"), _CODE[-2:])),
     (("load_in_4bit", "load_in_8bit"), ("load_in_4bit", "load_in_8bit")),
@@ -156,11 +151,11 @@ def _own_settings(run: Path, named: Collection[str], given: dict[str, Any]) -> d
 
 def _require_own_endpoint(url: Any) -> None:
     """A folder from someone else must not decide where the user's key goes."""
-    if url and os.environ.get("OPENAI_API_KEY") and url != os.environ.get("OPENAI_BASE_URL"):
+    if url and os.environ.get(KEY_VARIABLE) and url != os.environ.get("OPENAI_BASE_URL"):
         check_url(url, "judge_url")
         if urlsplit(url).hostname not in ("localhost", "127.0.0.1", "::1"):
             raise InputError(
-                f"The run's settings would send OPENAI_API_KEY to the judge at {url}. If you trust "
+                f"The run's settings would send {KEY_VARIABLE} to the judge at {url}. If you trust "
                 "it, give that as --judge-url (judge_url=)."
             )
 

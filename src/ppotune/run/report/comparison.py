@@ -14,17 +14,13 @@ from ppotune.redaction import without_secrets
 from ppotune.run.history import History
 from ppotune.run.logs import METRICS, Record
 from ppotune.run.report.page import Caveat, render_comparison
-from ppotune.run.resume import holds_run
-from ppotune.run.settings import RunSettings
+from ppotune.run.resume import PATH_SETTINGS, holds_run
+from ppotune.run.settings import OF_SCORES, RunSettings
 from ppotune.run.settings_file import SETTINGS_FILE, read_settings
 
 _MARK = b'<meta name="generator" content="ppotune compare">'
-_OF_THE_REWARD = (
-    *("reward_model", "reward_label", "reward_form", "reward_truncation_side", "reward_weights"),
-    *("unfinished_penalty", "keep_special_tokens", "env", "environment_factory"),
-)
+_OF_THE_REWARD = ("reward_model", *OF_SCORES, "keep_special_tokens", "env", "environment_factory")
 _OF_SAMPLING = ("max_new_tokens", "temperature", "stop_sequences", "max_turns", "tools")
-_PATHS = ("model", "ref_model", "reward_model", "prompts", "reward", "env", "environment_factory")
 _SCORE_ROUNDING = 1e-2
 
 
@@ -35,7 +31,7 @@ class _Run(NamedTuple):
 
     def setting(self, name: str) -> Any:
         value = self.settings.get(name, _defaults()[name])
-        return _plain_path(value) if name in _PATHS else value
+        return _plain_path(value) if name in PATH_SETTINGS else value
 
 
 _Runs = Mapping[str, _Run]
@@ -199,6 +195,8 @@ def _other_rewards(runs: _Runs) -> Iterator[Caveat]:
         if names := _reward_names(run.history):
             # Weights go by position, so only then does the order matter.
             found = {"rewards": names if found["reward_weights"] else sorted(names)} | found
+        if names == ["teacher"]:
+            found["teacher_model"] = run.setting("teacher_model")
         # A function that was passed from Python has no source to compare.
         sources = sorted(source for source in run.setting("reward") if ":" in source)
         return found | ({"from": sources} if sources else {})
