@@ -175,3 +175,10 @@ def test_episodes(kind):
 def test_an_endless_stream_is_refused(model_folder):
     with pytest.raises(InputError, match="evaluation takes all"):
         evaluate(model_folder, prompts=iter(lambda: "w1", None))
+
+
+def test_a_run_on_chats_takes_other_prompts_of_plain_text_as_chats(model_folder):
+    chats = [[{"role": "user", "content": prompt}] for prompt in runs.PROMPTS]
+    runs.train(model_folder, "run", prompts=chats, chat=None, iterations=1)
+    result = ppotune.evaluate("run", ["w1 w2"], runs.high_words, return_responses=True)
+    assert result["responses"][0].get("prompt_messages") == chats[0]

@@ -12,8 +12,13 @@ from ppotune.engine_config import NF4
 from ppotune.errors import InputError
 from ppotune.models.folders import saved_files
 from ppotune.models.manifest import CARD_FILE, adapter_base
-from ppotune.run.logs import SAMPLES, read_log
-from ppotune.run.resume import RUN_MANIFEST, holds_run, run_that_saved, saved_values
+from ppotune.run.resume import (
+    RUN_MANIFEST,
+    holds_run,
+    run_that_saved,
+    saved_values,
+    values_for_other_prompts,
+)
 from ppotune.run.settings import DtypeName, RunSettings
 from ppotune.run.settings_file import SETTINGS_FILE, build_settings
 
@@ -164,10 +169,7 @@ def _to_compare(given: dict[str, Any], baseline: str | None) -> RatingSettings:
     if place is None and not Path(tuned).is_dir():
         raise InputError("--output-dir is missing. Give a folder for your choices.")
     run = run_that_saved(Path(tuned))
-    stored = saved_values(run) if run else {}
-    # Prompts that were chats already needed no chat=True.
-    if run and (run / SAMPLES).is_file() and "prompt_messages" in next(read_log(run / SAMPLES), {}):
-        stored["chat"] = True
+    stored = values_for_other_prompts(run) if run else {}
     if not (origin := baseline or stored.get("model") or adapter_base(Path(tuned))):
         raise InputError(f"{tuned} does not say what it was tuned from. Give that as --baseline.")
     # A run's own prompts are those that it trained on, but ratings go on to fresh ones.

@@ -11,7 +11,7 @@ from ppotune import upgrade
 from ppotune.config import BUILT_IN_FUNCTIONS
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets
-from ppotune.run.logs import Record
+from ppotune.run.logs import SAMPLES, Record, read_log
 from ppotune.run.settings import LENGTHS, LOADING, OF_SCORES, RunSettings
 from ppotune.run.settings_file import SETTINGS_FILE, read_settings, stored_values
 from ppotune.user_code.loading import names_file
@@ -96,6 +96,15 @@ def saved_values(folder: Path) -> dict[str, Any]:
     values |= {n: anchored(values[n]) for n in BUILT_IN_FUNCTIONS if names_file(values.get(n, ""))}
     if isinstance(project := values.get("project_kwargs"), dict):
         project.update({name: anchored(project[name]) for name in project if name.endswith("_dir")})
+    return values
+
+
+def values_for_other_prompts(folder: Path) -> Record:
+    """The saved settings, for giving the run's model prompts that it has not seen."""
+    values, samples = saved_values(folder), folder / SAMPLES
+    # Prompts that were chats already needed no chat=True, but plain ones now would.
+    if samples.is_file() and "prompt_messages" in next(read_log(samples), {}):
+        values["chat"] = values.get("chat") or None
     return values
 
 

@@ -13,7 +13,7 @@ from ppotune.errors import InputError
 from ppotune.redaction import check_url
 from ppotune.rewards.judge import KEY_VARIABLE
 from ppotune.rewards.ready import READY
-from ppotune.run.resume import paths_named, run_that_saved, saved_values
+from ppotune.run.resume import paths_named, run_that_saved, saved_values, values_for_other_prompts
 from ppotune.run.settings import LOADING, REWARDS, RunSettings
 from ppotune.run.settings_file import build_settings, read_settings, require_known
 from ppotune.validation import Count, Whole, check_value
@@ -131,7 +131,8 @@ def eval_settings(
 
 def _own_settings(run: Path, named: Collection[str], given: dict[str, Any]) -> dict[str, Any]:
     """The run's saved settings, less those that the caller's own choices replace."""
-    stored = saved_values(run) | {"trust_remote_code": False}
+    stored = values_for_other_prompts(run) if "prompts" in named else saved_values(run)
+    stored["trust_remote_code"] = False
     for choices, replaced in _REPLACED_TOGETHER:
         if not {*choices}.isdisjoint(named):
             stored = {name: value for name, value in stored.items() if name not in replaced}
