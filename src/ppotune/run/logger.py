@@ -7,7 +7,7 @@ from ppotune.rollouts import Rollout
 from ppotune.run.history import History
 from ppotune.run.logs import EVALUATIONS, METRICS, SAMPLES, Record
 from ppotune.run.output_dir import OutputDir
-from ppotune.run.records import sample_record
+from ppotune.run.records import sample_records
 from ppotune.run.settings import RunSettings
 from ppotune.types import Metrics
 
@@ -38,17 +38,16 @@ class RunLogger:
         if not self.settings.has_reference:
             # The log has this key even where there is no reference to measure it against.
             record["objective/kl"] = float("nan")
-        self._log(METRICS, record, [stamp | sample_record(each, "train") for each in rollouts])
+        self._log(METRICS, record, stamp | {"stage": "train"}, rollouts)
         self.history.metrics.append(record)
         return record
 
     def log_evaluation(self, stamp: Record, metrics: Record, rollouts: Sequence[Rollout]) -> None:
-        self._log(
-            EVALUATIONS, stamp | metrics, [stamp | sample_record(r, "eval") for r in rollouts]
-        )
+        self._log(EVALUATIONS, stamp | metrics, stamp | {"stage": "eval"}, rollouts)
         self.history.evaluations.append(stamp | metrics)
 
-    def _log(self, name: str, record: Record, samples: list[Record]) -> None:
+    def _log(self, name: str, record: Record, stamp: Record, rollouts: Sequence[Rollout]) -> None:
+        samples = [stamp | each for each in sample_records(rollouts)]
         if self.comm.is_main:
             self.output.append(SAMPLES, samples)
             self.output.append(name, [record])

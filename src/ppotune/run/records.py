@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import groupby
 from statistics import fmean, pstdev
 from typing import Any
 
 from PIL import Image
 
 from ppotune.data.images import image_key, images_in, thumbnail
+from ppotune.data.rows import Prompt
 from ppotune.rollouts import Rollout, mean_trained_tokens, scores_by_reward
 from ppotune.run.logs import Record
 
@@ -51,21 +53,34 @@ def episode_metrics(rollouts: Sequence[Rollout]) -> dict[str, float]:
     return {name: total / len(rollouts) for name, total in totals.items()}
 
 
-def sample_record(rollout: Rollout, stage: str) -> Record:
-    """The rollout's line in samples.jsonl."""
+def sample_records(rollouts: Sequence[Rollout]) -> list[Record]:
+    """Each rollout's line in samples.jsonl. A group shares the slow work on its row's images."""
+    records = []
+    for _, group in groupby(rollouts, lambda each: (id(each.row.content), id(each.row.columns))):
+        first, *others = group
+        row = _row_record(first.row)
+        records += [_sample_record(each, row) for each in (first, *others)]
+    return records
+
+
+def _row_record(row: Prompt) -> Record:
+    record = {"columns": as_json(row.columns)}
+    if not isinstance(row.content, str):
+        record["prompt_messages"] = as_json(row.content)
+    if images := images_in(row.content):
+        record["thumbnails"] = list(map(thumbnail, images))
+    return record
+
+
+def _sample_record(rollout: Rollout, row: Record) -> Record:
     record = {
-        "stage": stage,
         "prompt": rollout.prompt,
         "reply": rollout.response,
         "reward": rollout.reward,
         "rewards": as_json(rollout.score.by_reward),
         "finish_reason": "stop" if rollout.finished else "length",
-        "columns": as_json(rollout.row.columns),
+        **row,
     }
-    if not isinstance(rollout.row.content, str):
-        record["prompt_messages"] = as_json(rollout.row.content)
-    if images := images_in(rollout.row.content):
-        record["thumbnails"] = list(map(thumbnail, images))
     if rollout.messages is not None:
         record["messages"] = rollout.messages
     if rollout.score.extras:

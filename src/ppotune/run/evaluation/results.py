@@ -13,7 +13,7 @@ from ppotune.run.estimates import (
 )
 from ppotune.run.evaluation.held_out import Evaluation
 from ppotune.run.logs import Record
-from ppotune.run.records import sample_record
+from ppotune.run.records import sample_records
 
 
 def summary(evaluation: Evaluation, samples_per_prompt: int) -> Record:
@@ -21,14 +21,8 @@ def summary(evaluation: Evaluation, samples_per_prompt: int) -> Record:
     for name, values in _series(evaluation).items():
         low, high = reward_interval(by_prompt(values, evaluation.keys))
         result |= {f"{name}_low": low, f"{name}_high": high}
-    return (
-        result
-        | _pass_rates(evaluation, samples_per_prompt)
-        | {
-            "prompts": len({*evaluation.keys}),
-            "samples_per_prompt": samples_per_prompt,
-        }
-    )
+    counts = {"prompts": len({*evaluation.keys}), "samples_per_prompt": samples_per_prompt}
+    return result | _pass_rates(evaluation, samples_per_prompt) | counts
 
 
 def comparison(
@@ -70,11 +64,11 @@ def responses(model: Evaluation, baseline: Evaluation | None) -> list[Record]:
     """A record for each response, with the baseline's response to the same row inside it."""
 
     def records(evaluation: Evaluation) -> list[Record]:
-        found = [sample_record(each, "eval") for each in evaluation.rollouts]
+        found = sample_records(evaluation.rollouts)
         for name, values in evaluation.by_sample.items():
             for record, value in zip(found, values, strict=True):
                 record.setdefault("metrics", {})[name.removeprefix("metrics/")] = value
-        return [{name: x for name, x in each.items() if name != "stage"} for each in found]
+        return found
 
     if baseline is None:
         return records(model)
