@@ -22,6 +22,7 @@ from ppotune.cli.main import main
 from ppotune.data.images import images_in, thumbnail
 from ppotune.data.prompt_set import PromptSet
 from ppotune.data.rows import RowReader
+from ppotune.run import images
 from ppotune.run.listeners import Trackers
 
 pytestmark = pytest.mark.usefixtures("in_tmp_path", "without_charts")
@@ -306,3 +307,27 @@ def test_what_cannot_be_shown_is_refused_before_training(models, model_folder):
     with pytest.raises(InputError, match="LlamaForCausalLM cannot read any"):
         train(model_folder)
     assert not Path("out").exists()
+
+
+def test_a_baselines_processor_is_not_loaded_at_the_models_revision(models, monkeypatch):
+    folder, revisions, load = models["idefics3"][0], [], images.load_processor
+
+    def at_any_revision(given, model, options, hub):
+        revisions.append(hub.pop("revision", None))
+        return load(given, model, options, hub)
+
+    monkeypatch.setattr(images, "load_processor", at_any_revision)
+    # So that a folder can stand in for a model on the Hub.
+    for module in ("setup", "policy"):
+        monkeypatch.setattr(f"ppotune.run.{module}.check_loading", lambda *_: None)
+    ppotune.evaluate(folder, ROWS[:1], first_id, baseline=folder, revision="v2", max_new_tokens=1)
+    assert revisions == ["v2", None]
+
+
+def test_a_group_has_its_thumbnail_made_once(models, monkeypatch):
+    made = []
+    monkeypatch.setattr("ppotune.run.records.thumbnail", lambda x: made.append(x) or thumbnail(x))
+    options = {"samples_per_prompt": 3, "max_new_tokens": 1, "return_responses": True}
+    result = ppotune.evaluate(models["idefics3"][0], ROWS[:2], first_id, **options)
+    expected = [[thumbnail(picture(n // 3))] for n in range(6)]
+    assert ([each["thumbnails"] for each in result["responses"]], len(made)) == (expected, 2)

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from copy import copy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,6 +13,7 @@ from rich.progress import track
 
 from ppotune.core import release_device_memory
 from ppotune.data.chat_checks import check_chats
+from ppotune.distributed.runtime import Runtime
 from ppotune.launch import start_runtime
 from ppotune.models.options import four_bit_options
 from ppotune.run.components import RunComponents
@@ -22,7 +24,7 @@ from ppotune.run.evaluation.settings import EvalSettings, eval_settings
 from ppotune.run.images import with_processor
 from ppotune.run.logs import Record
 from ppotune.run.policy import load_policy, tokenizer_for
-from ppotune.run.settings import RunSettings, require_essentials
+from ppotune.run.settings import require_essentials
 from ppotune.run.settings_file import names_and_objects
 from ppotune.run.setup import load_sampling_components
 from ppotune.run.stop_tokens import stop_at_end_of_turn
@@ -74,15 +76,22 @@ def run_evaluation(
 ) -> Record:
     if output is not None:
         check_output(Path(output))
+    require_essentials(vars(settings.run) | objects, ("model", "prompts"))
     evaluations: list[Evaluation] = []
     with held_out.own_random_states():
-        models = _load(settings.run, baseline, objects)
-        reward, comm = models[0].reward, start_runtime(settings.run).comm
+        runtime = start_runtime(settings.run)
+        comm = runtime.comm
+        models = [load_sampling_components(settings.run, comm, objects, is_trainable=False)]
+        if baseline is not None:
+            # Before any sampling, so that a mistake in its name shows at once.
+            words = objects.get("tokenizer", settings.run.tokenizer)
+            models.append(_with_baseline(models[0], baseline, words))
+        reward = models[0].reward
         names = [str(each.policy.pretrained_model.name_or_path) for each in models]
         while models:
             # One model at a time is on the GPU.
             title = "Baseline" if evaluations else "Model"
-            evaluations.append(_evaluate_one(models.pop(0), title, settings.seed))
+            evaluations.append(_evaluate_one(models.pop(0), runtime, title, settings.seed))
             if models and torch.accelerator.is_available():
                 release_device_memory()
     model, other = evaluations[0], evaluations[1] if len(evaluations) > 1 else None
@@ -101,30 +110,23 @@ def run_evaluation(
     return result | {"responses": responses}
 
 
-def _load(settings: RunSettings, baseline: Any, objects: dict[str, Any]) -> list[RunComponents]:
-    """The baseline is loaded before any sampling, so that a mistake in its name shows at once."""
-    given = vars(settings) | objects
-    require_essentials(given, ("model", "prompts"))
-    comm = start_runtime(settings).comm
-    parts = load_sampling_components(settings, comm, objects, is_trainable=False)
-    if baseline is None:
-        return [parts]
+def _with_baseline(parts: RunComponents, baseline: Any, given_tokenizer: Any) -> RunComponents:
+    settings = copy(parts.settings)
     # Quantise both models alike, or part of their difference would come from rounding.
     alike = four_bit_options(parts.policy) if settings.load_in_4bit else {}
-    own = replace(settings, revision=None, eval_size=None, **alike)
-    policy = load_policy(baseline, own, None, is_trainable=False)
-    tokenizer = tokenizer_for(baseline, given["tokenizer"], own)
+    vars(settings).update(alike, revision=None)
+    policy = load_policy(baseline, settings, None, is_trainable=False)
+    tokenizer = tokenizer_for(baseline, given_tokenizer, settings)
     check_chats(parts.prompts, None, lambda: tokenizer)
-    other = replace(parts, policy=policy, tokenizer=tokenizer)
-    other = with_processor(other, given["tokenizer"], baseline)
-    stop_at_end_of_turn(other)
-    return [parts, other]
+    parts = replace(parts, settings=settings, policy=policy, tokenizer=tokenizer)
+    parts = with_processor(parts, given_tokenizer, baseline)
+    stop_at_end_of_turn(parts)
+    return parts
 
 
-def _evaluate_one(parts: RunComponents, title: str, seed: int) -> Evaluation:
+def _evaluate_one(parts: RunComponents, runtime: Runtime, title: str, seed: int) -> Evaluation:
     size, everything = parts.settings.eval_samples_per_prompt, range(len(parts.prompts))
     encoder = prompt_encoder(parts)
-    runtime = start_runtime(parts.settings)
     sampler = inference_sampler(parts.settings.engine_config().performance, runtime, parts.policy)
     samples = _SAMPLES_AT_A_TIME.get(runtime.device.type, _SAMPLES_AT_A_TIME["cpu"])
     step = max(samples * runtime.comm.world_size // size, 1)
