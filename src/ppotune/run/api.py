@@ -78,8 +78,8 @@ def train(
     names, objects = names_and_objects(locals())
     if isinstance(peft_config, PeftConfig):
         names["peft_config"] = peft_settings(peft_config)
-    elif peft_config is not None:
-        names["peft_config"] = objects.pop("peft_config", peft_config)
+    elif "peft_config" in objects:
+        names["peft_config"] = objects.pop("peft_config")
     # The saved loading options, such as dtype, do not apply to a model that is passed loaded.
     values = layered(names, config, not_resumed=LOADING if "model" in objects else ())
     if isinstance(model, PreTrainedModelWrapper | PeftModel) and "peft_config" not in names:

@@ -16,12 +16,8 @@ def settle_estimator(settings: RunSettings, *, is_chat: bool, has_value_model: b
     if "advantage_estimator" in settings.unset:
         sizes = (n for n in range(1, _LARGEST_GROUP + 1) if settings.batch_size % n == 0)
         size = settings.samples_per_prompt or max(sizes)
-        if (
-            is_chat
-            and size > 1
-            and not has_value_model
-            and settings.changed.isdisjoint(_OF_A_CRITIC)
-        ):
+        wants_critic = has_value_model or settings.changed.intersection(_OF_A_CRITIC)
+        if is_chat and size > 1 and not wants_critic:
             settings.advantage_estimator, settings.samples_per_prompt = "grpo", size
         settings.unset -= {"advantage_estimator"}
         settings.check()
