@@ -6,6 +6,7 @@ import pytest
 import tiny
 import torch
 import transformers as hf
+import vision
 
 from ppotune.devices import Hardware
 from ppotune.forward.packing import MicroBatch
@@ -111,7 +112,7 @@ def test_every_architecture_has_a_shape(tmp_path):
         model.config.save_pretrained(tmp_path)
         shape = Shape.of(str(tmp_path), TRUST)
         assert shape.parameters == model.num_parameters(), type(model)
-        assert min(shape.blocks, shape.block.width, shape.cached) > 0
+        assert min(shape.blocks, shape.block.width, shape.cached + shape.state_bytes) > 0
 
 
 @pytest.fixture
@@ -163,3 +164,27 @@ def test_no_saving_is_one_that_train_would_refuse(on_a_gpu):
     assert estimator.models(settings)["reference"] == 2 * 7_615_616_512
     changes = [change for change, _ in estimator.savings(settings, Lengths(10, 10, 10))]
     assert changes == [{"load_in_4bit": True}]
+
+
+@pytest.mark.parametrize("architecture", ["llama", *tiny.HYBRIDS])
+def test_sampling_holds_what_the_models_own_cache_does(architecture, tmp_path):
+    model = tiny.language_model(architecture)
+    model.config.save_pretrained(tmp_path)
+    cache = model(torch.ones(4, 10, dtype=torch.long), use_cache=True).past_key_values
+    keys = [layer.keys for layer in cache.layers if hasattr(layer, "keys")]
+    kinds = "conv_states", "recurrent_states"
+    held = [x for each in cache.layers for kind in kinds for x in getattr(each, kind, {}).values()]
+    states = size_of(x for x in held if x is not None)
+    # With nothing to train, sampling is the phase that takes more.
+    settings = RunSettings(model=str(tmp_path), batch_size=4, num_layers_unfrozen=0)
+    parts = Estimator(settings, CPU).peak(settings, Lengths(9, 9, 1))
+    assert (parts["KV cache"], parts["recurrent states"]) == (2 * size_of(keys), states)
+
+
+@pytest.mark.parametrize("train_vision", [False, True])
+def test_an_adapter_on_the_vision_tower_is_counted(train_vision, tmp_path):
+    vision.saved("idefics3", tmp_path)
+    settings = RunSettings(model=str(tmp_path), lora=True, train_vision=train_vision)
+    model = load_policy(settings.model, settings, None).pretrained_model
+    parts = Estimator(settings, CPU).peak(settings, Lengths(60, 60, 4))
+    assert parts["gradients"] == size_of(p for p in model.parameters() if p.requires_grad)

@@ -139,12 +139,15 @@ class Estimator:
         activations += 4 * min(logits, logits_per_chunk(self._device))
         update = {"gradients": 4 * (trained + own), "activations": activations}
 
-        # The sampler runs fewer rows at once where their cache would not fit.
+        # The sampler runs fewer rows at once where their caches would not fit.
         rows, per_token = rows_at_once(settings, self._device), size * policy.cached
         cache = per_token * rows * (lengths.mean_prompt / settings.group_size + lengths.response)
         room = CACHES_SHARE_OF_FREE_MEMORY * (_USABLE_SHARE * self.free - sum(lasting.values()))
+        states = rows * policy.state_bytes
+        share = min(room / max(cache + states, 1), 1)
         sampling = copy | {
-            "KV cache": max(min(cache, room), per_token * longest),
+            "KV cache": max(share * cache, per_token * longest),
+            "recurrent states": max(share * states, policy.state_bytes),
             "logits": 4 * 4.0 * rows * policy.vocabulary,
         }
         return lasting | max(update, sampling, key=lambda parts: sum(parts.values()))

@@ -8,6 +8,7 @@ import torch
 import transformers as hf
 from peft import PeftConfig, get_peft_model
 
+from ppotune.forward.mixers import find_mixers, rerouted
 from ppotune.models.loading import base_class, explained_failures, model_config
 from ppotune.models.model_utils import LanguageModel, block_stacks, text_config, vocabulary_size
 from ppotune.models.multimodal import excluding, needs_multimodal_class, towers
@@ -40,7 +41,7 @@ def meta_policy(settings: RunSettings) -> LanguageModel:
     if source.is_adapter():
         config = PeftConfig.from_pretrained(source.name, **source.hub_options)
         config.inference_mode = False
-    elif config is not None and settings.model_class == "checkpoint":
+    elif config is not None and settings.model_class == "checkpoint" and not settings.train_vision:
         config = excluding(config, towers(model))
     if config is None:
         return model
@@ -85,6 +86,8 @@ class Shape:
     vocabulary: int
     cached: int
     """The keys and values of one token."""
+    state_bytes: int
+    """Of the states that a hybrid's recurrent layers hold for one row."""
     is_half: bool
     bits: int
     """Of a checkpoint that is stored quantised, and otherwise 0."""
@@ -97,6 +100,8 @@ class Shape:
         weights = [weight for block in blocks for weight in block.parameters()]
         heads = getattr(config, "num_attention_heads", 1)
         head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
+        key_heads = getattr(config, "num_key_value_heads", 0) or heads
+        attending, state_bytes = _hybrid_layers(model) or (len(blocks), 0)
         stored = getattr(model.config, "quantization_config", None) or {}
         return cls(
             parameters=model.num_parameters(),
@@ -107,10 +112,30 @@ class Shape:
             ),
             block=BlockShape.of(model),
             vocabulary=vocabulary_size(model),
-            cached=2
-            * len(blocks)
-            * head_size
-            * (getattr(config, "num_key_value_heads", 0) or heads),
+            cached=2 * attending * head_size * key_heads,
+            state_bytes=state_bytes,
             is_half=model.dtype.itemsize == 2,
             bits=stored.get("bits", 4 if stored.get("load_in_4bit") else 8) if stored else 0,
         )
+
+
+def _hybrid_layers(model: LanguageModel) -> tuple[int, int] | None:
+    """A hybrid's number of attention layers, and the bytes of one row's states in its others."""
+    verbosity = hf.logging.get_verbosity()
+    # transformers would blame its fast kernels for not taking meta tensors.
+    hf.logging.set_verbosity_error()
+    try:
+        mixers, attending = find_mixers(model)
+        with torch.device("meta"), rerouted(mixers, lambda _, forward, hidden: forward(hidden)):
+            for mixer in mixers:
+                mixer.module(torch.zeros(1, 2, text_config(model).hidden_size, dtype=model.dtype))
+    except Exception:
+        # A layer's own code may need real tensors. Its keys and values then stand in for states.
+        return None
+    finally:
+        hf.logging.set_verbosity(verbosity)
+    layers: list[Any] = [mixer.cache.layers[mixer.module.layer_idx] for mixer in mixers]
+    states = [
+        x for each in layers for x in (*each.conv_states.values(), *each.recurrent_states.values())
+    ]
+    return (attending, sum(x.nbytes for x in states if x is not None)) if mixers else None
