@@ -112,7 +112,7 @@ def check_names(settings: RunSettings) -> None:
     """The run checks these too, but only after seconds of importing."""
     if settings.output_dir is not None:
         # Without the folder's lock, which all ranks of a launch would ask for at once.
-        output = OutputDir(Path(settings.output_dir), "best")
+        output = OutputDir(Path(settings.output_dir))
         output.check_writable()
         if not settings.resume:
             output.check(settings, [], saves_configs=False)

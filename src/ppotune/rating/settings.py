@@ -1,7 +1,6 @@
 """The flags of `ppotune rate`, and the settings that they give. Imports no torch."""
 
 import json
-from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple
@@ -10,11 +9,11 @@ import tyro
 
 from ppotune.engine_config import NF4
 from ppotune.errors import InputError
-from ppotune.models.folders import saved_files
-from ppotune.models.manifest import CARD_FILE, adapter_base
+from ppotune.models.manifest import adapter_base
+from ppotune.run.output_dir import model_files
 from ppotune.run.resume import (
-    RUN_MANIFEST,
     holds_run,
+    read_manifest,
     run_that_saved,
     saved_values,
     values_for_other_prompts,
@@ -125,10 +124,7 @@ def rating_settings(flags: Flags) -> RatingSettings:
 
 def is_rating_folder(folder: Path) -> bool:
     """`train` writes the manifest anew, so a folder that it has taken over is none."""
-    with suppress(OSError, ValueError, TypeError):
-        has_mark = "holds_ratings" in json.loads((folder / RUN_MANIFEST).read_bytes())
-        return has_mark and (folder / SETTINGS_FILE).is_file()
-    return False
+    return "holds_ratings" in read_manifest(folder) and (folder / SETTINGS_FILE).is_file()
 
 
 def _to_teach(given: dict[str, Any]) -> RatingSettings:
@@ -145,7 +141,7 @@ def _to_teach(given: dict[str, Any]) -> RatingSettings:
                 "out, or start anew in another folder."
             )
         return RatingSettings(build_settings(stored | given), folder)
-    if _holds_model(folder) or holds_run(folder) or _has_text(folder / RATINGS):
+    if model_files(folder) or holds_run(folder) or _has_text(folder / RATINGS):
         raise InputError(
             f"{folder} already holds a run, a model or other ratings. Choose another folder, or to "
             "compare that model with its original, add --blind."
@@ -160,7 +156,7 @@ def _to_compare(given: dict[str, Any], baseline: str | None) -> RatingSettings:
     for name in given.keys() & _OF_LEARNING:
         raise InputError(f"{name} has no effect with --blind, which trains nothing. Leave it out.")
     tuned, place = given.pop("model", None), given.get("output_dir")
-    if place and _holds_model(Path(place)) and not (tuned and _is_same(tuned, place)):
+    if place and model_files(Path(place)) and not (tuned and _is_same(tuned, place)):
         if tuned and baseline:
             raise InputError(f"{place} holds a model too. Give two of the three models.")
         tuned, baseline = place, baseline or tuned
@@ -178,10 +174,6 @@ def _to_compare(given: dict[str, Any], baseline: str | None) -> RatingSettings:
     revision = stored.get("revision") if origin == stored.get("model") else None
     settings = build_settings(values | {"model": tuned, "eval_size": 0, "torch_compile": False})
     return RatingSettings(settings, Path(place or tuned), {"model": origin, "revision": revision})
-
-
-def _holds_model(folder: Path) -> bool:
-    return folder.is_dir() and bool(saved_files(folder) - {CARD_FILE})
 
 
 def _has_text(file: Path) -> bool:

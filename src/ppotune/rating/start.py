@@ -1,6 +1,5 @@
 """Loads the models of `ppotune rate`, and runs the page until it is stopped."""
 
-import json
 import socket
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,9 +23,7 @@ from ppotune.rating.worker import Worker
 from ppotune.run.components import RunComponents
 from ppotune.run.inputs import input_paths, model_checksum
 from ppotune.run.output_dir import OutputDir
-from ppotune.run.resume import RUN_MANIFEST
 from ppotune.run.settings import RunSettings
-from ppotune.run.settings_file import FORMAT_VERSION, SETTINGS_FILE, as_yaml
 from ppotune.run.setup import load_sampling_components
 from ppotune.text import say
 from ppotune.tracking.reporter import public_settings
@@ -51,7 +48,7 @@ def serve(settings: RatingSettings, listener: socket.socket) -> None:
 @contextmanager
 def opened(settings: RatingSettings) -> Iterator[Worker]:
     """Locks the folder, and loads the models."""
-    output, runtime = OutputDir(settings.folder, best="best"), start_runtime(settings.run)
+    output, runtime = OutputDir(settings.folder), start_runtime(settings.run)
     if runtime.comm.world_size > 1:
         raise InputError("rate runs in one process. Start it without a launcher.")
     output.check_writable()
@@ -77,10 +74,8 @@ def _teaching(settings: RunSettings, runtime: Runtime, output: OutputDir) -> Wor
     note_stops(policy, tuned.params)
 
     # With these, `eval` and `merge` take the folder for a run, and use its settings.
-    manifest = {"format_version": FORMAT_VERSION, "working_directory": str(Path.cwd())}
     (output.path / RATINGS).touch()
-    output.write(RUN_MANIFEST, json.dumps(manifest | {"holds_ratings": True}) + "\n")
-    output.write(SETTINGS_FILE, as_yaml(settings))
+    output.write_settings(settings, holds_ratings=True)
     finish_killed_save(output.path)
     learner = Learner(engine, output.path, desk.taught.ratings)
 

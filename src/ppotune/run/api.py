@@ -92,7 +92,7 @@ def execute(settings: RunSettings, **objects: Any) -> TrainResult:
     """Train with these settings. `objects` are the arguments given loaded, not by name."""
     given = vars(settings) | objects
     require_essentials(given)
-    folder = OutputDir(Path(given["output_dir"]), best="best")
+    folder = OutputDir(Path(given["output_dir"]))
     paths = input_paths(settings, objects.values())
     runtime = start_runtime(settings, tracker_names(settings))
     runtime.comm.on_main("the start of a run", lambda: folder.check_early(settings, paths))

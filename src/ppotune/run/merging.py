@@ -14,12 +14,11 @@ from ppotune.models import folders, manifest
 from ppotune.models.adapters import load_adapter
 from ppotune.models.generation_config import token_ids, write_stop_tokens
 from ppotune.models.loading import base_class, explained_failures, load_pretrained, model_config
-from ppotune.models.manifest import CARD_FILE
 from ppotune.models.model_utils import LanguageModel, dummy_forward
 from ppotune.models.multimodal import keep_processor_files, write_processor_files
 from ppotune.models.source import Source
 from ppotune.models.wrappers import wrapper_for
-from ppotune.run.output_dir import OutputDir, check_losses
+from ppotune.run.output_dir import OutputDir, check_losses, model_files
 from ppotune.run.policy import check_loading, load_tokenizer, loading_options
 from ppotune.run.resume import holds_run
 from ppotune.run.settings import RunSettings
@@ -31,7 +30,7 @@ _TOLERANCE = 1e-3
 
 def merge(settings: RunSettings, base_name: str | None = None) -> None:
     """The adapter is `settings.model`, and `settings.dtype` is what the result is saved in."""
-    name, folder = str(settings.model), OutputDir(Path(str(settings.output_dir)), "best")
+    name, folder = str(settings.model), OutputDir(Path(str(settings.output_dir)))
     check_loading(name, settings)
     # In half precision, the sum would round most of a small change away.
     options = loading_options(replace(settings, dtype="float32"))
@@ -87,7 +86,7 @@ def _require_mergeable(adapter: Source) -> None:
 
 def _check_folder(folder: Path, inputs: list[Path], settings: RunSettings) -> None:
     real = folder.resolve()
-    ours = {folder / name for name in folders.saved_files(folder) - {CARD_FILE}}
+    ours = set(model_files(folder))
     present = {path for path in folder.iterdir() if manifest.MODEL_FILE.fullmatch(path.name)}
     check_losses(folder, filter(Path.is_dir, inputs), ours | present, present - ours)
     if holds_run(real) or (real.name == "best" and holds_run(real.parent)):

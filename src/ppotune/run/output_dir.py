@@ -11,6 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 
@@ -35,7 +36,7 @@ class OutputDir:
     def __init__(
         self,
         path: Path,
-        best: str,
+        best: str = "best",
         resume: str = "--resume",
         overwrite: str = "--overwrite",
         *,
@@ -106,9 +107,7 @@ class OutputDir:
     def _check_resumable(self, settings: RunSettings) -> None:
         if (self.path / SETTINGS_FILE).is_file():
             require_same_settings(self.path, settings)
-        if self.checkpoints():
-            return
-        if folders.saved_files(self.path) - {CARD_FILE}:
+        if not self.checkpoints() and model_files(self.path):
             if not self._is_read_only:
                 folders.finish_killed_save(self.path)
             raise InputError(
@@ -131,7 +130,7 @@ class OutputDir:
         names = (*RUN_FILES, RUN_MANIFEST) if holds_run(self.path) else ()
         files = [self.path / name for name in names if (self.path / name).is_file()]
         for folder in self.model_folders():
-            files += [folder / name for name in sorted(folders.saved_files(folder) - {CARD_FILE})]
+            files += model_files(folder)
         return files + [state_of(self.checkpoint(step)) for step in self.checkpoints()]
 
     def model_folders(self) -> list[Path]:
@@ -158,17 +157,16 @@ class OutputDir:
                 folders.remove_model(folder)
             folders.remove_if_empty([self.best, self._best_root])
             (self.path / REPORT_FILE).unlink(missing_ok=True)
-        manifest = {
-            "format_version": FORMAT_VERSION,
-            "files": RUN_FILES,
-            "working_directory": str(Path.cwd()),
-            "has_whole_settings": True,
-        }
-        self.write(RUN_MANIFEST, json.dumps(manifest) + "\n")
-        self.write(SETTINGS_FILE, as_yaml(settings))
+        self.write_settings(settings, files=RUN_FILES)
         for name in LOGS:
             with (self.path / name).open("ab") as log:
                 log.truncate(min(log.tell(), log_sizes.get(name, 0)))
+
+    def write_settings(self, settings: RunSettings, **facts: Any) -> None:
+        """With the manifest, which makes the folder a run's. `facts` go into that."""
+        manifest = {"format_version": FORMAT_VERSION, "working_directory": str(Path.cwd())}
+        self.write(RUN_MANIFEST, json.dumps(manifest | facts | {"has_whole_settings": True}) + "\n")
+        self.write(SETTINGS_FILE, as_yaml(settings))
 
     def _keep_best_of_lost_run(self) -> None:
         """A run that was killed before its first checkpoint starts again, and would replace it."""
@@ -218,6 +216,11 @@ class OutputDir:
     def prune(self, newest: int, keep: int | None) -> None:
         for step in [n for n in self.checkpoints() if n <= newest][keep:] if keep else ():
             _remove(self.checkpoint(step))
+
+
+def model_files(folder: Path) -> list[Path]:
+    """The files of a model that ppotune has saved in this folder. A card alone is no model."""
+    return [folder / name for name in sorted(folders.saved_files(folder) - {CARD_FILE})]
 
 
 def check_losses(

@@ -114,7 +114,7 @@ def _working_directories(folder: Path, output_dir: str | None) -> list[Path]:
     here = folder.resolve().parts
     if len(parts) < len(here) and here[len(here) - len(parts) :] == parts:
         homes.append(Path(*here[: len(here) - len(parts)]))
-    if started_in := _manifest(folder).get("working_directory"):
+    if started_in := read_manifest(folder).get("working_directory"):
         homes.append(Path(started_in))
     return homes
 
@@ -141,7 +141,7 @@ def require_same_settings(folder: Path, settings: RunSettings) -> None:
         free |= {*LOADING} - settings.loading.keys()
         free |= set() if now["peft_config"] else {"peft_config"}
     changed = [name for name in saved if name not in free and now.get(name) != saved[name]]
-    for name in upgrade.changed_settings(changed, saved, now, _manifest(folder)):
+    for name in upgrade.changed_settings(changed, saved, now, read_manifest(folder)):
         remedy = "Resume with the same value, or start anew in another folder."
         if name in OF_SCORES or name in PATH_SETTINGS:
             if settings.allow_changed_inputs:
@@ -153,7 +153,7 @@ def require_same_settings(folder: Path, settings: RunSettings) -> None:
         )
 
 
-def _manifest(folder: Path) -> dict[str, Any]:
+def read_manifest(folder: Path) -> dict[str, Any]:
     with suppress(OSError, ValueError, TypeError):
         return dict(json.loads((folder / RUN_MANIFEST).read_bytes()))
     return {}

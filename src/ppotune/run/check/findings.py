@@ -77,7 +77,7 @@ class _Check:
             load_reward(reference)
         self._estimator, self._done = Estimator(settings, self._runtime.device), 0
         if settings.output_dir is not None:
-            folder = OutputDir(Path(settings.output_dir), best="best", is_read_only=True)
+            folder = OutputDir(Path(settings.output_dir), is_read_only=True)
             paths = input_paths(settings, ())
             folder.check_early(settings, paths)
             folder.check(settings, paths, saves_configs=not self._estimator.adapter(settings))
