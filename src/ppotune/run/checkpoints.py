@@ -76,13 +76,8 @@ class Checkpoints:
         logger: RunLogger,
     ) -> None:
         self._parts, self._settings, self._output = parts, parts.settings, output
-        self._engine, self._comm, self._reporter, self._logger = (
-            engine,
-            engine.comm,
-            reporter,
-            logger,
-        )
-        self._prompts_per_iteration = self._settings.global_batch_size // self._settings.group_size
+        self._engine, self._comm = engine, engine.comm
+        self._reporter, self._logger = reporter, logger
         self._written_at, self._seconds_to_write = time.monotonic(), 0.0
         self._last_step, self._saved_step, self._is_consistent = 0, 0, True
 
@@ -222,7 +217,7 @@ class Checkpoints:
             "log_sizes": self._comm.on_main("logs", output.synced_log_sizes),
             "inputs": progress.inputs | {"trained": inputs.model_identity(self._parts)},
             "autosave_at": step if is_autosave else None,
-            "prompts_an_iteration": self._prompts_per_iteration,
+            "prompts_an_iteration": self._settings.prompts_per_iteration,
             "prompts_version": upgrade.PROMPTS_VERSION,
         }
         for listener in self._parts.listeners:
@@ -312,7 +307,7 @@ class Checkpoints:
         kept = stored.keys() & {each.name for each in fields(Progress)} - _NEVER_RESTORED
         progress = replace(fresh, **{name: stored[name] for name in kept})
         # If the number of ranks has changed, keep the place in the order of the prompts.
-        now = self._prompts_per_iteration
+        now = self._settings.prompts_per_iteration
         progress.replaced_groups += progress.iterations * (
             stored.get("prompts_an_iteration", now) - now
         )

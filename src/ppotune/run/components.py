@@ -9,7 +9,9 @@ import torch
 
 from ppotune.data.image_tokens import ImageTokenizer
 from ppotune.data.prompt_set import PromptSet
+from ppotune.distributed.runtime import Runtime
 from ppotune.envs.environments import Environments
+from ppotune.launch import build_engine
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.rewards.combined import Reward
 from ppotune.rewards.context import RewardContext
@@ -18,6 +20,7 @@ from ppotune.rollouts import TokenScores
 from ppotune.run.events import Listener
 from ppotune.run.settings import RunSettings
 from ppotune.run.teacher import Teacher
+from ppotune.training.engine import Engine
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,6 +65,11 @@ class RunComponents:
     writes_checkpoints: bool = True
     resume_from: Path | None = None
     """A checkpoint to go on from, in place of the newest in `output_dir`."""
+
+    def build_engine(self, runtime: Runtime) -> Engine:
+        names = "ref_model", "value_model", "optimizer", "scheduler"
+        others = {name: getattr(self, name) for name in names}
+        return build_engine(self.settings, runtime, self.policy, **others)
 
     def reward_context(self, global_step: int, *, is_training: bool) -> RewardContext:
         held_out = self.eval_prompts if not is_training else None

@@ -46,7 +46,7 @@ class TrainLoop:
 
     def __post_init__(self) -> None:
         self.settings, self.comm = self.parts.settings, self.engine.comm
-        self._groups = self.settings.global_batch_size // self.settings.group_size
+        self._groups = self.settings.prompts_per_iteration
         self._next_job: Job | None = None
         self._is_called_off = False
         self._waiting = partial(self.checkpoints.saving_if_stuck, self.progress)
@@ -194,9 +194,8 @@ class TrainLoop:
             self.parts, self.worker, self.parts.eval_prompts, step, waiting=self._waiting
         )
         self.logger.begin()
-        if metrics["reward"] > (
-            -math.inf if progress.best_reward is None else progress.best_reward
-        ):
+        best = -math.inf if progress.best_reward is None else progress.best_reward
+        if metrics["reward"] > best:
             self.checkpoints.save_best()
             progress.best_reward, progress.best_at = metrics["reward"], step
             progress.best_turns = [each.turns for each in rollouts]

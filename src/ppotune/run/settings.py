@@ -425,6 +425,10 @@ class RunSettings(PPOConfig, _Run):
         return self.samples_per_prompt or (_DEFAULT_GROUP_SIZE if self.compares_in_groups else 1)
 
     @property
+    def prompts_per_iteration(self) -> int:
+        return self.global_batch_size // self.group_size
+
+    @property
     def eval_options(self) -> dict[str, Any]:
         """The options for sampling in an evaluation."""
         return self.generation_kwargs | self.eval_generation_kwargs

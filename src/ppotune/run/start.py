@@ -5,7 +5,6 @@ from contextlib import ExitStack
 from ppotune import interrupts
 from ppotune.distributed.runtime import Runtime
 from ppotune.errors import InputError
-from ppotune.launch import build_engine
 from ppotune.run import inputs
 from ppotune.run.checkpoints import Checkpoints, Progress
 from ppotune.run.components import RunComponents
@@ -40,15 +39,7 @@ class Run:
         )
         self._protected = inputs.protected_paths(parts, output.model_folders())
         self.encoder = prompt_encoder(parts)
-        self.engine = engine or build_engine(
-            settings,
-            runtime,
-            parts.policy,
-            ref_model=parts.ref_model,
-            value_model=parts.value_model,
-            optimizer=parts.optimizer,
-            scheduler=parts.scheduler,
-        )
+        self.engine = engine or parts.build_engine(runtime)
         self.engine.scheduler = parts.scheduler
         self._reporter = Reporter(settings, self.engine, parts.tokenizer)
         self.logger = RunLogger(output, settings, runtime.comm)

@@ -72,10 +72,8 @@ class Teacher:
                     f"A row has {each.length} tokens, and the teacher reads at most {context}. "
                     "Lower max_prompt_tokens or max_new_tokens."
                 )
-        rows, found = (
-            dict(enumerate(each.without_states() for each in trajectories)),
-            dict[int, Tensor](),
-        )
+        rows = dict(enumerate(each.without_states() for each in trajectories))
+        found: dict[int, Tensor] = {}
         with self.runner.active():
             for batch in self.runner.split(rows, self.token_budget):
                 logprobs, _ = self.runner.forward(batch).log_probs(batch)

@@ -14,7 +14,6 @@ from ppotune.data.tokenization import PromptEncoder
 from ppotune.distributed.runtime import Runtime
 from ppotune.engine_config import FastPath
 from ppotune.errors import PPOWarning
-from ppotune.launch import build_engine
 from ppotune.rollouts import Rollout, mean_trained_tokens
 from ppotune.run.check.memory import rows_at_once
 from ppotune.run.components import RunComponents
@@ -29,25 +28,14 @@ _SHARE_THAT_STEPS = 1 / 8
 
 
 class Trial:
-    """It starts no tracker and pushes nothing. It does change the plan's weights."""
+    """It starts no tracker and pushes nothing. It does change the policy's weights."""
 
     def __init__(self, parts: RunComponents, encoder: PromptEncoder, runtime: Runtime) -> None:
         tracker_names(parts.settings)
         # Compiling would take a minute, and be timed. A critic's warm-up is no typical step.
-        self._settings = replace(
-            parts.settings,
-            torch_compile=False,
-            critic_warmup_steps=0,
-        )
+        self._settings = replace(parts.settings, torch_compile=False, critic_warmup_steps=0)
         self._parts = parts
-        self.engine = build_engine(
-            self._settings,
-            runtime,
-            parts.policy,
-            ref_model=parts.ref_model,
-            value_model=parts.value_model,
-            optimizer=parts.optimizer,
-        )
+        self.engine = replace(parts, settings=self._settings, scheduler=None).build_engine(runtime)
         self._worker = RolloutWorker(parts, encoder, self.engine.sampler)
         self.token_budget = self.engine.models.budget.tokens
         self._rows = rows_at_once(parts.settings, self.engine.device)
