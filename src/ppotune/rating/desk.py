@@ -107,14 +107,12 @@ class Desk:
             pair.prompt.content, choice, *facts, pair.tuned, self.models * self.is_blind
         )
         self._log.add(rating)
-        if self.is_blind:
-            self.note = f"{pair.tuned.upper()} was the tuned model."
-            if choice in ("a", "b"):
-                self.note = (
-                    f"You chose the {'tuned' if choice == pair.tuned else 'original'} model."
-                )
-        else:
+        if not self.is_blind:
             self.note = _NOTES[choice]
+        elif choice in ("a", "b"):
+            self.note = f"You chose the {'tuned' if choice == pair.tuned else 'original'} model."
+        else:
+            self.note = f"{pair.tuned.upper()} was the tuned model."
         if pair.is_typed or stays:
             self._go_on(pair.prompt, rating)
         else:

@@ -55,7 +55,10 @@ class Worker:
                 desk.models = self.identify()
         elif learner and not learner.is_saved:
             with self._showing("Saving"):
-                self._save(learner)
+                try:
+                    learner.save()
+                except OSError as failure:
+                    desk.error = str(failure)
         else:
             return False
         return True
@@ -67,12 +70,6 @@ class Worker:
                 learner.advance(self.desk.taught.ratings)
             learner.save(is_last=True)
 
-    def _save(self, learner: Learner) -> None:
-        try:
-            learner.save()
-        except OSError as failure:
-            self.desk.error = str(failure)
-
     def _respond(self, pair: Pair, is_blind: bool) -> None:
         desk = self.desk
         # The counts keep a restart from repeating the samples of the first start.
@@ -82,11 +79,10 @@ class Worker:
         pair.temperature = self.tuned.params.temperature
         if is_blind:
             pair.tuned = "a" if draws.random() < 0.5 else "b"
+        stream = self._blind(pair) if is_blind else self.tuned.stream(pair.prompt, 2)
         with self._showing("Writing"):
             try:
-                for first, second in (
-                    self._blind(pair) if is_blind else self.tuned.stream(pair.prompt, 2)
-                ):
+                for first, second in stream:
                     interrupts.raise_pending()
                     with desk.changing():
                         pair.responses = first, second

@@ -2,7 +2,7 @@
 
 import os
 import zlib
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -137,8 +137,7 @@ def _reward_identity(part: Any) -> Identity:
         model, *choices = judge.definition
         return facts | {"classifier": repr([_weights_checksum(model.parameters()), *choices])}
     if isinstance(source, str):
-        facts["function"] = source.rpartition(":")[2]
-        return facts
+        return facts | {"function": source.rpartition(":")[2]}
     if isinstance(source, Judge | JsonSchema):
         return facts | {"arguments": source.definition}
     while isinstance(source, partial):
@@ -171,44 +170,28 @@ def compare(stored: Identity, now: Identity, checkpoint: Path, may_change: bool)
             f"ref_model is not that of the run in {checkpoint}. Resume with the same, or start "
             "anew in another folder."
         )
-    if not may_change:
-        _require_same_inputs(stored, now, checkpoint)
+    for change in () if may_change else _changes(stored, now, f"the run in {checkpoint}"):
+        raise InputError(f"{change}. {CHANGE_REMEDY}")
     has_new_teacher = stored.get("teacher_model") != now.get("teacher_model") and not now["reward"]
     return has_new_teacher or not _is_same_reward(stored, now) or bool(_changed_rows(stored, now))
 
 
-def _require_same_inputs(stored: Identity, now: Identity, checkpoint: Path) -> None:
+def _changes(stored: Identity, now: Identity, run: str) -> Iterator[str]:
     if stored.get("tokenizer", now["tokenizer"]) != now["tokenizer"]:
-        raise InputError(
-            f"The tokenizer's vocabulary or chat template is not that of the run in {checkpoint}. "
-            f"{CHANGE_REMEDY}"
-        )
+        yield f"The tokenizer's vocabulary or chat template is not that of {run}"
     for name in _changed_rows(stored, now):
-        raise InputError(
-            f"A row or a column of {name} is not as it was in the run in {checkpoint}. "
-            f"{CHANGE_REMEDY}"
-        )
+        yield f"A row or a column of {name} is not as it was in {run}"
     if ("teacher_model" in stored) != ("teacher_model" in now):
-        raise InputError(
-            f"Only one of this run and that in {checkpoint} has a teacher_model. {CHANGE_REMEDY}"
-        )
-    if (before := stored.get("environment", [])) != now["environment"]:
-        raise InputError(
-            f"The run in {checkpoint} had the tools and the environment {before}, and this one "
-            f"has {now['environment']}. {CHANGE_REMEDY}"
-        )
+        yield f"Only one of this run and {run} has a teacher_model"
+    if (before := stored.get("environment", [])) != (tools := now["environment"]):
+        yield f"This run has {tools}, and {run} had the tools and the environment {before}"
     if not _is_same_reward(stored, now):
         names = ", ".join(each["name"] for each in stored["reward"])
-        raise InputError(
-            f"The reward is not that of the run in {checkpoint} ({names}): a name, a weight, "
-            f"an argument or a classifier differs. {CHANGE_REMEDY}"
-        )
+        cause = "a name, a weight, an argument or a classifier differs"
+        yield f"The reward is not that of {run} ({names}): {cause}"
     for name, trained in stored.get("trained", {}).items():
         # In a notebook, the model that is passed again has been trained in place.
         origin = now["loaded_from"].get(name)
         has_same_origin = origin and origin == stored["loaded_from"].get(name)
         if now.get(name) not in (stored[name], trained) and not has_same_origin:
-            raise InputError(
-                f"The {name} is not the one that the run in {checkpoint} started from. "
-                f"{CHANGE_REMEDY}"
-            )
+            yield f"The {name} is not the one that {run} started from"

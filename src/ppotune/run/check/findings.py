@@ -89,19 +89,15 @@ class _Check:
         try:
             components = self._load(has_weights=loads)
             encoder = prompt_encoder(components)
-            step = math.ceil(len(components.prompts) / _PROMPTS_MEASURED)
-            sizes = [
-                len(encoder(components.prompts[i]).ids)
-                for i in range(0, len(components.prompts), step)
-            ]
+            prompts = components.prompts
+            measured = range(0, len(prompts), math.ceil(len(prompts) / _PROMPTS_MEASURED))
+            sizes = [len(encoder(prompts[index]).ids) for index in measured]
             lengths = Lengths(fmean(sizes), max(sizes), settings.max_new_tokens)
             encoder.warn_of_truncation()
             suits = self._show_server(components, max(sizes))
             if loads:
-                return (
-                    self._try(components, Trial(components, encoder, self._runtime), lengths)
-                    and suits
-                )
+                trial = Trial(components, encoder, self._runtime)
+                return self._try(components, trial, lengths) and suits
         except (RuntimeError, MemoryError) as failure:
             if not isinstance(failure, MemoryError) and not is_out_of_memory(failure):
                 raise
@@ -110,7 +106,7 @@ class _Check:
                 "that use it, or try --lora, --gradient-checkpointing or a lower --token-budget."
             )
             return False
-        _show_prompt(components, encoder(components.prompts.examples[0]).ids)
+        _show_prompt(components, encoder(prompts.examples[0]).ids)
         say("\nThe models are too large to load here, so nothing was sampled or timed.")
         return self._show_memory(lengths, None) and suits
 
