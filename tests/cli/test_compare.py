@@ -112,6 +112,7 @@ def test_only_an_earlier_comparison_is_replaced():
         ("a", "needs two runs"),
         ("a absent", "There is no folder absent"),
         ("a .", "holds no run"),
+        ("a rated", "or one that has logged nothing"),
         ("a ./a/", "given twice"),
         ("a damaged", "metrics.jsonl, line 1: this is no JSON"),
         ("a newer", "Upgrade ppotune"),
@@ -123,8 +124,9 @@ def test_only_an_earlier_comparison_is_replaced():
     ],
 )
 def test_a_slip_is_explained_and_changes_nothing(words, message, capsys):
-    for name in ("a", "b", "damaged", "newer"):
+    for name in ("a", "b", "damaged", "newer", "rated"):
         write_run(name)
+    Path("rated/metrics.jsonl").unlink()
     Path("damaged/metrics.jsonl").write_text('{"iteration\n{}\n')
     Path("newer/settings.yaml").write_text("format_version: 2\ncompare_steps: 1\n")
     Path("a/report.html").write_text('<meta name="generator" content="ppotune report">')

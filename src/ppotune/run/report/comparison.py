@@ -71,7 +71,7 @@ def _require_replaceable(output: Path) -> None:
 def _require_run(folder: Path) -> None:
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}. Give the output_dir of each run.")
-    if not holds_run(folder):
+    if not (holds_run(folder) and (folder / METRICS).is_file()):
         raise InputError(
             f"{folder} holds no run of ppotune, or one that has logged nothing yet. Give the "
             f"output_dir of each run, which has {SETTINGS_FILE} and {METRICS}."
