@@ -19,7 +19,7 @@ _COMMANDS: dict[str, tuple[Callable[[list[str]], None], str]] = {
     "merge": (merge.main, "merge an adapter into its base, as a plain transformers folder"),
     "compare": (compare.main, "lay the curves of runs over each other, on one page"),
     "demo": (demo.main, "teach distilgpt2 to write positive reviews, in minutes on a laptop"),
-    "run": (run_script.main, "run a script that was written for TRL 0.11 or trlX, unchanged"),
+    "run": (run_script.main, "run a script that was written for TRL or trlX, unchanged"),
 }
 
 
@@ -27,7 +27,7 @@ def main(arguments: list[str] | None = None) -> None:
     arguments = sys.argv[1:] if arguments is None else arguments
     parser = argparse.ArgumentParser(
         prog="ppotune",
-        description="Fine-tune Hugging Face language models with PPO against any reward.",
+        description="Fine-tune Hugging Face language models with GRPO or PPO against any reward.",
         epilog="`ppotune COMMAND --help` lists a command's options.",
     )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")

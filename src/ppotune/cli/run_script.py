@@ -1,4 +1,4 @@
-"""`ppotune run`: a script for TRL 0.11 or trlX, unchanged."""
+"""`ppotune run`: a script for TRL's GRPOTrainer, TRL 0.11 or trlX, unchanged."""
 
 import argparse
 import runpy
