@@ -11,6 +11,7 @@ from torch import Tensor
 from ppotune import interrupts
 from ppotune.core import set_seed
 from ppotune.data.prompt_set import PromptSet
+from ppotune.data.rows import Prompt
 from ppotune.errors import InputError
 from ppotune.rewards.combined import call_or_explain
 from ppotune.rewards.functions import CallLog
@@ -53,7 +54,7 @@ def evaluate(
         worker.sync()
         set_seed(comm.rank_seed(parts.settings.seed if seed is None else seed))
         for chunk in chunks or [range(len(prompts))]:
-            rows = [prompts[index] for index in chunk for _ in range(size)]
+            rows = _rows(prompts, chunk, size)
             drawn = worker.result(worker.submit(rows, is_training=False))
             rollouts += compute_rewards(
                 parts, comm, drawn, global_step, is_training=False, waiting=waiting
@@ -81,10 +82,14 @@ def score_again(
     size, comm = parts.settings.eval_samples_per_prompt, worker.comm
     with own_random_states():
         set_seed(comm.rank_seed(parts.settings.seed))
-        rows = [prompts[index] for index in range(len(prompts)) for _ in range(size)]
-        rollouts = worker.replay(rows, turns)
+        rollouts = worker.replay(_rows(prompts, range(len(prompts)), size), turns)
         rollouts = compute_rewards(parts, comm, rollouts, global_step, is_training=False)
     return float(reward_metrics(rollouts)["reward"])
+
+
+def _rows(prompts: PromptSet, places: range, size: int) -> list[Prompt]:
+    """Each prompt `size` times. It is read once, with any images."""
+    return [row for place in places for row in [prompts[place]] * size]
 
 
 @contextmanager
