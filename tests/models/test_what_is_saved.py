@@ -132,6 +132,15 @@ def test_a_tower_is_kept_as_it_was():
     assert all(before[name].equal(after[name]) for name in tower)
 
 
+def test_a_critic_with_its_own_blocks_has_no_copy_of_a_frozen_tower():
+    policy = Wrapper.from_pretrained(multimodal("gemma3"), freeze_towers=True)
+    critic = tiny.trainer(policy, num_value_layers=1).value_model
+    tower = [weight for name, weight in critic.named_parameters() if "vision_tower" in name]
+    assert tower
+    assert set(tower) <= set(policy.parameters())
+    assert not any(weight.requires_grad for weight in tower)
+
+
 @pytest.mark.parametrize("kind", [hf.AutoModelForImageTextToText, hf.AutoModelForCausalLM])
 def test_anothers_adapter_opens_on_the_class_that_it_was_made_on(kind):
     base = str(Path(multimodal("qwen3_5")).resolve())

@@ -18,6 +18,7 @@ from ppotune.models.model_utils import (
     vocabulary_size,
     without_peft,
 )
+from ppotune.models.multimodal import tower_parameters
 from ppotune.models.value_head import ValueHead
 from ppotune.models.wrappers import PreTrainedModelWrapper
 
@@ -77,8 +78,8 @@ def with_own_top_blocks(policy: PreTrainedModelWrapper, count: int) -> PreTraine
         raise InputError(f"num_value_layers is {count}, but the model has {len(blocks)} blocks.")
     shared = parameters_below(model, blocks, len(blocks) - count)
     shared.update(model.get_output_embeddings().parameters())
-    if policy.is_peft_model:
-        shared.update(p for p in model.parameters() if not p.requires_grad)
+    stay_frozen = model.parameters() if policy.is_peft_model else tower_parameters(model)
+    shared.update(p for p in stay_frozen if not p.requires_grad)
     memo: dict[int, Any] = {id(p): p for p in shared}
     branch = copy.deepcopy(policy, memo | {id(policy.training_notes): policy.training_notes})
     for parameter in own_parameters(branch, policy):
