@@ -70,6 +70,10 @@ def test_a_loss_of_the_entropy_alone():
     [
         ({"policy_loss": lambda inputs, _: inputs.logprobs.mean()}, "each token's loss"),
         ({"policy_loss": lambda inputs, _: inputs.advantages}, "has no gradient"),
+        ({"policy_loss": lambda inputs, _: (inputs.logprobs, 0.5)}, "where it was clipped"),
+        ({"policy_loss": lambda inputs, _: (inputs.logprobs, inputs.logprobs[0])}, "was clipped"),
+        ({"policy_loss": lambda inputs, _: (inputs.logprobs,) * 3}, "each token's loss"),
+        ({"advantage_estimator": lambda inputs, _: (inputs.totals,) * 3}, r"of shape \(4,\)"),
         ({"advantage_estimator": lambda inputs, _: [0, 0, 0, 0]}, r"of shape \(4,\)"),
         ({"advantage_estimator": lambda inputs, _: inputs.totals[:2]}, r"of shape \(4,\)"),
         ({"advantage_estimator": lambda inputs, _: inputs.totals / 0}, "not finite"),

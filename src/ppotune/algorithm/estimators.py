@@ -65,12 +65,12 @@ def estimate(
     """
     chosen = config.estimator
     result = (ESTIMATORS[chosen] if isinstance(chosen, str) else chosen)(inputs, config)
-    if has_critic and not isinstance(result, tuple):
+    results = result if isinstance(result, tuple) and len(result) == 2 else (result, inputs.totals)
+    if has_critic and results is not result:
         raise InputError(
             "advantage_estimator has a critic, which needs targets. Return (advantages, returns)."
         )
-    estimates, returns = result if isinstance(result, tuple) else (result, inputs.totals)
-    estimates, returns = _by_token(estimates, inputs.mask), _by_token(returns, inputs.mask)
+    estimates, returns = (_by_token(each, inputs.mask) for each in results)
     if callable(chosen) and not (estimates + returns).isfinite().all():
         raise InputError(
             "advantage_estimator returned numbers that are not finite. Check for a division by "

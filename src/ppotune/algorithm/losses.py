@@ -102,7 +102,7 @@ def policy_loss(inputs: LossInputs, config: LossConfig) -> ClippedLoss:
     """The configured loss, importance-weighted. Its function returns loss or (loss, clipped)."""
     chosen = config.policy_loss
     result = (POLICY_LOSSES[chosen] if isinstance(chosen, str) else chosen)(inputs, config)
-    loss, clipped = result if isinstance(result, tuple) else (result, None)
+    loss, clipped = result if isinstance(result, tuple) and len(result) == 2 else (result, None)
     if not isinstance(loss, Tensor) or loss.shape != inputs.logprobs.shape:
         raise InputError(
             f"policy_loss returned {getattr(loss, 'shape', type(loss))} for {len(inputs.logprobs)} "
@@ -110,8 +110,13 @@ def policy_loss(inputs: LossInputs, config: LossConfig) -> ClippedLoss:
         )
     if inputs.logprobs.requires_grad and not loss.requires_grad:
         raise InputError("policy_loss has no gradient. Compute it from inputs.logprobs.")
-    clipped = torch.zeros_like(loss, dtype=torch.bool) if clipped is None else clipped.bool()
-    return ClippedLoss(inputs.importance * loss, clipped)
+    clipped = torch.zeros_like(loss) if clipped is None else clipped
+    if not isinstance(clipped, Tensor) or clipped.shape != loss.shape:
+        raise InputError(
+            "The second result of policy_loss must say where it was clipped, in a tensor with a "
+            "flag for each token. Return that, or the loss alone."
+        )
+    return ClippedLoss(inputs.importance * loss, clipped.bool())
 
 
 def clipped_surrogate(ratio: Tensor, advantages: Tensor, config: LossConfig) -> ClippedLoss:
