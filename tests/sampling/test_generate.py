@@ -311,3 +311,14 @@ def test_a_call_in_inference_mode_leaves_the_sampler_fit_for_others(precision):
         with torch.inference_mode(is_inference):
             responses = ppo.generate(queries, do_sample=True, max_new_tokens=3, return_prompt=False)
         assert ppo.step(queries, responses, scores)["objective/sampler_gap"] < 0.05
+
+
+@pytest.mark.parametrize(
+    "option", [{"guidance_scale": 3.0}, {"prompt_lookup_num_tokens": 3}], ids=str
+)
+def test_other_forward_passes_of_transformers_are_not_taken_for_the_policys(option):
+    ppo, queries = tiny.trainer(batch_size=1), [[5, 6, 5, 6, 5, 6, 7, 5]]
+    paths = ppo.fast_paths
+    responses = ppo.generate(queries, eos_token_id=-1, **SAMPLE, **option)
+    assert ppo.step(queries, responses, [1.0]).get("objective/sampler_gap", 0) < 1e-3
+    assert ppo.fast_paths == paths

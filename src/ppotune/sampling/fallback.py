@@ -17,6 +17,12 @@ from ppotune.models.model_utils import decoder_start, without_peft
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.types import Trajectory
 
+# With these, the last forward pass before a token is not the one that predicted it.
+_OTHER_PASSES = {
+    *("num_beams", "guidance_scale", "custom_generate"),
+    *("assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"),
+}
+
 
 @dataclass(frozen=True)
 class TransformersSampler:
@@ -70,8 +76,8 @@ class TransformersSampler:
         except ValueError as refusal:
             raise InputError(f"transformers refused the generation options: {refusal}") from refusal
         responses = output[:, watcher.lead :].tolist()
-        # With beam search or assisted decoding, forward passes do not map one-to-one to tokens.
-        is_plain = not params.searches_beams and len(watcher.logprobs) >= len(responses[0])
+        is_plain = _OTHER_PASSES.isdisjoint(params.hf_kwargs)
+        is_plain &= len(watcher.logprobs) >= len(responses[0])
         logprobs = torch.stack(watcher.logprobs, 1).cpu() if is_plain else None
         return [
             params.trajectory(
