@@ -8,6 +8,7 @@ import tiny
 import torch
 from huggingface_hub import ModelCard
 from markdown_blocks import run_python_blocks
+from transformers import AutoTokenizer
 
 from ppotune import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from ppotune.errors import PPOWarning
@@ -177,3 +178,16 @@ def test_training_outlives_a_failed_automatic_push(hub, tmp_path, monkeypatch):
 def test_a_push_goes_to_a_branch_or_a_pull_request(revision, hub):
     tiny.policy().push_to_hub("a/b", branch=revision)
     assert hub.last_commit.endswith(f"a/b/commit/{revision}")
+
+
+def test_a_base_in_another_cache_is_saved_with_its_tokenizer_and_added_tokens(
+    hub, model_folder, tmp_path
+):
+    Causal.from_pretrained(model_folder).push_to_hub("base")
+    cache = tmp_path / "elsewhere"
+    AutoTokenizer.from_pretrained("tester/base", cache_dir=cache)
+    model = Causal.from_pretrained("tester/base", peft_config=tiny.lora(), cache_dir=cache)
+    model.pretrained_model.resize_token_embeddings(70, mean_resizing=False)
+    model.save_pretrained(tmp_path / "saved")
+    assert tiny.outputs(Causal.from_pretrained(tmp_path / "saved")).equal(tiny.outputs(model))
+    assert (tmp_path / "saved" / "tokenizer.json").is_file()

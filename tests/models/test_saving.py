@@ -190,3 +190,16 @@ def test_an_adapter_keeps_embeddings_that_were_resized(model_folder, tmp_path):
     model = Causal.from_pretrained(base, peft_config=tiny.lora())
     model.save_pretrained(tmp_path)
     assert tiny.outputs(Causal.from_pretrained(tmp_path)).equal(tiny.outputs(model))
+
+
+def test_an_adapter_is_saved_again_with_its_own_tokenizer(model_folder, tmp_path):
+    Causal.from_pretrained(model_folder, peft_config=tiny.lora()).save_pretrained(tmp_path / "one")
+    tiny.tokenizer(chat_template="of the adapter").save_pretrained(tmp_path / "one")
+    Causal.from_pretrained(tmp_path / "one").save_pretrained(tmp_path / "two")
+    assert AutoTokenizer.from_pretrained(tmp_path / "two").chat_template == "of the adapter"
+
+
+def test_a_model_from_a_subfolder_is_saved_with_its_tokenizer(tmp_path):
+    tiny.saved(tiny.language_model(), tmp_path / "models" / "small", chat_template="of the small")
+    Causal.from_pretrained(tmp_path / "models", subfolder="small").save_pretrained(tmp_path / "new")
+    assert AutoTokenizer.from_pretrained(tmp_path / "new").chat_template == "of the small"

@@ -19,7 +19,7 @@ from ppotune.models.generation_config import read_stop_tokens
 from ppotune.models.multimodal import keep_processor_files
 from ppotune.models.residual_init import unrepeatable_init
 from ppotune.models.saved_head import INLINE_HEAD
-from ppotune.models.source import Source
+from ppotune.models.source import Source, note_source
 
 # A value head is read apart, and PEFT stores a wrapped embedding under its inner names too.
 _NOT_NEEDED = (INLINE_HEAD, ".modules_to_save.", ".original_module.", ".token_adapter.base_layer.")
@@ -45,6 +45,7 @@ def load_adapter(
             f'{adapter.name} was made with init_lora_weights="{init}", on a changed base that '
             "cannot be rebuilt exactly, so this is not the model that was trained."
         )
+    note_source(model, adapter)
     read_stop_tokens(model, adapter)
     keep_processor_files(model, adapter)
     return model

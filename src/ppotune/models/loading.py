@@ -39,8 +39,10 @@ from ppotune.models.options import (
 from ppotune.models.placement import is_fsdp_launch, mark_if_placed, own_device
 from ppotune.models.precision import upcast_when_sharded
 from ppotune.models.saved_head import INLINE_HEAD, Weights, read_head, read_inline_head
-from ppotune.models.source import Source
+from ppotune.models.source import Source, note_source, sources_of
 from ppotune.validation import check_value
+
+_UNTRUSTED = {"trust_remote_code": False}
 
 
 def load_model(
@@ -83,7 +85,7 @@ def load_pretrained(
     auto_class: Any, source: Source, options: dict[str, Any], *, is_trainable: bool
 ) -> tuple[Any, dict[str, Any]]:
     """Load a full model, or an adapter on its base. Also return transformers' loading info."""
-    options = {"trust_remote_code": False} | with_default_dtype(translate_legacy_options(options))
+    options = _UNTRUSTED | with_default_dtype(translate_legacy_options(options))
     model_class = options.pop("model_class", "checkpoint")
     check_value("model_class", model_class, ModelClass)
     with unsharded():
@@ -92,7 +94,6 @@ def load_pretrained(
         base, loading_info = _load_full(auto_class, source.base(), options, base_class(source))
         folder = options.get("offload_folder")
         model = load_adapter(base, source, is_trainable=is_trainable, offload_folder=folder)
-    keep_processor_files(model, source)
     return model, loading_info
 
 
@@ -138,12 +139,10 @@ def with_chat_template(tokenizer: Any) -> Any:
 
 def own_tokenizer(model: LanguageModel) -> Any:
     """The tokenizer that came with the model, if it is on this machine."""
-    with suppress(OSError, ValueError):
-        source = Source.of(model.name_or_path, {"local_files_only": True})
-        if model.name_or_path and source.has_tokenizer():
-            return AutoTokenizer.from_pretrained(
-                source.name, local_files_only=True, trust_remote_code=False
-            )
+    for source in reversed(sources_of(model)):
+        with suppress(OSError, ValueError):
+            if source.has_tokenizer():
+                return named_tokenizer(source.name, source.hub_options | _UNTRUSTED)
     return None
 
 
@@ -200,6 +199,7 @@ def _load_full(
         source.name, output_loading_info=True, **options
     )
     mark_if_placed(model, options)
+    note_source(model, source)
     keep_processor_files(model, source)
     silence_8bit_casts()
     return model, loading_info

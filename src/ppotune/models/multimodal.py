@@ -13,7 +13,7 @@ from transformers.models.auto import modeling_auto
 
 from ppotune.models.manifest import PROCESSOR_FILES
 from ppotune.models.model_utils import LanguageModel, decoder_of, text_config, without_peft
-from ppotune.models.source import Source
+from ppotune.models.source import Source, sources_of
 
 _KEPT_FILES = "ppotune_processor_files"
 
@@ -83,9 +83,9 @@ def keep_processor_files(model: LanguageModel, source: Source) -> None:
 def processor_files(model: LanguageModel) -> dict[str, bytes]:
     """The files that are saved with the model. A change to the result lasts."""
     base = without_peft(model)
-    if not hasattr(base, _KEPT_FILES) and base.name_or_path:
+    for source in [] if hasattr(base, _KEPT_FILES) else sources_of(base):
         with suppress(OSError, ValueError):
-            keep_processor_files(base, Source.of(base.name_or_path, {"local_files_only": True}))
+            keep_processor_files(base, source)
     files: dict[str, bytes] = base.__dict__.setdefault(_KEPT_FILES, {})
     return files
 

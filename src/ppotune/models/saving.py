@@ -17,6 +17,7 @@ from ppotune.errors import InputError
 from ppotune.models.manifest import VALUE_HEAD_FILE
 from ppotune.models.model_utils import LanguageModel, block_stacks, is_sharded
 from ppotune.models.residual_init import convert_saved_adapter
+from ppotune.models.source import sources_of
 
 _PARAMETERS_IN_A_PART = 2**26
 
@@ -125,12 +126,14 @@ def saved_parameters(wrapper: Any) -> list[nn.Parameter]:
 
 def _embeddings_changed(model: LanguageModel) -> bool:
     """Whether the vocabulary size differs from that in the base model's saved config."""
-    base = model.get_base_model()
-    try:
-        original = type(base.config).from_pretrained(base.name_or_path, local_files_only=True)
-    except (OSError, ValueError):
-        return False
-    return bool(original.get_text_config().vocab_size != base.config.get_text_config().vocab_size)
+    config = model.get_base_model().config
+    for source in sources_of(model)[:1]:
+        with suppress(OSError, ValueError):
+            original = type(config).from_pretrained(source.name, **source.hub_options)
+            return bool(
+                original.get_text_config().vocab_size != config.get_text_config().vocab_size
+            )
+    return False
 
 
 @contextmanager

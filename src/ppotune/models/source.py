@@ -11,10 +11,12 @@ from peft import PeftConfig
 from transformers.utils.hub import cached_file
 
 from ppotune.errors import InputError
+from ppotune.models.model_utils import LanguageModel, without_peft
 from ppotune.models.options import translate_legacy_options
 
 _ACCESS_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "token")
 _LOCATION_OPTIONS = ("revision", "subfolder")
+_SOURCES = "ppotune_sources"
 
 
 @dataclass(frozen=True)
@@ -80,3 +82,18 @@ class Source:
             **self.hub_options,
         )
         return Path(found) if found else None
+
+
+def note_source(model: LanguageModel, source: Source) -> None:
+    """transformers keeps only the name, which does not find the files again, and no adapter's."""
+    where = {k: v for k, v in source.hub_options.items() if k in ("cache_dir", *_LOCATION_OPTIONS)}
+    offline = Source(source.name, where | {"local_files_only": True})
+    vars(without_peft(model)).setdefault(_SOURCES, []).append(offline)
+
+
+def sources_of(model: LanguageModel) -> list[Source]:
+    """Where on this machine the model was loaded from: its base, and then any adapter."""
+    base = without_peft(model)
+    if _SOURCES not in vars(base) and base.name_or_path:
+        note_source(base, Source(base.name_or_path, {}))
+    return list(vars(base).get(_SOURCES, ()))
