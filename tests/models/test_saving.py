@@ -13,6 +13,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from ppotune import AutoModelForCausalLMWithValueHead, AutoModelForSeq2SeqLMWithValueHead
 from ppotune.errors import PPOWarning
 from ppotune.models.saving import saved_parameters
+from ppotune.training.checkpoint_files import remove_checkpoint
 
 Causal = AutoModelForCausalLMWithValueHead
 RECORDED = Path(__file__).parents[1] / "recorded"
@@ -203,3 +204,15 @@ def test_a_model_from_a_subfolder_is_saved_with_its_tokenizer(tmp_path):
     tiny.saved(tiny.language_model(), tmp_path / "models" / "small", chat_template="of the small")
     Causal.from_pretrained(tmp_path / "models", subfolder="small").save_pretrained(tmp_path / "new")
     assert AutoTokenizer.from_pretrained(tmp_path / "new").chat_template == "of the small"
+
+
+def test_a_checkpoint_is_written_and_removed_where_a_link_leads(tmp_path):
+    link, place, ppo = tmp_path / "link", tmp_path / "large disk" / "checkpoint", tiny.trainer()
+    place.mkdir(parents=True)
+    link.symlink_to(place)
+    for step in (1, 2):
+        ppo.save_checkpoint(link, extra=step)
+        assert ppo.load_checkpoint(place) == step
+    assert link.is_symlink()
+    remove_checkpoint(link)
+    assert not any(place.parent.iterdir())

@@ -56,6 +56,7 @@ class Checkpoint:
 
     def write(self, directory: Path, comm: Comm) -> None:
         """Write beside `directory`, then rename. Whatever fails, an earlier checkpoint survives."""
+        directory = directory.resolve()
         partial = sibling(directory, "partial")
         try:
             comm.on_main("a checkpoint", lambda: _begin(directory, partial))

@@ -17,6 +17,7 @@ def holds_checkpoint(directory: Path) -> bool:
 
 def remove_checkpoint(directory: Path) -> None:
     """Delete a checkpoint and the remains of killed writes, and none of the user's files."""
+    directory = directory.resolve()
     partial = sibling(directory, "partial")
     for remains in (partial, sibling(directory, "previous")):
         shutil.rmtree(remains, ignore_errors=True)
