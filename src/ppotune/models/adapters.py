@@ -12,7 +12,6 @@ from peft import (
     PromptLearningConfig,
     PromptTuningConfig,
 )
-from peft.utils import load_peft_weights
 
 from ppotune.errors import InputError, warn
 from ppotune.models.generation_config import read_stop_tokens
@@ -33,7 +32,7 @@ def load_adapter(
     results: list[Any] = []
     # PEFT drops torch's list of the keys that it did not expect, which a hook gets to see.
     with base.register_load_state_dict_post_hook(lambda _, keys: results.append(keys)):
-        model = _loaded(base, adapter.name, adapter.hub_options, is_trainable, offload_folder)
+        model = _loaded(base, adapter, is_trainable, offload_folder)
     unexpected = (key for each in results for key in each.unexpected_keys)
     if lost := [key for key in unexpected if not any(mark in key for mark in _NOT_NEEDED)]:
         raise InputError(
@@ -51,11 +50,9 @@ def load_adapter(
     return model
 
 
-def _loaded(
-    base: Any, name: str, hub_options: dict[str, Any], is_trainable: bool, offload_folder: Any
-) -> PeftModel:
-    _fit_vocabulary(base, name, hub_options)
-    config = PeftConfig.from_pretrained(name, **hub_options)
+def _loaded(base: Any, adapter: Source, is_trainable: bool, offload_folder: Any) -> PeftModel:
+    _fit_vocabulary(base, adapter)
+    config = adapter.adapter_config()
     is_prompt = config.is_prompt_learning
     # By default PEFT loads onto GPU 0 on every rank, and re-dispatches an offloaded model.
     places: dict[str, Any] = {"torch_device": "cpu"}
@@ -63,7 +60,7 @@ def _loaded(
         prefix = "base_model" if is_prompt else "base_model.model"
         places["device_map"] = {f"{prefix}.{part}": place for part, place in device_map.items()}
         places["offload_folder"] = offload_folder
-    load = partial(PeftModel.from_pretrained, base, name, **places, **hub_options)
+    load = partial(PeftModel.from_pretrained, base, adapter.name, **places, **adapter.hub_options)
     if not (is_prompt and is_trainable):
         return load(is_trainable=is_trainable).eval()
     # PEFT saves only the final prompt embeddings, and loads them frozen. Unfreeze them to train.
@@ -83,13 +80,14 @@ def _without_encoder(config: PeftConfig) -> PeftConfig:
     return config
 
 
-def _fit_vocabulary(base: Any, name: str, hub_options: dict[str, Any]) -> None:
+def _fit_vocabulary(base: Any, adapter: Source) -> None:
     """Resize the base model's embeddings if the adapter was trained with added tokens."""
     embeddings = base.get_input_embeddings()
     layers = (embeddings, base.get_output_embeddings())
     parts = [part for part, module in base.named_modules() if module in layers]
     endings = tuple(f".{part}{wrapping}.weight" for part in parts for wrapping in _WRAPPINGS)
-    weights = load_peft_weights(name, device="cpu", **hub_options)
-    sizes = [len(weight) for key, weight in weights.items() if key.endswith(endings)]
+    sizes = [
+        len(weight) for key, weight in adapter.adapter_weights().items() if key.endswith(endings)
+    ]
     if sizes and len(embeddings.weight) not in sizes:
         base.resize_token_embeddings(sizes[0], mean_resizing=False)

@@ -3,13 +3,13 @@
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
 from accelerate.utils import patch_environment
 from peft import PeftModel
-from peft.utils import load_peft_weights
 from safetensors import SafetensorError
 from transformers import (
     AutoConfig,
@@ -26,11 +26,7 @@ from ppotune.errors import InputError
 from ppotune.models.adapters import load_adapter
 from ppotune.models.manifest import MANIFEST_FILE
 from ppotune.models.model_utils import LanguageModel
-from ppotune.models.multimodal import (
-    is_of_whole_model,
-    keep_processor_files,
-    needs_multimodal_class,
-)
+from ppotune.models.multimodal import keep_processor_files, needs_multimodal_class
 from ppotune.models.options import (
     leaves_quantization_open,
     translate_legacy_options,
@@ -43,6 +39,7 @@ from ppotune.models.source import Source, note_source, sources_of
 from ppotune.validation import check_value
 
 _UNTRUSTED = {"trust_remote_code": False}
+_PART_OF_MULTIMODAL = re.compile(r"\.(language_model|text_model|visual|vision_\w+)\.")
 
 
 def load_model(
@@ -50,10 +47,8 @@ def load_model(
 ) -> tuple[LanguageModel, Weights | None]:
     """The model, and its value head's weights if it was saved with any."""
     source = Source.of(name, options)
-    head, options = (
-        read_head(source),
-        translate_legacy_options(with_default_quantization(name, options)),
-    )
+    head = read_head(source)
+    options = translate_legacy_options(with_default_quantization(name, options))
     # Under FSDP2, load in the stored dtype: weights then stay memory-mapped until they are sharded.
     if is_upcast_later := is_fsdp_launch() and with_default_dtype(options) is not options:
         options["dtype"] = "auto"
@@ -99,8 +94,8 @@ def load_pretrained(
 
 def base_class(adapter: Source) -> str:
     """The `model_class` that an adapter was made on, as the names of its weights show."""
-    keys = load_peft_weights(adapter.name, device="cpu", **adapter.hub_options)
-    return "checkpoint" if is_of_whole_model(keys) else "causal_lm"
+    is_of_whole_model = any(map(_PART_OF_MULTIMODAL.search, adapter.adapter_weights()))
+    return "checkpoint" if is_of_whole_model else "causal_lm"
 
 
 def model_config(name: str | os.PathLike[str], options: dict[str, Any]) -> Any:

@@ -2,7 +2,7 @@
 
 import copy
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, cast
@@ -30,13 +30,6 @@ def needs_multimodal_class(config: Mapping[str, Any], model_class: str) -> bool:
         return False
     is_named = model_class == "checkpoint" and whole in (config.get("architectures") or ())
     return is_named or kind not in modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
-
-def is_of_whole_model(adapter_keys: Iterable[str]) -> bool:
-    """Whether an adapter was made on a multimodal class, and not on its language model alone."""
-    return any(
-        re.search(r"\.(language_model|text_model|visual|vision_\w+)\.", k) for k in adapter_keys
-    )
 
 
 def towers(model: LanguageModel) -> list[str]:

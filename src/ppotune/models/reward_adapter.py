@@ -5,8 +5,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from peft import PeftConfig, PeftModel, set_peft_model_state_dict
-from peft.utils import load_peft_weights
+from peft import PeftModel, set_peft_model_state_dict
 from torch import Tensor, nn
 
 from ppotune.errors import InputError
@@ -22,19 +21,15 @@ def attach_reward_adapter(model: LanguageModel, source: Source, name: str) -> nn
         )
     if name in model.peft_config:
         raise InputError(f"The model has an adapter {name} already. Change reward_adapter_name.")
-    config = PeftConfig.from_pretrained(source.name, **source.hub_options)
-    weights = load_peft_weights(source.name, device="cpu", **source.hub_options)
+    config, weights = source.adapter_config(), source.adapter_weights()
     head = {key.rpartition(".")[2]: weights.pop(key) for key in list(weights) if ".score." in key}
     if "weight" not in head:
         raise InputError(
             f"The adapter {source.name} has no score layer. Give one that was trained with "
             'task_type="SEQ_CLS".'
         )
-    kept = [
-        n
-        for n in getattr(config, "modules_to_save", None) or ()
-        if n not in ("score", "classifier")
-    ]
+    saved_whole = getattr(config, "modules_to_save", None) or ()
+    kept = [module for module in saved_whole if module not in ("score", "classifier")]
     vars(config).update(modules_to_save=kept or None, task_type=None)
     with _restoring(model):
         model.add_adapter(name, config)

@@ -127,12 +127,11 @@ def saved_parameters(wrapper: Any) -> list[nn.Parameter]:
 def _embeddings_changed(model: LanguageModel) -> bool:
     """Whether the vocabulary size differs from that in the base model's saved config."""
     config = model.get_base_model().config
+    size = config.get_text_config().vocab_size
     for source in sources_of(model)[:1]:
         with suppress(OSError, ValueError):
             original = type(config).from_pretrained(source.name, **source.hub_options)
-            return bool(
-                original.get_text_config().vocab_size != config.get_text_config().vocab_size
-            )
+            return bool(original.get_text_config().vocab_size != size)
     return False
 
 

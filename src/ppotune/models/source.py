@@ -8,9 +8,12 @@ from typing import Any
 
 from huggingface_hub import HfApi, get_token
 from peft import PeftConfig
+from peft.utils import load_peft_weights
+from torch import Tensor
 from transformers.utils.hub import cached_file
 
 from ppotune.errors import InputError
+from ppotune.models.manifest import ADAPTER_CONFIG
 from ppotune.models.model_utils import LanguageModel, without_peft
 from ppotune.models.options import translate_legacy_options
 
@@ -37,30 +40,24 @@ class Source:
         # Use an absolute path: an adapter stores it, and may be loaded from another directory.
         if Path(name).is_dir():
             return cls(str(Path(name).resolve()), hub_options)
-        return cls(str(name), hub_options).in_own_namespace()
-
-    def in_own_namespace(self) -> "Source":
-        """Resolve a bare name that is not on the Hub to the user's namespace, as a push does."""
-        token = self.hub_options.get("token", get_token())
-        if "/" in self.name or not token or self.hub_options.get("local_files_only"):
-            return self
-        api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"), token=token)
-        # If the Hub is unreachable, keep the bare name, which may be in the cache.
-        with suppress(Exception):
-            if not api.repo_exists(self.name):
-                return Source(f"{api.whoami()['name']}/{self.name}", self.hub_options)
-        return self
+        return cls(_full_name(str(name), hub_options), hub_options)
 
     def locate(self, options: dict[str, Any]) -> dict[str, Any]:
         """`options`, with the revision and the subfolder of this source."""
         return {k: v for k, v in options.items() if k not in _LOCATION_OPTIONS} | self.hub_options
 
     def is_adapter(self) -> bool:
-        return self.file("adapter_config.json") is not None
+        return self.file(ADAPTER_CONFIG) is not None
+
+    def adapter_config(self) -> PeftConfig:
+        return PeftConfig.from_pretrained(self.name, **self.hub_options)
+
+    def adapter_weights(self) -> dict[str, Tensor]:
+        return load_peft_weights(self.name, device="cpu", **self.hub_options)
 
     def base(self) -> "Source":
         """The model that this adapter was trained on."""
-        config = PeftConfig.from_pretrained(self.name, **self.hub_options)
+        config = self.adapter_config()
         if not config.base_model_name_or_path:
             raise InputError(
                 f"The adapter in {self.name} names no base model. Load the base yourself and pass "
@@ -84,16 +81,28 @@ class Source:
         return Path(found) if found else None
 
 
+def _full_name(name: str, hub_options: dict[str, Any]) -> str:
+    """Resolve a bare name that is not on the Hub to the user's namespace, as a push does."""
+    token = hub_options.get("token", get_token())
+    if "/" in name or not token or hub_options.get("local_files_only"):
+        return name
+    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT"), token=token)
+    # If the Hub is unreachable, keep the bare name, which may be in the cache.
+    with suppress(Exception):
+        if not api.repo_exists(name):
+            return f"{api.whoami()['name']}/{name}"
+    return name
+
+
 def note_source(model: LanguageModel, source: Source) -> None:
     """transformers keeps only the name, which does not find the files again, and no adapter's."""
     where = {k: v for k, v in source.hub_options.items() if k in ("cache_dir", *_LOCATION_OPTIONS)}
-    offline = Source(source.name, where | {"local_files_only": True})
-    vars(without_peft(model)).setdefault(_SOURCES, []).append(offline)
+    # Plain values, so that a pickled model does not need ppotune.
+    without_peft(model).__dict__.setdefault(_SOURCES, []).append((source.name, where))
 
 
 def sources_of(model: LanguageModel) -> list[Source]:
     """Where on this machine the model was loaded from: its base, and then any adapter."""
     base = without_peft(model)
-    if _SOURCES not in vars(base) and base.name_or_path:
-        note_source(base, Source(base.name_or_path, {}))
-    return list(vars(base).get(_SOURCES, ()))
+    noted = vars(base).get(_SOURCES) or [(base.name_or_path, {})]
+    return [Source(name, where | {"local_files_only": True}) for name, where in noted if name]
