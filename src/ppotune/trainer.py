@@ -15,10 +15,10 @@ from ppotune.errors import InputError, warn
 from ppotune.launch import build_engine, start_runtime
 from ppotune.models.card import card_text
 from ppotune.models.manifest import CARD_FILE
-from ppotune.models.model_utils import decoder_start
+from ppotune.models.model_utils import decoder_start, fingerprint
 from ppotune.sampling.params import SamplingParams
 from ppotune.tracking.reporter import Reporter, tracker_names
-from ppotune.training.generation_cache import GenerationCache, fingerprint
+from ppotune.training.generation_cache import GenerationCache
 from ppotune.training.inputs import InputChecker, StepInputs, is_single_row
 from ppotune.training.loader import Collator, Loader
 from ppotune.training.sampler import note_stops
@@ -258,7 +258,7 @@ class PPOTrainer(TRLMethods):
     def _notice_edited_weights(self) -> None:
         """Invalidate cached results if the caller has changed the model since the last call."""
         if not self._engine.backend.shards_weights:
-            before, self._fingerprint = self._fingerprint, fingerprint(self.model)
+            before, self._fingerprint = self._fingerprint, fingerprint(self.model, Tensor.detach)
             if before != self._fingerprint:
                 self._engine.models.version += 1
 

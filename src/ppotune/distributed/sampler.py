@@ -8,7 +8,7 @@ from ppotune.distributed.sharded import Sharded
 from ppotune.engine_config import FastPath
 from ppotune.forward.choice import Paths
 from ppotune.forward.runner import ModelRunner
-from ppotune.models.model_utils import adapter_state, checksum
+from ppotune.models.model_utils import fingerprint
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.sampling.sampler import LocalSampler, choose_sampler_paths
 from ppotune.types import Trajectory
@@ -70,9 +70,6 @@ class ShardedSampler:
 
     def _has_changed(self) -> bool:
         """Whether any rank's shards changed since the last call, as when a script edits them."""
-        model, before = self.runner.model, self._fingerprint
-        shards = [
-            part for p in model.parameters() if (part := self._backend.local_shard(p)).numel()
-        ]
-        self._fingerprint = [checksum(shards), adapter_state(model)]
+        before = self._fingerprint
+        self._fingerprint = fingerprint(self.runner.model, self._backend.local_shard)
         return any(self._backend.comm.all_gather("sampling", before != self._fingerprint))

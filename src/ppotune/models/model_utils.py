@@ -1,7 +1,7 @@
 """Finds the parts of any transformers model, with no table of architectures."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -154,6 +154,12 @@ def parameters_below(model: LanguageModel, blocks: nn.ModuleList, depth: int) ->
     feeding = ran[: ran.index(blocks[0])]
     below = {p for module in feeding for p in module.parameters(recurse=False)}
     return below | set(blocks[:depth].parameters())
+
+
+def fingerprint(model: nn.Module, part_of: Callable[[Tensor], Tensor]) -> list[Any]:
+    """A value that changes when `part_of` a weight does, or the model's active adapters."""
+    parts = [part for part in map(part_of, model.parameters()) if part.numel() and not part.is_meta]
+    return [checksum(parts), adapter_state(model)]
 
 
 def checksum(weights: Sequence[Tensor]) -> list[int]:

@@ -3,23 +3,11 @@
 from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from torch import nn
-
-from ppotune.models.model_utils import adapter_state, checksum
 from ppotune.types import Tokens, Trajectory
 
 # Enough that an evaluation between `generate` and `step` does not push the batch out.
 _MOST_ROWS = 2**14
-
-
-def fingerprint(model: nn.Module) -> list[Any]:
-    """A value that changes when the model's weights or active adapters do."""
-    return [
-        checksum([p for p in model.parameters() if not p.is_meta and p.numel()]),
-        adapter_state(model),
-    ]
 
 
 class GenerationCache:
