@@ -17,8 +17,6 @@ class DataParallel(Backend):
     can_repeat_passes = False
 
     def _prepare(self) -> tuple[Any, Any]:
-        if self.learner.reference is not None:
-            self.learner.reference.requires_grad_(False)
         handler = self.accelerator.ddp_handler or DistributedDataParallelKwargs()
         # A value head may get no gradient, nor does the policy while the critic warms up.
         handler.find_unused_parameters = True

@@ -58,8 +58,6 @@ class FullySharded(Sharded):
     def _prepare(self) -> tuple[Any, Any]:
         learner, optimizer = self.learner, self.bare_optimizer
         _require_shardable(learner, optimizer)
-        if learner.reference is not None:
-            learner.reference.requires_grad_(False)
         originals = list(learner.parameters())
         self._units = Units(learner, self.comm, self.device, self.autocast)
         sharded = dict(zip(originals, learner.parameters(), strict=True))

@@ -39,7 +39,8 @@ class Runtime:
         # accelerate's distributed_type cannot tell: on CPUs it is the same for FSDP as for DDP.
         if is_fsdp_launch():
             self._kind = fsdp.FullySharded
-        if accelerator.distributed_type == DistributedType.DEEPSPEED:
+        self._is_zero: bool = accelerator.distributed_type == DistributedType.DEEPSPEED
+        if self._is_zero:
             stage = zero.check_launch(accelerator.state.deepspeed_plugin)
             self._kind = Zero3 if stage == 3 else zero.Zero
         elif accelerator.mixed_precision == "fp16" and self.device.type == "cpu":
@@ -47,10 +48,9 @@ class Runtime:
             accelerator.native_amp = True
         self.autocast: torch.dtype | None = None
         """The autocast dtype, or None if the models compute in their weights' dtype."""
-        if accelerator.native_amp and not issubclass(self._kind, zero.Zero):
-            self.autocast = (
-                torch.float16 if accelerator.mixed_precision == "fp16" else torch.bfloat16
-            )
+        if accelerator.native_amp and not self._is_zero:
+            is_fp16 = accelerator.mixed_precision == "fp16"
+            self.autocast = torch.float16 if is_fp16 else torch.bfloat16
 
     @property
     def is_precision_chosen(self) -> bool:
@@ -59,7 +59,7 @@ class Runtime:
             self._options.get("mixed_precision")
             or "ACCELERATE_MIXED_PRECISION" in os.environ
             or self.accelerator.mixed_precision != "no"
-            or issubclass(self._kind, zero.Zero)
+            or self._is_zero
         )
 
     @property
@@ -68,7 +68,7 @@ class Runtime:
 
     def scale_losses(self) -> None:
         """Add a GradScaler, before `backend`. accelerate does so only for GPU fp16 autocast."""
-        if self.accelerator.scaler is None and not issubclass(self._kind, zero.Zero):
+        if self.accelerator.scaler is None and not self._is_zero:
             self.accelerator.scaler = torch.amp.GradScaler(self.device.type)
 
     @property
@@ -80,7 +80,7 @@ class Runtime:
     @property
     def keeps_master_weights(self) -> bool:
         """Whether the optimizer has fp32 copies of its own, so that the model needs none."""
-        return issubclass(self._kind, zero.Zero) and self.accelerator.mixed_precision != "no"
+        return self._is_zero and self.accelerator.mixed_precision != "no"
 
     def place(self, model: nn.Module) -> None:
         """Move a model to the device, unless its loading has placed it or it will be sharded."""
@@ -98,15 +98,11 @@ class Runtime:
     def backend(
         self, config: EngineConfig, learner: Learner, optimizer: torch.optim.Optimizer
     ) -> Backend:
-        return self._kind(
-            config,
-            self.accelerator,
-            self.comm,
-            learner,
-            optimizer,
-            self.device,
-            self.autocast,
-        )
+        if learner.reference is not None and self._kind is not Backend:
+            # A distributed back end would keep and reduce gradients for the caller's ref_model.
+            learner.reference.requires_grad_(False)
+        parts = self.accelerator, self.comm, learner, optimizer, self.device, self.autocast
+        return self._kind(config, *parts)
 
 
 def _start(options: dict[str, Any], project: dict[str, Any]) -> Any:

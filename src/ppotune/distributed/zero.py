@@ -47,8 +47,6 @@ class Zero(Backend):
     can_repeat_passes = False
 
     def _prepare(self) -> tuple[Any, Any]:
-        if self.learner.reference is not None:
-            self.learner.reference.requires_grad_(False)
         settings = self.accelerator.state.deepspeed_plugin.deepspeed_config
         # The settings are shared by the whole process, so restore them for any later trainer.
         launched = copy.deepcopy(settings)
@@ -121,9 +119,8 @@ class Zero(Backend):
     def optimizer_state(self) -> dict[str, Any]:
         state = self.module.optimizer.state_dict()
         scaler = {k: v for k, v in vars(state["loss_scaler"]).items() if isinstance(v, int | float)}
-        return {name: _compact(state[name]) for name in _STATE if name in state} | {
-            "scaler": scaler
-        }
+        shards = {name: _compact(state[name]) for name in _STATE if name in state}
+        return shards | {"scaler": scaler}
 
     def refresh_master_weights(self) -> None:
         self.module.optimizer.refresh_fp32_params()
