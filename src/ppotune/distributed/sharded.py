@@ -32,10 +32,11 @@ class Sharded(Backend, ABC):
         {
             # This would bypass the hooks that reduce gradients across ranks.
             FastPath.IN_PLACE_GRADIENTS,
-            # These keep unsharded copies of weights during the update.
+            # These keep unsharded copies of weights.
             FastPath.CPU_MATMUL,
-            FastPath.RECOMPUTED_ACTIVATIONS,
             FastPath.HALF_WEIGHTS,
+            # This saves aliases for the backward pass, which would keep gathered weights alive.
+            FastPath.RECOMPUTED_ACTIVATIONS,
             # This reads weights outside their module's forward, where they are still sharded.
             FastPath.FUSED_ADAPTERS,
             # The sampler's copy has no value head.
