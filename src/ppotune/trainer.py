@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -18,8 +19,8 @@ from ppotune.models.manifest import CARD_FILE
 from ppotune.models.model_utils import decoder_start, fingerprint
 from ppotune.sampling.params import SamplingParams
 from ppotune.tracking.reporter import Reporter, tracker_names
+from ppotune.training import inputs
 from ppotune.training.generation_cache import GenerationCache
-from ppotune.training.inputs import InputChecker, StepInputs, is_single_row
 from ppotune.training.loader import Collator, Loader
 from ppotune.training.sampler import note_stops
 from ppotune.types import Metrics, Tokens, Trajectory
@@ -85,12 +86,12 @@ class PPOTrainer(TRLMethods):
         self.is_peft_model = engine.model.is_peft_model
         self.is_encoder_decoder = engine.model.is_encoder_decoder
         self.dataset, self.data_collator = dataset, training_data_collator
-        self.dataloader: Loader | None = None
+        self.dataloader: Any = None
         if dataset is not None:
             self.dataloader = Loader(
                 dataset, data_collator, config.batch_size, config.seed, engine.device, engine.comm
             )
-        self._checker = InputChecker(engine.models, tokenizer)
+        self._checker = inputs.InputChecker(engine.models, tokenizer)
         self._generated = GenerationCache(max(2 * config.batch_size, _FEWEST_ROWS_WITH_STATES))
         self._fingerprint: list[Any] | None = None
         PPODecorators.optimize_device_cache = config.optimize_device_cache
@@ -128,7 +129,7 @@ class PPOTrainer(TRLMethods):
             multiple = given.pop("pad_to_multiple_of", None)
             check_value("pad_to_multiple_of", multiple, Count | None)
             queries, masks = query_tensor, given.pop("attention_mask", None)
-            if is_single := is_single_row(queries):
+            if is_single := inputs.is_single_row(queries):
                 queries, masks = [queries], None if masks is None else [masks]
             prompts = self._checker.queries(queries, "query_tensor", masks)
             params = self._checker.sampling_params(given, self.config.temperature)
@@ -173,17 +174,17 @@ class PPOTrainer(TRLMethods):
                 A row that this policy drew may have None.
         """
         engine = self._engine
-        given = StepInputs(queries, responses, scores, response_masks, group_ids, sampling_logprobs)
         with engine.comm.sharing_failures(may_block_others=False):
             self._follow_attributes()
             if group_ids is not None and not self.config.compares_in_groups:
                 engine.notices.warn("groups", "group_ids has an effect only under grpo and rloo.")
             stages = self._overridden_stages(engine)
             self._notice_edited_weights()
-            batch = self._checker.batch(
-                given, self._recall, self.config.temperature, engine.comm.rank
-            )
-        with engine.step(*batch, stages) as step:
+            rows = self._checker.trajectories(queries, responses, response_masks)
+            numbers = inputs.checked_scores(scores, "scores", len(rows))
+            groups = inputs.checked_groups(group_ids, rows, engine.comm.rank)
+            rows = self._as_sampled(rows, inputs.checked_logprobs(sampling_logprobs, rows))
+        with engine.step(rows, numbers, groups, stages) as step:
             self._reporter.on_batch(step)
             step.run()
         if isinstance(scheduler := engine.scheduler, torch.optim.lr_scheduler.ReduceLROnPlateau):
@@ -191,7 +192,7 @@ class PPOTrainer(TRLMethods):
         elif scheduler is not None:
             scheduler.step()
         self._generated.note_training()
-        if left_out := [row for row, each in enumerate(batch[0]) if not any(each.trained)]:
+        if left_out := [row for row, each in enumerate(rows) if not any(each.trained)]:
             warn(f"Rows {left_out} are left out, since their responses are empty or wholly masked.")
         return step.metrics
 
@@ -230,7 +231,7 @@ class PPOTrainer(TRLMethods):
         """
         self._follow_attributes()
         shared = self._reporter.state_dict()
-        if self.dataloader is not None and hasattr(self.dataloader, "state_dict"):
+        if hasattr(self.dataloader, "state_dict"):
             shared["loader"] = self.dataloader.state_dict()
         self._engine.save_checkpoint(directory, shared, extra)
 
@@ -239,11 +240,7 @@ class PPOTrainer(TRLMethods):
         self._follow_attributes()
         shared, extra = self._engine.load_checkpoint(directory)
         self._reporter.load_state_dict(shared)
-        if (
-            "loader" in shared
-            and self.dataloader is not None
-            and hasattr(self.dataloader, "load_state_dict")
-        ):
+        if "loader" in shared and hasattr(self.dataloader, "load_state_dict"):
             self.dataloader.load_state_dict(shared["loader"])
         return extra
 
@@ -264,6 +261,17 @@ class PPOTrainer(TRLMethods):
 
     def _recall(self, pairs: Sequence[tuple[Tokens, Tokens]]) -> list[Trajectory]:
         return self._generated.recall(pairs, self.config.temperature, self._engine.models.version)
+
+    def _as_sampled(self, rows: list[Trajectory], given: list[Tensor | None]) -> list[Trajectory]:
+        """Add what is known of each row's sampling. One with `given` log-probs is another's."""
+        temperature = self.config.temperature
+        known = self._recall([(each.prompt, each.response) for each in rows])
+        return [
+            replace(own, loss_mask=row.loss_mask)
+            if logprobs is None
+            else replace(row, logprobs=logprobs, temperature=temperature or own.temperature)
+            for row, own, logprobs in zip(rows, known, given, strict=True)
+        ]
 
     def _tensors(self, trajectories: list[Trajectory], return_prompt: bool) -> list[Tensor]:
         start = decoder_start(self.model.pretrained_model)

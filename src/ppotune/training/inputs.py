@@ -2,7 +2,6 @@
 
 import reprlib
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
 from itertools import compress
 from numbers import Integral, Real
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ppotune.errors import InputError, Notices
-from ppotune.models.model_utils import LanguageModel, context_length, decoder_start, vocabulary_size
+from ppotune.models.model_utils import context_length, decoder_start, vocabulary_size
 from ppotune.sampling.params import Request, SamplingParams
 from ppotune.training.models import Models
 from ppotune.types import Tokens, Trajectory
@@ -22,37 +21,15 @@ _LARGEST_SCORE = 1e12
 _LOGPROB_ROUNDING = 1e-3
 
 
-@dataclass(frozen=True)
-class StepInputs:
-    """The arguments of `step`, as they came."""
-
-    queries: Any
-    responses: Any
-    scores: Any
-    response_masks: Any
-    group_ids: Any
-    sampling_logprobs: Any
-
-
-@dataclass(frozen=True)
-class Limits:
-    """The token ids and the lengths that all the models accept."""
-
-    vocabulary: int
-    context: int | None
-    decoder_start: int | None
-
-    @classmethod
-    def of(cls, *models: LanguageModel) -> "Limits":
-        contexts = [length for model in models if (length := context_length(model))]
-        vocabulary = min(map(vocabulary_size, models))
-        return cls(vocabulary, min(contexts, default=None), decoder_start(models[0]))
-
-
 class InputChecker:
+    """It accepts only the token ids and the lengths that all the models do."""
+
     def __init__(self, models: Models, tokenizer: Any) -> None:
         self._policy, self._tokenizer, self._notices = models.policy.model, tokenizer, Notices()
-        self._limits = Limits.of(*(runner.model for runner in models.runners.values()))
+        readers = [runner.model for runner in models.runners.values()]
+        self._vocabulary = min(map(vocabulary_size, readers))
+        self._context = min(filter(None, map(context_length, readers)), default=None)
+        self._decoder_start = decoder_start(self._policy)
 
     def sampling_params(self, given: dict[str, Any], temperature: float | None) -> SamplingParams:
         """`temperature` applies unless `given` has one."""
@@ -96,52 +73,35 @@ class InputChecker:
                 )
         return checked
 
-    def batch(
-        self,
-        given: StepInputs,
-        recall: Callable[[list[tuple[Tokens, Tokens]]], list[Trajectory]],
-        temperature: float | None,
-        rank: int,
-    ) -> tuple[list[Trajectory], list[list[float]], list[Hashable]]:
-        """Trajectories, scores and groups. `recall` adds what sampling knows of the rows."""
-        prompts = self.queries(given.queries)
-        responses = self._token_rows(given.responses, "responses")
-        numbers = checked_scores(given.scores, "scores")
-        _require_count("responses", responses, len(prompts))
-        _require_count("scores", numbers, len(prompts))
-        if given.response_masks is None:
-            masks = [[True] * len(response) for response in responses]
+    def trajectories(self, queries: Any, responses: Any, masks: Any) -> list[Trajectory]:
+        """The rows of a step, with their loss masks, and without a decoder's start token."""
+        prompts = self.queries(queries)
+        rows = self._token_rows(responses, "responses", len(prompts))
+        if masks is None:
+            masks = [[True] * len(response) for response in rows]
         else:
-            masks = _masks(given.response_masks, responses, "response_masks")
-        for row, (prompt, response) in enumerate(zip(prompts, responses, strict=True)):
-            if response and response[0] == self._limits.decoder_start:
-                responses[row], masks[row] = response[1:], masks[row][1:]
-            self._check_length(row, prompt, responses[row])
-        self._check_for_echo(prompts, responses)
-        groups = _groups(given.group_ids, prompts, rank)
-        foreign = _sampling_logprobs(given.sampling_logprobs, masks)
-        trajectories = []
-        known = recall(list(zip(prompts, responses, strict=True)))
-        for each, mask, logprobs in zip(known, masks, foreign, strict=True):
-            if logprobs is not None:
-                # A row with given log-probs was sampled elsewhere, even if its tokens are cached.
-                own = temperature or each.temperature
-                each = Trajectory(each.prompt, each.response, None, logprobs, own)
-            trajectories.append(replace(each, loss_mask=tuple(mask)))
-        return trajectories, numbers, groups
+            masks = _masks(masks, rows, "response_masks")
+        checked = []
+        for row, (prompt, response, mask) in enumerate(zip(prompts, rows, masks, strict=True)):
+            start = int(response[:1] == (self._decoder_start,))
+            self._check_length(row, prompt, response[start:])
+            checked.append(Trajectory(prompt, response[start:], tuple(mask[start:])))
+        self._check_for_echo(checked)
+        return checked
 
-    def _token_rows(self, rows: Any, name: str) -> list[Tokens]:
-        return [self._tokens(row, f"{name}[{i}]") for i, row in enumerate(_as_list(rows, name))]
+    def _token_rows(self, rows: Any, name: str, count: int | None = None) -> list[Tokens]:
+        listed = _as_list(rows, name, count)
+        return [self._tokens(row, f"{name}[{i}]") for i, row in enumerate(listed)]
 
     def _tokens(self, row: Any, name: str) -> Tokens:
         remedy = "Give a 1-D tensor or list of token ids, such as tokenizer(text).input_ids."
         ids = _vector(row, name, remedy)
         if ids.size and ids.dtype.kind not in "iu":
             raise InputError(f"{name} holds {ids.dtype} values, not whole numbers. {remedy}")
-        if (outside := ids[(ids < 0) | (ids >= self._limits.vocabulary)]).size:
+        if (outside := ids[(ids < 0) | (ids >= self._vocabulary)]).size:
             raise InputError(
                 f"{name} holds the id {outside[0]}, but the model's ids run from 0 to "
-                f"{self._limits.vocabulary - 1}. Use the model's own tokenizer, and leave tokens "
+                f"{self._vocabulary - 1}. Use the model's own tokenizer, and leave tokens "
                 "out of training with response_masks."
             )
         return tuple(ids.tolist())
@@ -155,18 +115,18 @@ class InputChecker:
         return len(query) > len(run) and run in (query[: len(run)], query[-len(run) :])
 
     def _check_length(self, row: int, prompt: Tokens, response: Tokens) -> None:
-        is_causal = self._limits.decoder_start is None
+        is_causal = self._decoder_start is None
         length = len(prompt) + len(response) if is_causal else max(len(prompt), len(response))
-        if self._limits.context is not None and length > self._limits.context:
+        if self._context is not None and length > self._context:
             raise InputError(
                 f"Row {row}: a query of {len(prompt)} tokens and a response of {len(response)} do "
-                f"not fit the model's context of {self._limits.context}. Shorten one of them."
+                f"not fit the model's context of {self._context}. Shorten one of them."
             )
 
-    def _check_for_echo(self, prompts: list[Tokens], responses: list[Tokens]) -> None:
-        echoes = [a[: len(p)] == p for p, a in zip(prompts, responses, strict=True) if a]
+    def _check_for_echo(self, rows: list[Trajectory]) -> None:
+        echoes = [t.response[: len(t.prompt)] == t.prompt for t in rows if t.response]
         # A model repeats a short query by chance now and then, but not every query.
-        if echoes and all(echoes) and sum(map(len, prompts)) > 1:
+        if echoes and all(echoes) and sum(len(each.prompt) for each in rows) > 1:
             self._notices.warn(
                 "echo",
                 "Every response begins with its whole query, so the query is trained on as if "
@@ -181,11 +141,12 @@ def is_single_row(queries: Any) -> bool:
     return isinstance(queries, Sequence) and bool(queries) and isinstance(queries[0], Integral)
 
 
-def checked_scores(scores: Any, name: str) -> list[list[float]]:
-    """For each row, one finite number or several."""
+def checked_scores(scores: Any, name: str, count: int | None = None) -> list[list[float]]:
+    """For each row, one finite number or several. `count` is the number of rows, if known."""
     if isinstance(scores, Real) or getattr(scores, "ndim", None) == 0:
         scores = [scores]
-    return [checked_score(score, f"{name}[{i}]") for i, score in enumerate(_as_list(scores, name))]
+    listed = _as_list(scores, name, count)
+    return [checked_score(score, f"{name}[{i}]") for i, score in enumerate(listed)]
 
 
 def checked_score(score: Any, name: str) -> list[float]:
@@ -197,7 +158,7 @@ def checked_score(score: Any, name: str) -> list[float]:
     return numbers
 
 
-def _as_list(rows: Any, name: str) -> list[Any]:
+def _as_list(rows: Any, name: str, count: int | None = None) -> list[Any]:
     is_scalar = getattr(rows, "ndim", None) == 0
     if isinstance(rows, str | bytes | Mapping) or not isinstance(rows, Iterable) or is_scalar:
         raise InputError(
@@ -205,6 +166,11 @@ def _as_list(rows: Any, name: str) -> list[Any]:
         )
     if not (listed := list(rows)):
         raise InputError(f"{name} is empty. Give at least one row.")
+    if count not in (None, len(listed)):
+        raise InputError(
+            f"There are {count} queries, but {name} has {len(listed)} entries. Give one for each "
+            "query; with num_return_sequences, repeat the query for each of its responses."
+        )
     return listed
 
 
@@ -233,17 +199,8 @@ def _vector(value: Any, name: str, remedy: str) -> np.ndarray[Any, Any]:
     return array.reshape(-1)
 
 
-def _require_count(name: str, rows: Sequence[Any], count: int) -> None:
-    if len(rows) != count:
-        raise InputError(
-            f"There are {count} queries, but {name} has {len(rows)} entries. Give one for each "
-            "query; with num_return_sequences, repeat the query for each of its responses."
-        )
-
-
 def _masks(masks: Any, rows: list[Tokens], name: str) -> list[list[bool]]:
-    listed = _as_list(masks, name)
-    _require_count(name, listed, len(rows))
+    listed = _as_list(masks, name, len(rows))
     checked = []
     for row, (mask, tokens) in enumerate(zip(listed, rows, strict=True)):
         remedy = f"Give a 0 or a 1 for each of the row's {len(tokens)} tokens."
@@ -256,12 +213,12 @@ def _masks(masks: Any, rows: list[Tokens], name: str) -> list[list[bool]]:
     return checked
 
 
-def _groups(ids: Any, prompts: list[Tokens], rank: int) -> list[Hashable]:
+def checked_groups(ids: Any, rows: list[Trajectory], rank: int) -> list[Hashable]:
     """Group ids are local to each rank. Without ids, equal prompts form a group across ranks."""
     if ids is None:
-        return list(prompts)
-    listed = [x.tolist() if hasattr(x, "tolist") else x for x in _as_list(ids, "group_ids")]
-    _require_count("group_ids", listed, len(prompts))
+        return [each.prompt for each in rows]
+    given = _as_list(ids, "group_ids", len(rows))
+    listed = [name.tolist() if hasattr(name, "tolist") else name for name in given]
     for row, name in enumerate(listed):
         if not isinstance(name, int | str):
             raise InputError(
@@ -270,22 +227,22 @@ def _groups(ids: Any, prompts: list[Tokens], rank: int) -> list[Hashable]:
     return [("id", rank, name) for name in listed]
 
 
-def _sampling_logprobs(given: Any, masks: list[list[bool]]) -> list[Tensor | None]:
-    """Each row's checked log-probs, with NaN at masked tokens, which were not sampled."""
-    listed = [None] * len(masks) if given is None else _as_list(given, "sampling_logprobs")
-    _require_count("sampling_logprobs", listed, len(masks))
-
-    def checked(name: str, entry: Any, mask: list[bool]) -> Tensor:
-        remedy = f"Give the log-prob of each of its {len(mask)} generated tokens, or None."
-        numbers, flags = _vector(entry, name, remedy), np.array(mask, dtype=bool)
-        if len(numbers) != len(mask):
-            raise InputError(f"{name} has {len(numbers)} entries. {remedy}")
-        trained = numbers[flags]
-        if not (is_valid := np.isfinite(trained) & (trained <= _LOGPROB_ROUNDING)).all():
-            raise InputError(f"{name} holds {trained[~is_valid][0]}. {remedy}")
-        return torch.tensor(np.where(flags, numbers, np.nan), dtype=torch.float32)
-
+def checked_logprobs(given: Any, rows: list[Trajectory]) -> list[Tensor | None]:
+    """Each row's `sampling_logprobs`, with NaN at masked tokens, which were not sampled."""
+    name = "sampling_logprobs"
+    listed = [None] * len(rows) if given is None else _as_list(given, name, len(rows))
     return [
-        None if entry is None else checked(f"sampling_logprobs[{row}]", entry, mask)
-        for row, (entry, mask) in enumerate(zip(listed, masks, strict=True))
+        None if entry is None else _logprobs(entry, f"{name}[{row}]", rows[row].trained)
+        for row, entry in enumerate(listed)
     ]
+
+
+def _logprobs(entry: Any, name: str, mask: Sequence[bool]) -> Tensor:
+    remedy = f"Give the log-prob of each of its {len(mask)} generated tokens, or None."
+    numbers, flags = _vector(entry, name, remedy), np.array(mask, dtype=bool)
+    if len(numbers) != len(mask):
+        raise InputError(f"{name} has {len(numbers)} entries. {remedy}")
+    trained = numbers[flags]
+    if not (is_valid := np.isfinite(trained) & (trained <= _LOGPROB_ROUNDING)).all():
+        raise InputError(f"{name} holds {trained[~is_valid][0]}. {remedy}")
+    return torch.tensor(np.where(flags, numbers, np.nan), dtype=torch.float32)
