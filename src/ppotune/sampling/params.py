@@ -155,8 +155,10 @@ class SamplingParams:
         return response[-1] in self.stop_ids or (strings is not None and strings.end(response))
 
     def cut(self, tokens: list[int]) -> list[int]:
-        ends = (length for length in range(1, len(tokens)) if self.has_ended(tokens[:length]))
-        return tokens[: next(ends, None)]
+        """The tokens as far as the first stop token, or the end of the first stop string."""
+        stops = (length for length, token in enumerate(tokens, 1) if token in self.stop_ids)
+        tokens = tokens[: next(stops, None)]
+        return tokens[: self.stop_strings.first_end(tokens, 0)] if self.stop_strings else tokens
 
     def trajectory(
         self, request: Request, response: list[int], logprobs: Tensor | None, **states: Any
