@@ -86,8 +86,7 @@ def _fit_vocabulary(base: Any, adapter: Source) -> None:
     layers = (embeddings, base.get_output_embeddings())
     parts = [part for part, module in base.named_modules() if module in layers]
     endings = tuple(f".{part}{wrapping}.weight" for part in parts for wrapping in _WRAPPINGS)
-    sizes = [
-        len(weight) for key, weight in adapter.adapter_weights().items() if key.endswith(endings)
-    ]
+    weights = adapter.adapter_weights()
+    sizes = [len(weight) for key, weight in weights.items() if key.endswith(endings)]
     if sizes and len(embeddings.weight) not in sizes:
         base.resize_token_embeddings(sizes[0], mean_resizing=False)

@@ -136,9 +136,10 @@ def card_text(
     stop_ids: Sequence[int] = (),
 ) -> str:
     """`location` is what the examples load, and `stop_ids` those that loading it does not give."""
-    name = without_peft(model).name_or_path
+    inner = without_peft(model)
+    name = inner.name_or_path
     base = name if name and not Path(name).is_absolute() and not Path(name).is_dir() else None
-    seq2seq, adapter = text_config(model).is_encoder_decoder, without_peft(model) is not model
+    seq2seq, adapter = text_config(model).is_encoder_decoder, inner is not model
     estimator = str(notes.settings.get("advantage_estimator", "gae"))
     method = _METHODS.get(estimator)
     options = [f"max_new_tokens={notes.settings.get('max_new_tokens', 20)}"]
@@ -146,19 +147,13 @@ def card_text(
     if strings := [text for text in notes.stop_strings if not as_token(text, notes.tokenizer)]:
         options += [f"stop_strings={strings!r}", "tokenizer=tokenizer"]
     kind = "Seq2SeqLM" if seq2seq else "CausalLM"
-    is_multimodal = (
-        type(without_peft(model)).__name__ in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
-    )
+    is_multimodal = type(inner).__name__ in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES.values()
+    method_tags = [method.lower()] if method else []
     metadata = ModelCardData(
         library_name="peft" if adapter else "transformers",
         pipeline_tag=None if seq2seq else "text-generation",
         base_model=base,
-        tags=[
-            "ppotune",
-            *([method.lower()] if method else []),
-            "reinforcement-learning",
-            *notes.tags,
-        ],
+        tags=["ppotune", *method_tags, "reinforcement-learning", *notes.tags],
         datasets=list(notes.datasets) or None,
     )
     shown = (name for name in _SHOWN_SETTINGS if estimator in _ONLY_UNDER.get(name, [estimator]))

@@ -15,26 +15,19 @@ from pathlib import Path
 
 from ppotune.errors import InputError, warn
 from ppotune.models import manifest
-from ppotune.models.manifest import (
-    CARD_FILE,
-    MANIFEST_FILE,
-    VALUE_HEAD_FILE,
-    files_in,
-    is_user_card,
-)
+from ppotune.models.manifest import CARD_FILE, MANIFEST_FILE, VALUE_HEAD_FILE, files_in
 
 _SCRATCH = ".saving-"
 
 
 def saved_files(folder: Path) -> set[str]:
     """The files in a folder that our last save wrote, even if it was killed midway."""
-    ours = (
-        _listed_in(folder, folder / MANIFEST_FILE) if (folder / MANIFEST_FILE).is_file() else set()
-    )
+    listing = folder / MANIFEST_FILE
+    ours = _listed_in(folder, listing) if listing.is_file() else set()
     for moving in folder.glob(f"{_SCRATCH}*/*/{MANIFEST_FILE}"):
         ours |= _listed_in(folder, moving).difference(files_in(moving.parent))
     card = folder / CARD_FILE
-    return ours | {CARD_FILE} if card.is_file() and not is_user_card(card) else ours
+    return ours | {CARD_FILE} if card.is_file() and not manifest.is_user_card(card) else ours
 
 
 def _listed_in(folder: Path, path: Path) -> set[str]:

@@ -13,13 +13,7 @@ from huggingface_hub import HfApi
 
 from ppotune.errors import InputError, warn
 from ppotune.models import manifest
-from ppotune.models.manifest import (
-    CARD_FILE,
-    MANIFEST_FILE,
-    VALUE_HEAD_FILE,
-    WEIGHT_FILE,
-    is_user_card,
-)
+from ppotune.models.manifest import CARD_FILE, MANIFEST_FILE, VALUE_HEAD_FILE, WEIGHT_FILE
 
 
 class PushError(OSError):
@@ -96,7 +90,7 @@ def _compare(
             return Path(api.hf_hub_download(repo_id, name, revision=branch, cache_dir=cache))
 
         ours = manifest.listed(fetch(MANIFEST_FILE), present) if MANIFEST_FILE in present else set()
-        if CARD_FILE in present and not is_user_card(fetch(CARD_FILE)):
+        if CARD_FILE in present and not manifest.is_user_card(fetch(CARD_FILE)):
             names.remove(CARD_FILE)
         clashing = (names & present) - ours
         weights = {n for n in clashing if WEIGHT_FILE.fullmatch(n) or n == VALUE_HEAD_FILE}

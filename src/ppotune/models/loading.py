@@ -111,9 +111,8 @@ def named_tokenizer(name: str | os.PathLike[str], options: dict[str, Any]) -> An
     source = Source.of(name, options)
     if source.is_adapter() and not source.has_tokenizer():
         source = source.base()
-    tokenizer = with_chat_template(
-        AutoTokenizer.from_pretrained(source.name, **source.locate(options))
-    )
+    loaded = AutoTokenizer.from_pretrained(source.name, **source.locate(options))
+    tokenizer = with_chat_template(loaded)
     if not source.file("chat_template.jinja") and (file := source.file("chat_template.json")):
         # Older multimodal models keep theirs with the processor. The tokenizer's may lack images.
         tokenizer.chat_template = json.loads(file.read_bytes())["chat_template"]

@@ -72,12 +72,9 @@ def keep_differentiable(model: nn.Module) -> None:
             layer: Any = module
             layer.support_avx512bf16_for_cpu = False
             if getattr(layer.weight.quant_state, "packing_format_for_cpu", False):
-                unpack = import_module(  # noqa: SLF001
-                    "bitsandbytes.functional"
-                )._convert_weight_packed_for_cpu_inverse
-                layer.weight.data, layer.weight.quant_state = unpack(
-                    layer.weight.data, layer.weight.quant_state
-                )
+                functional, weight = import_module("bitsandbytes.functional"), layer.weight
+                unpack = functional._convert_weight_packed_for_cpu_inverse  # noqa: SLF001
+                weight.data, weight.quant_state = unpack(weight.data, weight.quant_state)
     base = without_peft(model)
     if getattr(base, "use_kernels", False):
         # transformers picks its Hub kernels by the last call of train() or eval().

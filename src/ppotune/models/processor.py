@@ -34,10 +34,8 @@ def load_processor(
             source = Source.of(given, dict(hub_options))
             if source.is_adapter() and not source.file("processor_config.json"):
                 source = source if source.file("preprocessor_config.json") else source.base()
-            loading = source.locate(dict(hub_options))
-            processor = _kind_for(base.config).from_pretrained(
-                source.name, **loading | dict(options)
-            )
+            loading = source.locate(dict(hub_options)) | dict(options)
+            processor = _kind_for(base.config).from_pretrained(source.name, **loading)
         known = {*vars(processor), *processor.image_processor.valid_kwargs.__annotations__}
         for name in sorted(options.keys() - known):
             raise InputError(

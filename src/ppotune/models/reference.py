@@ -54,10 +54,8 @@ def has_same_weights(
 ) -> bool:
     """Whether both models compute the same function, comparing only `part_of` each weight."""
     ours, theirs = _by_base_name(policy), _by_base_name(reference)
-    if (
-        type(without_peft(policy)) is not type(without_peft(reference))
-        or theirs.keys() - ours.keys()
-    ):
+    is_same_class = type(without_peft(policy)) is type(without_peft(reference))
+    if not is_same_class or theirs.keys() - ours.keys():
         return False
     for name, weight in ours.items():
         if name not in theirs:
@@ -67,10 +65,9 @@ def has_same_weights(
             is_same = weight is theirs[name] or _are_equal(part_of(weight), part_of(theirs[name]))
         if not is_same:
             return False
-    has_same_adapters = ours.keys() != theirs.keys() or adapter_state(policy) == adapter_state(
-        reference
-    )
-    return has_same_adapters and _settings(policy) == _settings(reference)
+    if ours.keys() == theirs.keys() and adapter_state(policy) != adapter_state(reference):
+        return False
+    return _settings(policy) == _settings(reference)
 
 
 def _by_base_name(model: LanguageModel) -> dict[str, Tensor]:

@@ -48,9 +48,8 @@ def write_model(folder: Path, wrapper: Any, gather: Gather, **options: Any) -> N
     head_file = folder / VALUE_HEAD_FILE
     head_file.parent.mkdir(exist_ok=True)
     with gather(list(value_head.parameters())):
-        save_file(
-            {key: value.cpu() for key, value in value_head.folded_state_dict().items()}, head_file
-        )
+        weights = value_head.folded_state_dict()
+        save_file({name: weight.cpu() for name, weight in weights.items()}, head_file)
     # safetensors makes its files owner-only. Apply the umask, read off the new subfolder's mode.
     for file in folder.rglob("*.safetensors"):
         with suppress(OSError):

@@ -261,9 +261,8 @@ class PreTrainedModelWrapper(nn.Module):
     ) -> None:
         model = self.pretrained_model
         if self.score is not None:
-            options.setdefault(
-                "selected_adapters", [n for n in model.peft_config if n != self.reward_adapter_name]
-            )
+            trained = [name for name in model.peft_config if name != self.reward_adapter_name]
+            options.setdefault("selected_adapters", trained)
         write_model(folder, self, gather, **options)
         if (tokenizer := notes.tokenizer or own_tokenizer(model)) is not None:
             tokenizer.save_pretrained(folder)
@@ -271,9 +270,8 @@ class PreTrainedModelWrapper(nn.Module):
         stop_ids = stop_tokens(model, notes, tokenizer)
         needs_stop_ids = write_stop_tokens(folder, model, stop_ids) and self.is_peft_model
         write_manifest(folder, quantization=four_bit_options(model))
-        card = card_text(
-            model, notes, Path(location).resolve().name, location, stop_ids * needs_stop_ids
-        )
+        title = Path(location).resolve().name
+        card = card_text(model, notes, title, location, stop_ids if needs_stop_ids else ())
         (folder / CARD_FILE).write_text(card, encoding="utf-8")
 
 

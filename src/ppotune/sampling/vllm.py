@@ -53,18 +53,14 @@ class ServerInfo:
         info = await client.call("/server_info?config_format=json", remedy=_HOW_TO_START)
         try:
             config = info.json()["vllm_config"]
-            model = config["model_config"]
+            model, lora = config["model_config"], config["lora_config"] or {}
             return cls(
                 model=models.json()["data"][0]["id"],
                 context=model["max_model_len"],
                 logprobs_mode=model["logprobs_mode"],
                 is_fp32=model["dtype"] == "torch.float32" and not model["quantization"],
-                max_lora_rank=config["lora_config"]["max_lora_rank"]
-                if config["lora_config"]
-                else 0,
-                reads_fused_experts=bool(
-                    (config["lora_config"] or {}).get("enable_mixed_moe_lora_format")
-                ),
+                max_lora_rank=lora.get("max_lora_rank", 0),
+                reads_fused_experts=bool(lora.get("enable_mixed_moe_lora_format")),
                 watermarks=bool(config.get("watermark_config")),
             )
         except (ValueError, LookupError, TypeError) as failure:

@@ -108,9 +108,8 @@ def batch_metrics(
         tensors["objective/kl_dist"] = row_kl(batch)
         tensors["objective/ref_logprobs"] = batch.ref_logprobs
     if config.advantages.needs_groups or callable(config.advantages.estimator):
-        tensors["objective/equal_groups"] = (
-            equal_groups(scores, batch.group_numbers()).float().mean()
-        )
+        is_equal = equal_groups(scores, batch.group_numbers())
+        tensors["objective/equal_groups"] = is_equal.float().mean()
     if (off_policy := batch.off_policy()).any():
         tensors["objective/importance_weight"] = masked_mean(batch.importance, off_policy)
     lengths = torch.tensor([(len(t.prompt), len(t.response)) for t in batch.trajectories]).float()

@@ -44,9 +44,8 @@ def check_fit(backend: Backend, scheduler: Any, checkpoint: Checkpoint) -> None:
     # A rank that could not read the checkpoint says so here, before others wait for its weights.
     backend.comm.all_gather("reading a checkpoint", None)
     saved, processes = dict(checkpoint.own["make"]), backend.comm.world_size
-    if checkpoint.processes != processes and not (
-        checkpoint.shards or backend.reshards_checkpoints
-    ):
+    can_reshard = checkpoint.shards or backend.reshards_checkpoints
+    if checkpoint.processes != processes and not can_reshard:
         raise InputError(
             f"The checkpoint was written by {checkpoint.processes} processes, and this launch has "
             f"{processes}. Resume with as many, or start a new run from a saved model."
@@ -63,20 +62,18 @@ def check_fit(backend: Backend, scheduler: Any, checkpoint: Checkpoint) -> None:
             "The checkpoint was trained on a base that is quantised differently from this one. "
             f"Load the model with load_in_4bit=True, {options}."
         )
-    if "reference" in checkpoint.own and checkpoint.own["reference"] != _reference_checksum(
-        backend
-    ):
+    reference = checkpoint.own.get("reference")
+    if reference is not None and reference != _reference_checksum(backend):
         raise InputError(
             "The checkpoint does not hold its reference, and this model is not the one that it "
             "started from. Give the starting model by name, or load it anew."
         )
     for aspect, own in signature.items():
         if saved[aspect] != own:
+            hint = _TOWER_HINT if towers(policy.pretrained_model) else ""
             raise InputError(
                 f"The checkpoint and this trainer differ in their {aspect}. Build the trainer as "
-                "the one that saved it was built, from the same starting model."
-                + _TOWER_HINT
-                * bool(towers(policy.pretrained_model))
+                f"the one that saved it was built, from the same starting model.{hint}"
             )
 
 
@@ -141,15 +138,13 @@ def _put_tensors_in(optimizer: dict[str, Any], backend: Backend) -> dict[str, Te
 def _signature(backend: Backend, scheduler: Any) -> dict[str, Any]:
     """What must be the same in a trainer that loads the checkpoint."""
     weights, optimizer = _weights_to_store(backend), backend.bare_optimizer
+    group_sizes = [len(group["params"]) for group in optimizer.param_groups]
     return {
         "sharding": backend.name,
         "trained weights": {name: list(weight.shape) for name, weight in weights.items()},
         "frozen weights": _frozen_checksum(backend),
         "quantisation": four_bit_options(backend.learner.policy),
-        "optimizer": [
-            type(optimizer).__name__,
-            *(len(g["params"]) for g in optimizer.param_groups),
-        ],
+        "optimizer": [type(optimizer).__name__, *group_sizes],
         "scheduler": type(scheduler).__name__,
     }
 
