@@ -172,3 +172,24 @@ def test_a_workbooks_text_is_unescaped_and_its_prompts_beat_its_questions():
     list(map(book.create_sheet().append, [["prompt"], ["one_x000D_\ntwo"]]))
     book.save("a.xlsx")
     assert [each.content for each in load("a.xlsx")] == ["one\r\ntwo"]
+
+
+def table(suffix, *rows):
+    if suffix == "csv":
+        return saved("a.csv", "\n".join(rows))
+    book = openpyxl.Workbook()
+    for row in rows:
+        book.active.append(row.split(",") if row else [])
+    book.save("a.xlsx")
+    return "a.xlsx"
+
+
+@pytest.mark.parametrize("suffix", ["csv", "xlsx"])
+def test_a_title_that_holds_a_prompt_columns_name(suffix):
+    for rows in (["id,prompt,answer", "1,a,x"], ["", "prompt,answer", "a,x"]):
+        with pytest.warns(PPOWarning, match="Skipped the title 'Instruction Draft'"):
+            (prompt,) = load(table(suffix, "Instruction,Draft", *rows))
+        assert (prompt.content, prompt.columns["answer"]) == ("a", "x")
+    for header in ("prompt,answer", "Question,Right answer"):
+        with pytest.warns(PPOWarning, match="2: .* is read as data. If it is the header"):
+            load(table(suffix, "Instruction,Draft", header, "a,x"))

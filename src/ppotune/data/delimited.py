@@ -12,6 +12,7 @@ from ppotune.errors import InputError, warn
 _DELIMITERS = "\uffff,;\t|"
 _HEADER_SEARCH_ROWS = 50
 _TITLE_ROWS = 5
+WORDS_IN_A_NAME = 3
 _TOTALS_LABEL = re.compile(r"(grand |sub-?)?totals?:?|sum:?|average:?", re.IGNORECASE)
 
 Grid = list[list[str]]
@@ -26,14 +27,26 @@ def read_delimited(text: str, path: Path, columns: tuple[str, ...]) -> Table:
         heads = header_rows(grids, columns, f"{path}, line 1", f"It begins {text.lstrip()[:80]!r}")
         widest = max(len(head[-1]) for head in heads.values())
         *others, last = [d for d, head in heads.items() if len(head[-1]) == widest]
+
+        def read(delimiter: str) -> Table:
+            body = _body(lines, path, delimiter, heads[delimiter])
+            return table_of(heads[delimiter], body, columns, f"{path}, line")
+
         for delimiter in others:
             with suppress(InputError):
-                return _read_rows(lines, path, delimiter, heads[delimiter])
-        return _read_rows(lines, path, last, heads[last])
+                return read(delimiter)
+        return read(last)
 
 
 def _names(cells: list[str]) -> list[str]:
     return [column_key(cell.strip().strip('"')) for cell in cells]
+
+
+def _reads_as_header(cells: list[str], columns: tuple[str, ...]) -> bool:
+    """Whether the row names a prompt column, beside other names and nothing else."""
+    filled = [cell.strip() for cell in cells if cell.strip()]
+    are_names = all(len(x.split()) <= WORDS_IN_A_NAME and not x[0].isdigit() for x in filled)
+    return len(filled) > 1 and are_names and bool({*_names(filled)} & {*columns})
 
 
 def header_rows(
@@ -76,13 +89,14 @@ def _header_number(grid: Grid, columns: tuple[str, ...]) -> int:
     if not named:
         return min(filled, default=0) if ANY_COLUMN in columns else 0
     if len(filled[first := named[0]]) > 1:
-        return first
+        named = [n for n in named if n == first or _reads_as_header(grid[n - 1], columns)]
     # pandas' header ",prompt" is no title: the rows below it begin further left.
     near = [n for n in named if n <= first + _TITLE_ROWS and filled[n][0] >= filled[first][0]]
     return max(near, key=lambda n: (len(filled[n]), [name in rows[n] for name in columns]))
 
 
-def _read_rows(lines: list[str], path: Path, delimiter: str, head: Grid) -> Table:
+def _body(lines: list[str], path: Path, delimiter: str, head: Grid) -> dict[int, list[str]]:
+    """The rows below the header, by the line on which each begins."""
     width, start, body = len(head[-1]), len(head) + 1, lines[len(head) :]
     is_spaced = width > 1 and all(cell.startswith(" ") for cell in head[-1][1:])
     ended = (line + "\n" for line in body)
@@ -100,7 +114,7 @@ def _read_rows(lines: list[str], path: Path, delimiter: str, head: Grid) -> Tabl
         joined = [cells for n, cells in plain.items() if not {n, n + 1} <= starts]
         if joined and all(len(cells) == width and cells[0] for cells in joined):
             warn(f"{path}: its quotes do not enclose cells, so they are read as part of the text.")
-            return table_of(head, plain, f"{path}, line")
+            return plain
     if fault:
         raise InputError(
             f"{path}, line {number}: {fault}. Close each quote, double any quote inside a quoted "
@@ -110,10 +124,10 @@ def _read_rows(lines: list[str], path: Path, delimiter: str, head: Grid) -> Tabl
         rows = {n: cells for n, cells in rows.items() if lines[n - 1].strip(",")}
         if ".tsv" in path.name.lower() and (at := [n for n in rows if "\n" in "".join(rows[n])]):
             warn(f"{path}, line {at[0]}: quotes join lines into one prompt. If wrong, use .txt.")
-    return table_of(head, rows, f"{path}, line")
+    return rows
 
 
-def table_of(head: Grid, body: dict[int, list[str]], place: str) -> Table:
+def table_of(head: Grid, body: dict[int, list[str]], columns: tuple[str, ...], place: str) -> Table:
     """Check the rows against the header, and build the table. `body` is keyed by row number."""
     *above, header = head
     names = [name or f"column_{i}" for i, name in enumerate(_names(header), 1)]
@@ -132,11 +146,16 @@ def table_of(head: Grid, body: dict[int, list[str]], place: str) -> Table:
     title = " ".join(cell for row in above for cell in row if cell).strip(_DELIMITERS + ' "')
     if title and not title.startswith("sep="):
         warn(f"{place} {len(head)} is the header. Skipped the title {title[:60]!r}.")
+    numbers = list(rows)
+    if rows and _reads_as_header(first := rows[numbers[0]], columns):
+        warn(
+            f"{place} {numbers[0]}: {first} is read as data. If it is the header, remove the "
+            "title above it."
+        )
     if totals := [n for n, cells in rows.items() if _TOTALS_LABEL.fullmatch(cells[0].strip())]:
         # Only warn, since the row may be a real prompt.
         label = rows[totals[0]][0]
         warn(f"{place} {totals[0]}: {label!r} is read as data. If it holds totals, remove the row.")
     used = {*named, *(i for cells in rows.values() for i, x in enumerate(cells[: len(names)]) if x)}
     records = [{names[i]: x for i, x in enumerate(cells) if i in used} for cells in rows.values()]
-    numbers = list(rows)
     return Table(records, lambda row: f"{place} {numbers[row]}")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from ppotune.data.delimited import read_delimited
+from ppotune.data.delimited import WORDS_IN_A_NAME, read_delimited
 from ppotune.data.json_rows import read_json, unpack
 from ppotune.data.table import MAX_ROW_CHARACTERS, Table, by_preference, column_key
 from ppotune.data.text_files import DECOMPRESSORS, read_bytes, read_text, require_size
@@ -27,7 +27,7 @@ _REFUSED_CONTENTS = {
     rb"(?i)<!doctype html[^>]*>\s*(<html|$)": f"an HTML page. {_CONVERT}",
     rb"<\?xml ": f"an XML document. {_CONVERT}",
 }
-_LINES_THAT_SHOW_A_TABLE, _WORDS_IN_A_NAME = 20, 3
+_LINES_THAT_SHOW_A_TABLE = 20
 _USUAL_NAMES = {
     *("id", "text", "input", "output", "answer", "label", "target", "response", "solution"),
     "completion",
@@ -135,7 +135,7 @@ def _has_header(text: str, columns: tuple[str, ...]) -> bool:
         is_prose = any(cell.startswith(" ") for cell in header)
         wanted = by_preference(columns)[0 if is_prose else -1]
         is_named = any(column_key(cell.strip(' "')) in wanted for cell in header)
-        if is_named and all(len(cell.split()) <= _WORDS_IN_A_NAME for cell in header):
+        if is_named and all(len(cell.split()) <= WORDS_IN_A_NAME for cell in header):
             return True
     return False
 

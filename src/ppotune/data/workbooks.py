@@ -45,7 +45,7 @@ def read_workbook(path: Path, suffix: str, columns: tuple[str, ...]) -> Table:
         warn(f"{path}: only the sheet {name!r} is read, though {others[0][0]!r} has prompts too.")
     _mention_unknown_looks(f"{path}, sheet {name}", sheets[name], len(head))
     body = dict(enumerate(grids[name][len(head) :], len(head) + 1))
-    return table_of(head, body, f"{path}, sheet {name}, row")
+    return table_of(head, body, columns, f"{path}, sheet {name}, row")
 
 
 def _looks(file: io.BytesIO) -> dict[str, _Looks]:
