@@ -7,7 +7,10 @@ import random
 from itertools import product
 from pathlib import Path
 
+import datasets
+import numpy as np
 import openpyxl
+import pandas as pd
 import pytest
 import runs
 
@@ -193,3 +196,11 @@ def test_a_title_that_holds_a_prompt_columns_name(suffix):
     for header in ("prompt,answer", "Question,Right answer"):
         with pytest.warns(PPOWarning, match="2: .* is read as data. If it is the header"):
             load(table(suffix, "Instruction,Draft", header, "a,x"))
+
+
+def test_a_dicts_columns_may_be_any_sequences():
+    stored = datasets.Dataset.from_dict({"answer": [0, 1]})["answer"]
+    for answers in (np.arange(2), pd.Series([0, 1], index=[5, 3]), range(2), stored):
+        for prompts in (["a", "b"], np.array(["a", "b"])):
+            found = load({"prompt": prompts, "answer": answers})
+            assert [(x.content, x.columns["answer"]) for x in found] == [("a", 0), ("b", 1)]

@@ -58,12 +58,12 @@ def unpack(whole: Any, name: str, columns: tuple[str, ...]) -> Table | None:
         if named := [value for key, value in whole.items() if column_key(str(key)) in wanted]:
             break
     # A chat is a list and its turns are dicts, but neither is a column.
-    if any(not isinstance(x, list | tuple | dict) or any(map(is_turn, [x, *x])) for x in named):
+    if any(not isinstance(x, list | dict) or any(map(is_turn, [x, *x])) for x in named):
         return None
     if len(lists) == 1 and (not named or all(map(_is_record, whole[lists[0]]))):
         return Table(whole[lists[0]], lambda row: f"{name}, {lists[0]}[{row}]")
     if named:
-        rows = _transposed(whole, name, dict if isinstance(named[0], dict) else (list, tuple))
+        rows = _transposed(whole, name, dict if isinstance(named[0], dict) else list)
     elif {"columns", "data"} <= set(lists):  # pandas' orient="split"
         names, data = list(map(str, whole["columns"])), whole["data"]
         if not all(isinstance(row, list) and len(row) == len(names) for row in data):
@@ -80,7 +80,7 @@ def _is_record(value: Any) -> bool:
     return isinstance(value, dict) and not is_turn(value)
 
 
-def _transposed(whole: Mapping[Any, Any], name: str, kind: Any) -> list[dict[Any, Any]]:
+def _transposed(whole: Mapping[Any, Any], name: str, kind: type[Any]) -> list[dict[Any, Any]]:
     """Turn columns of type `kind` (lists or pandas' dicts) into rows, repeating other values."""
     found = {key: value for key, value in whole.items() if isinstance(value, kind)}
     columns = found if kind is dict else {key: dict(enumerate(found[key])) for key in found}

@@ -4,7 +4,7 @@ import glob
 import os
 import re
 from bisect import bisect_right
-from collections.abc import Iterable, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
@@ -47,8 +47,10 @@ def open_table(
             return _joined([read_file(path, columns, encoding, is_strict) for path in place], place)
     if hasattr(source, "iloc"):
         source = source.to_dict("records") if source.ndim == 2 else source.tolist()
-    if table := unpack(source, label, columns):
-        return table
+    if isinstance(source, Mapping):
+        whole = {name: _as_column(cells) for name, cells in source.items()}
+        if table := unpack(whole, label, columns):
+            return table
     if isinstance(source, Mapping) or not isinstance(source, Sized):
         raise InputError(
             f"{label} is a {type(source).__name__}. Give a list, a file, or one split of a data "
@@ -60,6 +62,13 @@ def open_table(
     if is_iterable_dataset or not hasattr(rows, "__getitem__"):
         rows = list(rows)
     return Table(rows, lambda row: f"{label}[{row}]")
+
+
+def _as_column(cells: Any) -> Any:
+    """A list for any sequence, such as an array. Another value is given to every row."""
+    cells = cells.tolist() if hasattr(cells, "tolist") else cells
+    is_column = isinstance(cells, Sequence) and not isinstance(cells, str | bytes)
+    return list(cells) if is_column else cells
 
 
 def locate(source: str | os.PathLike[str], label: str) -> list[Path] | re.Match[str]:
