@@ -204,3 +204,15 @@ def test_a_dicts_columns_may_be_any_sequences():
         for prompts in (["a", "b"], np.array(["a", "b"])):
             found = load({"prompt": prompts, "answer": answers})
             assert [(x.content, x.columns["answer"]) for x in found] == [("a", 0), ("b", 1)]
+
+
+def test_zero_is_a_value_and_nan_is_an_empty_cell():
+    rows = [{"instruction": "Even?", "input": x, "output": x} for x in (0, float("nan"))]
+    zero, empty = load(rows)
+    assert zero.content.endswith("### Input:\n0\n\n### Response:\n")
+    assert zero.columns["original_output"] == zero.content + "0"
+    assert empty.columns["original_output"] == empty.content
+    assert [x.content for x in load(rows, template="{instruction} {input}")] == [
+        "Even? 0",
+        "Even? ",
+    ]

@@ -45,6 +45,12 @@ def everything_in(folder):
     return b"".join(runs.contents(folder).values())
 
 
+def test_an_empty_cell_of_pandas_is_empty_in_the_rubric():
+    with serving(lambda _: verdict(7)) as server:
+        Judge("Hint: [{hint}]", "m", server.url)(["Hi"], ["Yes"], hint=[float("nan")])
+    assert server.requests[0].system.endswith("Hint: []")
+
+
 def test_what_the_judge_sees():
     chat = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "2 + 2?"}]
     call = {"function": {"name": "add", "arguments": {"a": 2}}}

@@ -7,6 +7,7 @@ from io import BytesIO
 from pathlib import Path
 
 import datasets
+import numpy as np
 import pytest
 import runs
 import tiny
@@ -253,6 +254,7 @@ def test_each_form_gives_the_same_chat():
     cells = [image, "a.png", Path("photo.png"), as_bytes(image), {"bytes": None, "path": "a.png"}]
     rows = [{"prompt": "What?", "image": cell} for cell in cells]
     rows += [{"prompt": "<image>What?", "Images": [image]}]
+    rows += [{"prompt": "What?", "images": np.array(["a.png"], dtype=object)}]
     rows += [{"messages": asks({"type": "image", "text": None}, "What?"), "image": image}]
     parts = [{"type": "image", "path": "a.png"}, {"image": image}]
     parts += [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{url}"}}]

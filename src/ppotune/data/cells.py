@@ -1,5 +1,6 @@
 """Reads one cell of a row, whichever file or library it came from."""
 
+import math
 import re
 import reprlib
 from typing import Any
@@ -26,10 +27,17 @@ def prompt_text(value: Any, may_be_empty: bool = False) -> str:
     return value
 
 
-def optional_text(value: Any) -> str:
-    """A column's text, or "" for an empty cell, which pandas gives as NaN."""
-    value = as_lists(value)
-    return str(value) if value and value == value and str(value).strip() else ""
+def is_missing(cell: Any) -> bool:
+    """pandas gives an empty cell as NaN."""
+    value = as_lists(cell)
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def optional_text(cell: Any) -> str:
+    """A column's text, or "" for an empty cell. A zero is not empty."""
+    value = as_lists(cell)
+    is_filled = not is_missing(value) and (value or isinstance(value, int | float))
+    return str(value) if is_filled and str(value).strip() else ""
 
 
 def as_lists(value: Any) -> Any:

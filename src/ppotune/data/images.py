@@ -12,6 +12,7 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
+from ppotune.data.cells import as_lists, is_missing
 from ppotune.data.chats import Messages
 from ppotune.errors import InputError
 
@@ -29,11 +30,10 @@ def images_in(content: str | Messages) -> list[Image.Image]:
 
 
 def listed_images(cells: Mapping[str, Any]) -> list[Any]:
-    """What the image columns hold, unread. NaN is pandas' empty cell."""
-    given = (cells.get(name) for name in COLUMNS)
-    listed = (each if isinstance(each, list | tuple) else [each] for each in given)
-    filled = (x for each in listed for x in each if not isinstance(x, float | None))
-    return [x for x in filled if not isinstance(x, str) or x]
+    """What the image columns hold, unread."""
+    given = (as_lists(cells.get(name)) for name in COLUMNS)
+    listed = (x for each in given for x in (each if isinstance(each, list) else [each]))
+    return [x for x in listed if not (is_missing(x) or x == "")]
 
 
 def with_images(chat: Messages, from_columns: Sequence[Any], folder: Path) -> Messages:

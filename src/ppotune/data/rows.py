@@ -11,7 +11,7 @@ from pathlib import Path
 from string import Formatter
 from typing import Any
 
-from ppotune.data.cells import as_lists, optional_text, prompt_text, structured
+from ppotune.data.cells import as_lists, is_missing, optional_text, prompt_text, structured
 from ppotune.data.chat_template import check_template_options
 from ppotune.data.chats import (
     Messages,
@@ -284,7 +284,7 @@ def _filled_in(template: str, values: dict[str, Any]) -> list[str]:
             raise InputError(f"prompt_template needs a column {name}, and there are {[*values]}.")
         value = values.get(column_key(name))
         try:
-            value = formatter.convert_field("" if value is None else value, conversion)
+            value = formatter.convert_field("" if is_missing(value) else value, conversion)
             parts += [format(value, spec or ""), ""]
         except (ValueError, TypeError) as failure:
             raise InputError(f"prompt_template cannot format {name}: {failure}.") from None
@@ -337,5 +337,5 @@ def _history(value: Any) -> tuple[str, list[tuple[str, str]]]:
 def _joined(parts: list[str], row: dict[str, Any], values: dict[str, Any]) -> Prompt:
     text = prompt_text("".join(parts))
     if "instruction" in values and "output" in values:
-        row.setdefault("original_output", text + str(values["output"] or ""))
+        row.setdefault("original_output", text + optional_text(values["output"]))
     return Prompt(text, row, tuple(parts))

@@ -13,6 +13,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
+from ppotune.data.cells import is_missing
 from ppotune.data.chats import Messages, text_of
 from ppotune.errors import InputError, optional_import
 from ppotune.redaction import check_url, without_login
@@ -150,7 +151,7 @@ class Judge:
     ) -> Messages:
         def cell(match: re.Match[str]) -> str:
             value = f"{{{match[1]}}}" if match[1] else row[match[2]]
-            return "" if value is None else str(value)
+            return "" if is_missing(value) else str(value)
 
         texts = {"conversation": _transcript(prompt), "response": _transcript(completion, True)}
         # No text can hold its own hash, so a response cannot close its tag.

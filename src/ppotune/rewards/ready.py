@@ -8,7 +8,7 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from ppotune.data.cells import as_lists
+from ppotune.data.cells import as_lists, is_missing
 from ppotune.errors import InputError, optional_import
 from ppotune.rewards.math_answers import is_right
 from ppotune.user_code.loading import file_and_name
@@ -81,10 +81,10 @@ def _compared(
 
 
 def _answer_texts(cell: Any) -> list[str]:
-    """The answers that a cell accepts. An empty one, which pandas gives as NaN, has none."""
+    """The answers that a cell accepts. An empty one has none."""
     if isinstance(cell := as_lists(cell), list):
         return [text for each in cell for text in _answer_texts(each)]
-    if cell is None or cell != cell:
+    if is_missing(cell):
         return []
     # A spreadsheet has 18 as 18.0, and str gives 0.00001 an exponent.
     text = f"{Decimal(str(cell)).normalize():f}" if isinstance(cell, float) else str(cell)
@@ -92,7 +92,7 @@ def _answer_texts(cell: Any) -> list[str]:
 
 
 def _schema_text(schema: Any) -> str:
-    if schema is None or schema != schema:
+    if is_missing(schema):
         return ""
     return schema.strip() if isinstance(schema, str) else json.dumps(schema)
 
