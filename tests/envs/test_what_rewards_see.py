@@ -234,6 +234,13 @@ def test_each_row_names_its_environment(monkeypatch):
         played(monkeypatch, words, turns, rows, environment_factory=factories)
 
 
+@pytest.mark.parametrize(("key", "cell"), [(1, 1), ("1", 1), (1, "1")])
+def test_an_environments_name_may_be_a_number(key, cell, monkeypatch):
+    words, rows = families.tokenizer("qwen3"), [{"prompt": ASKS, "environment": cell}] * 2
+    seen = played(monkeypatch, words, ["So.<|im_end|>"], rows, environment_factory={key: Dice})
+    assert seen["result"]["reward/Dice"] == 1
+
+
 def test_a_closing_token_that_the_template_replaces_does_not_train(monkeypatch):
     class Twice:
         def reset(self):

@@ -86,9 +86,10 @@ class Environments:
         functions = [_loaded(tool, "A tool is a function") for tool in listed]
         if given is None and not functions:
             return None
-        factories = given if isinstance(given, Mapping) and given else {None: given}
         build = partial(Environment.build, functions, has_step=env is not None)
-        return cls({name: build(factory) for name, factory in factories.items()})
+        if isinstance(given, Mapping) and given:
+            return cls({str(name): build(factory) for name, factory in given.items()})
+        return cls({None: build(given)})
 
     def __iter__(self) -> Iterator[Environment]:
         return iter(self.by_name.values())
@@ -120,7 +121,7 @@ class Environments:
             columns = {}
             for row in map(prompts.__getitem__, range(len(prompts))):
                 self.of(row)
-                columns.setdefault(row.columns[ROUTING_COLUMN], frozenset(row.columns))
+                columns.setdefault(str(row.columns[ROUTING_COLUMN]), frozenset(row.columns))
         for name, own in columns.items():
             if (probe := self.by_name[name].probe) is not None:
                 offered = dict.fromkeys(["prompt", *sorted(map(str, own))])
