@@ -83,7 +83,9 @@ class Flow(Listener):
                 "unscored", "Every reward gave None for a whole batch, which then teaches nothing."
             )
         is_truncated = self.truncated(rollouts)
-        self.objective.take(rollouts, is_truncated)
+        assert self.run.parts.reward
+        weights = [part.weight for part in self.run.parts.reward.parts]
+        self.objective.take(rollouts, is_truncated, weights)
         self._note(generation_metrics(rollouts, is_truncated, self.args.num_generations))
         tokens = sum(len(each.prompt_ids) + each.trained_tokens for each in rollouts)
         self.trainer.state.num_input_tokens_seen += tokens

@@ -38,9 +38,11 @@ class Objective:
     is_masked: Tensor = field(init=False)
     """Whether `mask_truncated_completions` leaves each row out of the loss."""
 
-    def take(self, rollouts: Sequence[Rollout], is_truncated: Sequence[bool]) -> None:
+    def take(
+        self, rollouts: Sequence[Rollout], is_truncated: Sequence[bool], weights: Sequence[float]
+    ) -> None:
         """Call it with each batch, before the engine gets it."""
-        self.rollouts = rollouts
+        self.rollouts, self.reward_weights = rollouts, weights
         self.is_masked = torch.tensor(is_truncated) & bool(self.args.mask_truncated_completions)
 
     def estimate(self, inputs: AdvantageInputs, _: Any) -> Tensor:
