@@ -213,6 +213,19 @@ def test_a_grpo_script_evaluates_with_its_processor(models):
     assert trainer.evaluate()["eval_reward"] == 24
 
 
+def test_a_grpo_script_trains_with_the_processor_that_it_holds(models, rollouts):
+    rows, lengths = [{"prompt": asks("What?"), "image": picture(0, (48, 48))}] * 4, []
+    args = GRPOConfig("out", max_completion_length=2, num_generations=2, max_steps=1)
+    trainer = GRPOTrainer(models["qwen3_vl"][0], lambda completions: [0, 1] * 4, args, rows)
+    for pixels in (16**2, 48**2):
+        size = {"shortest_edge": pixels, "longest_edge": pixels}
+        images = trainer.processing_class.image_processor
+        images.size = type(images.size)(**size)
+        trainer.train()
+        lengths.append(len(rollouts[-1].prompt_ids))
+    assert lengths[0] < lengths[1]
+
+
 def test_an_episode_and_a_cut_chat_keep_their_images(models, rollouts):
     class Game:
         def reset(self):

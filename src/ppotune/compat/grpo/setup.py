@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Mapping
+from functools import cache
 from typing import Any
 
 from ppotune.compat.grpo import translation
@@ -32,7 +33,7 @@ class Setup:
         peft_config: Any,
     ) -> None:
         """`given` is the script's tokenizer or processor, if any."""
-        self._trainer, self._environments, self._given = trainer, environments, (given, model)
+        self._trainer, self._environments = trainer, environments
         args, by_name = trainer.args, isinstance(model, str | os.PathLike)
         options = translation.loading_options(args, quantization_config)
         if not by_name and (args.model_init_kwargs or quantization_config):
@@ -48,11 +49,17 @@ class Setup:
         self.policy = load_policy(model, self._loading, peft_config, **options)
         self.policy.training_notes.tokenizer = own
         self.policy.training_notes.has_value_head = False
-        self.processing_class = own if given is None else given
-        if given is None and self._loading.train_vision:
-            trusting = RunSettings(trust_remote_code=args.trust_remote_code)
-            processor = processor_for(trusting, self.policy.pretrained_model, given, model, **hub)
-            self.processing_class, processor.tokenizer = processor, own
+        trusting = RunSettings(trust_remote_code=args.trust_remote_code)
+
+        @cache
+        def processor() -> Any:
+            loaded = processor_for(trusting, self.policy.pretrained_model, given, model, **hub)
+            loaded.tokenizer = own
+            return loaded
+
+        self._processor, self.processing_class = processor, given
+        if given is None:
+            self.processing_class = processor() if self._loading.train_vision else own
 
     def replace_model(self, model: Any) -> None:
         notes, self.policy = self.policy.training_notes, load_policy(model, self._loading, None)
@@ -110,7 +117,10 @@ class Setup:
         return self.with_images(parts)
 
     def with_images(self, parts: RunComponents) -> RunComponents:
-        return parts if parts.image_tokenizer else with_processor(parts, *self._given)
+        """Add the processor if the prompts need it. It is loaded only once."""
+        if parts.image_tokenizer or not (parts.eval_prompts or parts.prompts).rows_with_images:
+            return parts
+        return with_processor(parts, self._processor(), None)
 
     def _checked(self, prompts: PromptSet) -> PromptSet:
         check_chats(prompts, None, lambda: self.tokenizer)
