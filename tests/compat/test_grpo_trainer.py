@@ -184,8 +184,15 @@ def test_what_a_script_changes_after_evaluating_takes_effect_or_is_refused(build
     changed.args.weight_decay = 0.5
     with pytest.raises(InputError, match="weight_decay was changed after"):
         changed.train()
-    with pytest.raises(TypeError):
-        build(reward_weights=[1.0]).reward_weights[0] = 2.0
+
+
+def test_evaluation_takes_the_rewards_and_the_config_as_they_are_now(build):
+    trainer, rows = build(), Dataset.from_list(ROWS)
+    trainer.train()
+    trainer.reward_funcs = [lambda completions: [7] * len(completions)]
+    trainer.args.max_completion_length = 1
+    found = trainer.evaluate(rows)
+    assert (found["eval_reward"], found["eval_completions/max_length"]) == (7, 1)
 
 
 def test_the_model_that_a_script_puts_in_is_the_one_that_is_saved(build, tmp_path):

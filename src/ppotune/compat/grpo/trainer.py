@@ -154,11 +154,16 @@ class OnlineTrainer(Saving, BaseTrainer):
         flow = self._flow or self._prepare(None, next(iter(sets.values())))
         run, found = flow.run, dict[str, float]()
         if not flow.is_training:
+            settle_fields(self.args)
+            flow.objective.args = self.args
             # The script may have changed the weights, of which the sampler keeps copies.
             run.engine.models.version += 1
         for name, prompts in sets.items():
             started, prefix = time.time(), metric_key_prefix + name
-            parts = self._setup.with_images(replace(run.parts, eval_prompts=prompts))
+            if flow.is_training:
+                parts = self._setup.with_images(replace(run.parts, eval_prompts=prompts))
+            else:
+                parts = self._setup.components(flow.objective, prompts, run.parts.settings.length)
             size = translation.Batches(self.args).prompts_in_generation
             chunks = [range(len(prompts))[at : at + size] for at in range(0, len(prompts), size)]
             worker = RolloutWorker(parts, prompt_encoder(parts), run.engine.sampler)
