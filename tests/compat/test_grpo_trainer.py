@@ -195,6 +195,35 @@ def test_evaluation_takes_the_rewards_and_the_config_as_they_are_now(build):
     assert (found["eval_reward"], found["eval_completions/max_length"]) == (7, 1)
 
 
+@pytest.mark.parametrize("aggregation", ["sum_then_normalize", "normalize_then_sum"])
+def test_a_callback_changes_the_rewards_weights(aggregation, build):
+    class Schedule(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 0:
+                changed.reward_weights[1] = 3.0
+            else:
+                changed.reward_weights = torch.tensor([0.0, 0.0])
+
+    def odd(completion_ids, **_):
+        return [ids[0] % 2 for ids in completion_ids]
+
+    options = {"given": {"reward_funcs": [high, odd]}, "optim": "sgd"}
+    options |= {"multi_objective_aggregation": aggregation, "num_generations": 4}
+    changed = build(**options)
+    assert changed.reward_weights.tolist() == [1, 1]
+    changed.add_callback(Schedule)
+    changed.train()
+    direct = build("direct", reward_weights=[1.0, 3.0], max_steps=1, **options)
+    direct.train()
+    rewards = [line["reward"] for line in changed.state.log_history[:2]]
+    assert rewards == [direct.state.log_history[0]["reward"], 0]
+    assert torch.equal(tiny.weights(changed.model), tiny.weights(direct.model))
+    changed.args.reward_weights = [0.5, 2.0]
+    assert changed.reward_weights.tolist() == [0.5, 2]
+    with pytest.raises(InputError, match=r"reward_weights has 3 entries\. Give 2"):
+        changed.reward_weights = [1, 2, 3]
+
+
 def test_the_model_that_a_script_puts_in_is_the_one_that_is_saved(build, tmp_path):
     trainer = build(given={"peft_config": tiny.lora()})
     trainer.train()

@@ -58,7 +58,7 @@ class RewardConfig:
         return cls(**{each.name: getattr(settings, each.name) for each in fields(cls)})
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Part:
     name: str
     score: Callable[..., Any]

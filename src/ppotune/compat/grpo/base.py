@@ -22,7 +22,7 @@ _TRLS_METHODS = (
     *("_move_model_to_vllm", "compute_liger_loss", "get_high_entropy_mask", "get_off_policy_mask"),
 )
 _COPIED_FROM_ARGS = (
-    *("beta", "epsilon_high", "loss_type", "scale_rewards", "reward_weights", "num_generations"),
+    *("beta", "epsilon_high", "loss_type", "scale_rewards", "num_generations"),
     *("num_iterations", "temperature", "top_p", "top_k", "min_p", "repetition_penalty"),
     *("max_prompt_length", "max_completion_length", "generation_kwargs", "use_vllm"),
     "hub_model_id",
@@ -80,9 +80,7 @@ class BaseTrainer(_TrainerMethods):  # type: ignore[misc]
 
     def __getattr__(self, name: str) -> Any:
         if name in _COPIED_FROM_ARGS:
-            value = getattr(self.args, name)
-            # A change in place would have no effect, so it must fail.
-            return tuple(value) if isinstance(value, list) else value
+            return getattr(self.args, name)
         raise AttributeError(f"ppotune's {type(self).__name__} has no {name}. See docs/grpo.md.")
 
     def __setattr__(self, name: str, value: Any) -> None:

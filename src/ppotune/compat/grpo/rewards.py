@@ -1,8 +1,7 @@
 """Calls `reward_funcs` as TRL does."""
 
-import inspect
 import math
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -18,9 +17,9 @@ from ppotune.models.model_utils import evaluating
 from ppotune.models.placement import is_placed, own_device
 from ppotune.rewards.combined import Reward, RewardConfig
 from ppotune.rewards.context import RewardContext
-from ppotune.rewards.functions import CallLog, UserFunction
+from ppotune.rewards.functions import UserFunction
 from ppotune.rewards.reward_model import RewardModel
-from ppotune.rollouts import Rollout
+from ppotune.rollouts import Rollout, Score, TokenScores
 from ppotune.run.policy import load_tokenizer
 from ppotune.run.settings import RunSettings
 from ppotune.types import Tokens
@@ -84,33 +83,24 @@ def build_reward(
         def _arguments(self, *arguments: Any, **options: Any) -> dict[str, Any]:
             return super()._arguments(*arguments, **options) | {"trainer_state": trainer.state}
 
-        def __call__(
-            self, rollouts: Sequence[Rollout], context: RewardContext, log: CallLog
-        ) -> Any:
-            return _nan_as_none(super().__call__(rollouts, context, log))
+    class Sum(Reward):
+        def __call__(self, rollouts: Sequence[Rollout], context: RewardContext) -> list[Score]:
+            # A callback may have changed them. The environments' rewards come last, and have none.
+            for part, weight in zip(self.parts, trainer.reward_weights.tolist(), strict=False):
+                part.weight = weight
+            return super().__call__(rollouts, context)
+
+        def _by_token(self, part: Any, score: Any, rollout: Rollout) -> TokenScores | None:
+            is_number = isinstance(score, float) or getattr(score, "ndim", None) == 0
+            is_nan = is_number and math.isnan(score)
+            return None if is_nan else super()._by_token(part, score, rollout)
 
     named: dict[str, Any] = {}
     for reward in trainer.reward_funcs:
         name = name_of(reward)
         named[f"{name}_{len(named) + 1}" if name in named else name] = reward
-    weights = trainer.args.reward_weights
-    config = replace(
-        RewardConfig.of(settings), reward_weights=[] if weights is None else [*weights]
-    )
-    return Reward.build(named, config, columns, Function, environments)
-
-
-def _nan_as_none(scores: Any) -> Any:
-    async def awaited() -> Any:
-        return _nan_as_none(await scores)
-
-    if inspect.isawaitable(scores):
-        return awaited()
-    scores = scores.tolist() if hasattr(scores, "tolist") else scores
-    if not isinstance(scores, list | tuple):
-        return scores
-    numbers: Iterable[Any] = (x.item() if getattr(x, "ndim", None) == 0 else x for x in scores)
-    return [None if isinstance(x, float) and math.isnan(x) else x for x in numbers]
+    config = replace(RewardConfig.of(settings), reward_weights=trainer.reward_weights.tolist())
+    return Sum.build(named, config, columns, Function, environments)
 
 
 def name_of(reward: Callable[..., Any]) -> str:

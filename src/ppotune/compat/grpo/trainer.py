@@ -10,6 +10,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, ClassVar
 
+import torch
 import transformers
 from transformers import TrainerControl
 from transformers.trainer_utils import TrainOutput, speed_metrics
@@ -88,6 +89,7 @@ class OnlineTrainer(Saving, BaseTrainer):
         self.processing_class = self._setup.processing_class
         self.reward_funcs = loaded_rewards(reward_funcs, reward_processing_classes, args)
         self._flow: Flow | None = None
+        self._configured_weights: list[float] | None = None
         super().__init__(callbacks, optimizers)
 
     @property
@@ -115,6 +117,24 @@ class OnlineTrainer(Saving, BaseTrainer):
     @property
     def reward_func_names(self) -> list[str]:
         return list(map(name_of, self.reward_funcs))
+
+    @property
+    def reward_weights(self) -> torch.Tensor:
+        """Each batch reads them anew. They start over if those of the config change."""
+        given = self.args.reward_weights
+        configured = [1.0] * len(self.reward_funcs) if given is None else list(map(float, given))
+        if configured != self._configured_weights:
+            self._configured_weights = configured
+            self._weights = torch.tensor(configured, dtype=torch.float64)
+        return self._weights
+
+    @reward_weights.setter
+    def reward_weights(self, weights: Any) -> None:
+        if len(weights) != (count := len(self.reward_funcs)):
+            raise InputError(
+                f"reward_weights has {len(weights)} entries. Give {count}, one a reward."
+            )
+        self._weights = torch.as_tensor(weights, dtype=self.reward_weights.dtype)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
         """Train, from the start or from a checkpoint. True means the latest in `output_dir`."""
