@@ -31,9 +31,12 @@ def images_in(content: str | Messages) -> list[Image.Image]:
 
 def listed_images(cells: Mapping[str, Any]) -> list[Any]:
     """What the image columns hold, unread."""
-    given = (as_lists(cells.get(name)) for name in COLUMNS)
-    listed = (x for each in given for x in (each if isinstance(each, list) else [each]))
-    return [x for x in listed if not (is_missing(x) or x == "")]
+    listed: list[Any] = []
+    for cell in map(cells.get, COLUMNS):
+        # pandas holds a list as a flat array. An array of pixels is no list of images.
+        is_list = isinstance(cell, list | tuple) or getattr(cell, "ndim", None) == 1
+        listed += as_lists(cell) if is_list else [cell]
+    return [x for x in listed if (x if isinstance(x, str) else not is_missing(x))]
 
 
 def with_images(chat: Messages, from_columns: Sequence[Any], folder: Path) -> Messages:
