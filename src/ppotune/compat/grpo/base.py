@@ -48,7 +48,7 @@ _TrainerMethods: Any = type("TrainerMethods", (), {name: vars(Trainer)[name] for
 
 
 class BaseTrainer(_TrainerMethods):  # type: ignore[misc]
-    """A subclass sets `args`, `model`, `processing_class` and `accelerator`, and then calls this."""
+    """A subclass first sets `args`, `model`, `processing_class` and `accelerator`."""
 
     def __init__(self, callbacks: Sequence[Any] | None, optimizers: tuple[Any, Any]) -> None:
         args = self.args

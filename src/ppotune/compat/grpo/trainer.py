@@ -134,6 +134,7 @@ class OnlineTrainer(Saving, BaseTrainer):
             raise InputError(
                 f"reward_weights has {len(weights)} entries. Give {count}, one a reward."
             )
+        # Reading the old ones takes in any change of the config, which would override these later.
         self._weights = torch.as_tensor(weights, dtype=self.reward_weights.dtype)
 
     def train(self, resume_from_checkpoint: str | Path | bool | None = None) -> TrainOutput:
