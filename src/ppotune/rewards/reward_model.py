@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 import torch
 from peft.utils import load_peft_weights
+from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
 from ppotune.data.chat_template import ChatRenderer
@@ -67,7 +68,7 @@ class RewardModel:
             raise InputError(
                 "A loaded reward model needs its tokenizer, and takes no loading options."
             )
-        self._model, self._tokenizer = model, tokenizer
+        self._model, self._tokenizer, self._batch_size = model, tokenizer, batch_size
         marks_the_end = tokenizer("a", return_special_tokens_mask=True)["special_tokens_mask"][-1]
         self._ending = "" if marks_the_end else tokenizer.eos_token or ""
         self._label, self._form = _label_index(model.config, label), form
@@ -76,18 +77,18 @@ class RewardModel:
         limits = (max_length, _positions(model), tokenizer.model_max_length)
         most, render = min(filter(None, limits)), ChatRenderer(tokenizer, options={})
         self._encoder = PromptEncoder(tokenizer, most, truncation_side, render=render)
-        # The model finds a row's last token by its own pad id; without one it reads rows singly.
-        self._pad_id = getattr(model.config.get_text_config(), "pad_token_id", None)
-        self._batch_size = 1 if self._pad_id is None else batch_size
 
     def __call__(self, samples: Sequence[str | Messages]) -> list[float]:
         """Score whole texts, or chats that end with the response."""
         rows = [self._encode(sample) for sample in samples]
         order = sorted(range(len(rows)), key=lambda row: len(rows[row]))
         scores: dict[int, float] = {}
-        for start in range(0, len(rows), self._batch_size):
-            chosen = order[start : start + self._batch_size]
-            scores.update(zip(chosen, self._score([rows[row] for row in chosen]), strict=True))
+        # The model finds a row's last token by its own pad id; without one it reads rows singly.
+        pad_id = getattr(self._model.config.get_text_config(), "pad_token_id", None)
+        size = 1 if pad_id is None else self._batch_size
+        for chosen in (order[start : start + size] for start in range(0, len(rows), size)):
+            logits = self._logits([rows[row] for row in chosen], pad_id or 0)
+            scores.update(zip(chosen, self._scores(logits).tolist(), strict=True))
         return [scores[row] for row in range(len(rows))]
 
     def judge(self, rollouts: Sequence[Rollout]) -> list[float]:
@@ -108,19 +109,21 @@ class RewardModel:
         return tuple(self._encoder(Prompt(sample, {})).ids)
 
     @torch.no_grad()
-    def _score(self, rows: list[Tokens]) -> list[float]:
+    def _logits(self, rows: list[Tokens], pad_id: int) -> Any:
         ids, mask, _ = pad_rows(rows, self._model.device)
-        ids = ids.masked_fill(mask == 0, self._pad_id or 0)
+        ids = ids.masked_fill(mask == 0, pad_id)
         with evaluating(self._model), without_cudnn_attention():
-            logits = self._model(input_ids=ids, attention_mask=mask).logits.float()
+            return self._model(input_ids=ids, attention_mask=mask).logits.float()
+
+    def _scores(self, logits: Tensor) -> Tensor:
         own, kind = logits[:, self._label], self._model.config.problem_type
-        if logits.shape[1] > 1 and kind != "regression":
-            if kind != "multi_label_classification":
-                rivals = logits.index_fill(1, ids.new_tensor([self._label]), -torch.inf)
-                own = own - rivals.logsumexp(1)
-            own = own.sigmoid() if self._form == "probability" else own
-        scores: list[float] = own.tolist()
-        return scores
+        if logits.shape[1] == 1 or kind == "regression":
+            return own
+        if kind != "multi_label_classification":
+            rivals = logits.clone()
+            rivals[:, self._label] = -torch.inf
+            own = own - rivals.logsumexp(1)
+        return own.sigmoid() if self._form == "probability" else own
 
 
 def _positions(model: Any) -> int | None:

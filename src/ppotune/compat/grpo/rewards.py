@@ -6,14 +6,10 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-import torch
-from torch import nn
+from torch import Tensor, nn
 
-from ppotune.devices import without_cudnn_attention
 from ppotune.envs.environments import Environments
 from ppotune.errors import InputError
-from ppotune.forward.packing import pad_rows
-from ppotune.models.model_utils import evaluating
 from ppotune.models.placement import is_placed, own_device
 from ppotune.rewards.combined import Reward, RewardConfig
 from ppotune.rewards.context import RewardContext
@@ -22,7 +18,6 @@ from ppotune.rewards.reward_model import RewardModel
 from ppotune.rollouts import Rollout, Score, TokenScores
 from ppotune.run.policy import load_tokenizer
 from ppotune.run.settings import RunSettings
-from ppotune.types import Tokens
 
 _FOR_REWARD_MODELS = ("dtype", "torch_dtype", "token", "cache_dir", "attn_implementation")
 
@@ -38,17 +33,12 @@ class _Classifier(RewardModel):
                 "have one output. Give ppotune.RewardModel(name, label) instead."
             )
         pad_id, eos_id = self._tokenizer.pad_token_id, self._tokenizer.eos_token_id
-        self._pad_id = eos_id if pad_id is None else pad_id
-        self._model.config.get_text_config().pad_token_id = self._pad_id
+        self._model.config.get_text_config().pad_token_id = eos_id if pad_id is None else pad_id
         # An encoder scores at its CLS token, which TRL leaves out.
         self._ending, self._encoder.add_special_tokens = "", bool(self._tokenizer.cls_token)
 
-    @torch.no_grad()
-    def _score(self, rows: list[Tokens]) -> list[float]:
-        ids, mask, _ = pad_rows(rows, self._model.device)
-        with evaluating(self._model), without_cudnn_attention():
-            output = self._model(ids.masked_fill(mask == 0, self._pad_id or 0), attention_mask=mask)
-        return list(output.logits[:, 0].tolist())
+    def _scores(self, logits: Tensor) -> Tensor:
+        return logits[:, 0]
 
 
 def loaded_rewards(functions: Any, tokenizers: Any, args: Any) -> list[Any]:
