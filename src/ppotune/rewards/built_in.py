@@ -8,7 +8,7 @@ from ppotune.data.table import column_key
 from ppotune.data.tokenization import any_of, special_tokens
 from ppotune.errors import InputError
 from ppotune.rewards.context import RewardContext
-from ppotune.rewards.functions import CallLog, UserFunction
+from ppotune.rewards.functions import CallLog
 from ppotune.rewards.judge import Judge
 from ppotune.rewards.ready import JsonSchema, without_reasoning
 from ppotune.rollouts import Rollout, decoded
@@ -16,7 +16,7 @@ from ppotune.rollouts import Rollout, decoded
 _TOKENS_OF_AN_OPENING = 8
 
 
-class BuiltIn(UserFunction):
+class BuiltIn:
     """One of our own rewards. It reads the responses without their reasoning, and some columns."""
 
     def __init__(self, wanted: Sequence[str], columns: Collection[str], error: str) -> None:

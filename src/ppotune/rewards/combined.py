@@ -24,6 +24,7 @@ from ppotune.user_code.loading import described, load_function, names_function
 from ppotune.user_code.retries import call_with_retries
 from ppotune.validation import check_value
 
+_Scorer = Callable[[Sequence[Rollout], RewardContext, CallLog], Any]
 _CLASSIFIER_DEFAULTS = {
     "reward_label": None,
     "reward_batch_size": 16,
@@ -61,7 +62,7 @@ class RewardConfig:
 @dataclass
 class _Part:
     name: str
-    score: Callable[..., Any]
+    score: _Scorer
     weight: float
     source: Any
     """The reward as it was given."""
@@ -128,8 +129,7 @@ class Reward:
                     f"{name} has no effect without reward_model, or a classifier's name among the "
                     "rewards. Give one, or leave it out."
                 )
-        has_own = any(isinstance(f, caller) and not isinstance(f, BuiltIn) for f in functions)
-        if settings.keep_special_tokens and not has_own:
+        if settings.keep_special_tokens and not any(isinstance(f, caller) for f in functions):
             warn(
                 "keep_special_tokens has no effect on a reward model, a judge or a ready reward, "
                 "which read plain text."
@@ -138,9 +138,9 @@ class Reward:
         return cls(parts, settings.unfinished_penalty, *limits)
 
     @property
-    def functions(self) -> dict[str, UserFunction]:
-        """The users' functions among the parts, by name."""
-        return {p.name: p.score for p in self.parts if isinstance(p.score, UserFunction)}
+    def functions(self) -> dict[str, UserFunction | BuiltIn]:
+        """The parts that may read columns, by name."""
+        return {p.name: p.score for p in self.parts if isinstance(p.score, UserFunction | BuiltIn)}
 
     def __call__(self, rollouts: Sequence[Rollout], context: RewardContext) -> list[Score]:
         logs: dict[str, CallLog] = {}
@@ -148,8 +148,7 @@ class Reward:
         def attempt(part: _Part) -> Any:
             # What a failed attempt has logged does not count.
             logs[part.name] = log = CallLog()
-            is_function = isinstance(part.score, UserFunction)
-            return part.score(rollouts, context, log) if is_function else part.score(rollouts)
+            return part.score(rollouts, context, log)
 
         calls = {f"The reward {part.name}": partial(attempt, part) for part in self.parts}
         results = call_or_explain(calls, rollouts, self.retries, self.timeout)
@@ -232,7 +231,7 @@ class Reward:
         return scores
 
 
-def _environment_scores(name: str, rollouts: Sequence[Rollout]) -> list[Sequence[float] | None]:
+def _environment_scores(name: str, rollouts: Sequence[Rollout], *_: Any) -> list[Any]:
     return [each.environment_scores.get(name) for each in rollouts]
 
 
@@ -296,7 +295,7 @@ def load_reward(name: str) -> Callable[..., Any]:
 
 def _resolve(
     source: Any, settings: RewardConfig, columns: Collection[str], caller: type[UserFunction]
-) -> tuple[str, Callable[..., Any]] | None:
+) -> tuple[str, _Scorer] | None:
     """A reward's name and scoring function, or None for a classifier that is yet to be loaded."""
     if isinstance(source, str) and (names_function(source) or source in (*READY, *settings.reward)):
         source = load_reward(source)

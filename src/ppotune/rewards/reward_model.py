@@ -91,7 +91,7 @@ class RewardModel:
             scores.update(zip(chosen, self._scores(logits).tolist(), strict=True))
         return [scores[row] for row in range(len(rows))]
 
-    def judge(self, rollouts: Sequence[Rollout]) -> list[float]:
+    def judge(self, rollouts: Sequence[Rollout], *_: Any) -> list[float]:
         def whole(rollout: Rollout) -> str | Messages:
             if isinstance(rollout.row.content, str) or not self._tokenizer.chat_template:
                 return rollout.joined(rollout.prompt, rollout.response)
