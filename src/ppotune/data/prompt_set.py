@@ -83,7 +83,8 @@ class PromptSet:
         if not (size := len(table.rows)):
             name = source if isinstance(source, str | os.PathLike) else label
             raise InputError(f"{name} holds no prompts. Give at least one.")
-        first = _read(table, reader, 0, _row(table, 0)).content
+        with _naming(table, 0):
+            first = reader(table.rows[0], table.folder(0)).content
         if needs_template and isinstance(first, str) and needs_template(first):
             reader = replace(reader, chat=True)
         columns: set[str] = set()
@@ -93,8 +94,8 @@ class PromptSet:
         # By its length, since a map-style data set need not raise at its end.
         rows = iter(table.rows)
         for number in range(size):
-            row = _row(table, number, rows)
-            prompt = _read(table, reader, number, row)
+            with _naming(table, number):
+                prompt = reader(row := next(rows), table.folder(number))
             keys[number], whole = _key(prompt, reader), fingerprint([whole, row])
             columns.update(prompt.columns)
             examples.setdefault(_kind(prompt), prompt)
@@ -124,7 +125,7 @@ class PromptSet:
 
     def __getitem__(self, index: int) -> Prompt:
         number = int(self.members[index])
-        return _read(self.table, self.reader, number, self.table.rows[number])
+        return self._read(number, self.table.rows[number])
 
     @property
     def keys(self) -> Keys:
@@ -142,7 +143,7 @@ class PromptSet:
             skipped = set(range(len(self.table.rows))).difference(self.members)
 
             def unless_held_out(number: int, row: Any) -> Prompt | None:
-                prompt = _read(self.table, self.reader, number, row)
+                prompt = self._read(number, row)
                 is_held_out = number in skipped or _key(prompt, self.reader) in self.held_out_keys
                 return None if is_held_out else prompt
 
@@ -160,26 +161,15 @@ class PromptSet:
         """Raise now, and name the row, if a row's images would not fit into a prompt."""
         for number in self.rows_with_images:
             with _naming(self.table, number):
-                encode(_read(self.table, self.reader, number, self.table.rows[number]))
+                encode(self.reader(self.table.rows[number], self.table.folder(number)))
 
     def checksum(self) -> int:
         """A fingerprint of the tasks that this set poses, in their order."""
         return fingerprint(self.keys)
 
-
-def _read(table: Table, reader: RowReader, number: int, row: Any) -> Prompt:
-    with _naming(table, number):
-        return reader(row, table.folder(number))
-
-
-def _row(table: Table, number: int, rows: Iterator[Any] | None = None) -> Any:
-    """`datasets` decodes a row's images as it gives the row."""
-    try:
-        return table.rows[number] if rows is None else next(rows)
-    except (OSError, Image.DecompressionBombError) as failure:
-        raise InputError(
-            f"{table.where(number)}: the row cannot be read ({failure}). Mend it, or remove it."
-        ) from failure
+    def _read(self, number: int, row: Any) -> Prompt:
+        with _naming(self.table, number):
+            return self.reader(row, self.table.folder(number))
 
 
 @contextmanager
@@ -188,6 +178,11 @@ def _naming(table: Table, number: int) -> Iterator[None]:
         yield
     except InputError as fault:
         raise InputError(f"{table.where(number)}: {fault}") from None
+    except (OSError, Image.DecompressionBombError) as failure:
+        # `datasets` decodes a row's images as it gives the row.
+        raise InputError(
+            f"{table.where(number)}: the row cannot be read ({failure}). Mend it, or remove it."
+        ) from failure
 
 
 def _key(prompt: Prompt, reader: RowReader) -> int:

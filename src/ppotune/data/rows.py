@@ -35,6 +35,7 @@ _PARTS_OF_A_QUESTION = (
     *("text", "choices", "options", "endings", "a", "option_a", "starter_code"),
 )
 _MEDIA_COLUMN = re.compile(r"(decoded_)?(image|img|video|audio)s?(_(\d+|urls?|paths?|files?))?")
+_FOR_THE_TEMPLATE = ("chat_template_kwargs", "tools")
 _WHOLE_CHATS = ("messages", "conversations", "conversation")
 """Columns that normally end with a reference response, so removing it needs no warning."""
 _TURN_TAKEN_OFF = (
@@ -120,9 +121,11 @@ class RowReader:
             _require_readable(
                 prompt, {n: x for n, x in cells.items() if n not in self.prompt_columns}
             )
-        given = {
-            n: cells[n] for n in ("chat_template_kwargs", "tools") if optional_text(cells.get(n))
-        }
+        return self._with_template_options(prompt, cells)
+
+    def _with_template_options(self, prompt: Prompt, cells: dict[str, Any]) -> Prompt:
+        """Add what the settings and two columns give the chat template. Plain text has none."""
+        given = {n: cells[n] for n in _FOR_THE_TEMPLATE if optional_text(cells.get(n))}
         options = {}
         if not isinstance(prompt.content, str):
             own = structured("chat_template_kwargs", given.pop("chat_template_kwargs", None)) or {}
@@ -136,11 +139,7 @@ class RowReader:
             if prompt.content[-1]["role"] == "assistant" and self.continue_final_message:
                 options["continue_final_message"] = True
         remarks = (*prompt.remarks, *map(_ONLY_DATA.format, given))
-        return (
-            replace(prompt, template_options=options, remarks=remarks)
-            if options or given
-            else prompt
-        )
+        return replace(prompt, template_options=options, remarks=remarks)
 
     def _read(self, row: Any) -> Prompt:
         if isinstance(row, Mapping):
