@@ -247,3 +247,19 @@ def test_a_missing_extra_gives_its_command(reward, module, extra, monkeypatch):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(InputError, match=rf"ppotune\[{extra}\].*pip install {module}"):
         Reward.build(reward, RewardConfig.of(RunSettings()), ["answer", "schema"])
+
+
+@pytest.mark.parametrize(
+    ("written", "value", "part"),
+    [
+        ("3π", r"3\pi", "3"),
+        ("π/2", r"\frac{\pi}{2}", "2"),
+        ("√9", "3", "9"),
+        ("2√3", r"2\sqrt{3}", "3"),
+        ("sqrt(16)", "4", "16"),
+        ("5²", "25", "5"),
+    ],
+)
+def test_a_number_keeps_its_root_its_power_and_its_pi(written, value, part):
+    for form in ("{}", "The answer is {}.", "That leaves {} in all.", r"\boxed{{{}}}"):
+        assert math_answer([form.format(written)] * 2, [value, part]) == [1, 0], form

@@ -13,6 +13,18 @@ _SECONDS = 5
 _LONGEST_VALUE = 1000
 _SIGNS = str.maketrans("\N{MINUS SIGN}\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}", "-**")
 _NUMBER = r"-?(?:\\?[$€£])?-?(?:\d+(?:(?:,|\{,\})\d{3}(?!\d))*(?:\.\d+)?|\.\d+)(?: ?\\?%)?"
+_SYMBOL = r"(?:π|(?:√|sqrt)(?:\([^()\n]+\)|\d+(?:\.\d+)?))"
+_TERM = rf"(?:{_NUMBER}|-?{_SYMBOL})(?:{_SYMBOL}|[²³])*"
+_OR = r"\b(?:or|maybe|perhaps|possibly|alternatively)\b"
+_AS_LATEX = {
+    "π": r"\\pi ",
+    r"(?:√|(?<![a-z\\])sqrt)(?:\(([^()]+)\)|(\d+(?:\.\d+)?))": r"\\sqrt{\1\2}",
+    r"(?<=\d)²": "^2",
+    r"(?<=\d)³": "^3",
+    # math-verify would drop "\text{ or 19}" as a unit.
+    rf"\\(?:text|mbox|mathrm)\{{[^{{}}]*{_OR}([^{{}}]*)\}}": r", \1",
+    r"\\?[$€£]": "",
+}
 _OPERATOR = r"(?:[-+*÷]|\\times|\\cdot|\\div|x(?= ?\d))"
 _VALUE = re.compile(
     r"\\(?:boxed|fbox) ?(?P<box>\{)"
@@ -20,14 +32,13 @@ _VALUE = re.compile(
     # Unlike two prices, inline math holds no word, and no digit follows it.
     r"|(?<!\\)\$(?P<inline>(?:\\[a-zA-Z]++(?:\{[a-zA-Z ]*\})?|(?![a-zA-Z]{3})[^$\n])++)\$(?!\d)"
     r"|(?P<fraction>-?\\[dt]?frac\{[^{}]+\}\{[^{}]+\})"
-    rf"|(?<![\w.])(?P<plain>{_NUMBER}(?: ?(?:{_OPERATOR}|[/^]) ?{_NUMBER})*)",
+    rf"|(?<![\w.])(?P<plain>{_TERM}(?: ?(?:{_OPERATOR}|[/^]) ?{_TERM})*)",
     re.DOTALL,
 )
 # Before a word or a numbered title, #### is a heading in Markdown.
 _HASHES = re.compile(r"####(?![ \t]*(?:\**[A-Za-z]{2}|\d+[.)] +\S))")
 _STATED = re.compile(r"(?i)\banswers? (?:is|are|[wc]ould be)\b:?|(?<!the )\banswers?\** ?[:=]")
 _NUMERAL_OF_AN_ITEM = re.compile(r"(?m)^ *\d+[.)] +(?=[-$\d]\S*$)")
-_OR = r"\b(?:or|maybe|perhaps|possibly|alternatively)\b"
 _BETWEEN_GUESSES = re.compile(
     rf"(?i)[ \t,;|&*()\"']*(?:and )?\**|[^.\n]{{0,30}}[.\s]*{_OR}[^.:\n]{{0,30}}"
 )
@@ -175,9 +186,8 @@ def _parsed(latex: str) -> Any:
 
     if len(latex) > _LONGEST_VALUE:
         return []
-    # It would drop "\text{ or 19}" as a unit.
-    latex = re.sub(rf"\\(?:text|mbox|mathrm)\{{[^{{}}]*{_OR}([^{{}}]*)\}}", r", \1", latex)
-    latex = re.sub(r"\\?[$€£]", "", latex)
+    for pattern, replacement in _AS_LATEX.items():
+        latex = re.sub(pattern, replacement, latex)
     return parse(f"$${latex}$$", [LatexExtractionConfig()], parsing_timeout=_time_limit())
 
 
