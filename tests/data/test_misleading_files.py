@@ -216,3 +216,20 @@ def test_zero_is_a_value_and_nan_is_an_empty_cell():
         "Even? 0",
         "Even? ",
     ]
+
+
+def test_nan_in_a_turn_is_an_empty_cell():
+    turn = {"role": "user", "content": "Hi"}
+    assert load([{"prompt": [turn | {"tool_calls": np.nan}]}])[0].content == [turn]
+    with pytest.raises(InputError, match="null as its content"):
+        load([{"prompt": [turn, turn | {"content": np.nan}]}])
+
+
+def test_a_history_of_turns_keeps_its_roles():
+    def row(*roles):
+        return {"instruction": "Hi", "history": [{"role": x, "content": x} for x in roles]}
+
+    *history, _ = load([row("user", "assistant")], chat=True)[0].content
+    assert history == row("user", "assistant")["history"]
+    with pytest.raises(InputError, match="the history is"):
+        load([row("system", "user", "assistant", "user")], chat=True)

@@ -1,12 +1,11 @@
 """Reads one cell of a row, whichever file or library it came from."""
 
-import math
 import re
 import reprlib
 from typing import Any
 
 from ppotune.data.chats import parse_cell, without_arrow_padding
-from ppotune.data.table import MAX_ROW_CHARACTERS
+from ppotune.data.table import MAX_ROW_CHARACTERS, is_missing
 from ppotune.errors import InputError
 
 
@@ -25,12 +24,6 @@ def prompt_text(value: Any, may_be_empty: bool = False) -> str:
     except UnicodeEncodeError:
         raise InputError("the prompt holds half of a surrogate pair. Remove it.") from None
     return value
-
-
-def is_missing(cell: Any) -> bool:
-    """pandas gives an empty cell as NaN."""
-    value = as_lists(cell)
-    return value is None or (isinstance(value, float) and math.isnan(value))
 
 
 def optional_text(cell: Any) -> str:

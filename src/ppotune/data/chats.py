@@ -9,6 +9,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
+from ppotune.data.table import is_missing
 from ppotune.errors import InputError
 
 Messages = list[dict[str, Any]]
@@ -61,11 +62,11 @@ def chat_in_cell(text: str) -> list[Any] | None:
 
 
 def without_arrow_padding(value: Any) -> Any:
-    """Lists in place of arrays, and none of the Nones that Arrow fills missing keys with."""
+    """Lists in place of arrays, and nothing that Arrow or pandas fills missing keys with."""
     value = value.tolist() if hasattr(value, "tolist") else value
     if isinstance(value, Mapping):
         # A schema's default may truly be None.
-        given = (key for key in value if value[key] is not None or key == "default")
+        given = (key for key in value if not is_missing(value[key]) or key == "default")
         return {key: without_arrow_padding(value[key]) for key in given}
     return list(map(without_arrow_padding, value)) if isinstance(value, list | tuple) else value
 

@@ -12,8 +12,9 @@ from typing import Any
 
 from PIL import Image, ImageOps
 
-from ppotune.data.cells import as_lists, is_missing
+from ppotune.data.cells import as_lists
 from ppotune.data.chats import Messages
+from ppotune.data.table import is_missing
 from ppotune.errors import InputError
 
 COLUMNS = ("image", "images")

@@ -11,7 +11,7 @@ from pathlib import Path
 from string import Formatter
 from typing import Any
 
-from ppotune.data.cells import as_lists, is_missing, optional_text, prompt_text, structured
+from ppotune.data.cells import as_lists, optional_text, prompt_text, structured
 from ppotune.data.chat_template import check_template_options
 from ppotune.data.chats import (
     Messages,
@@ -26,7 +26,7 @@ from ppotune.data.chats import (
 )
 from ppotune.data.images import COLUMNS as IMAGE_COLUMNS
 from ppotune.data.images import listed_images, with_images
-from ppotune.data.table import ANY_COLUMN, QUESTION_COLUMNS, column_key
+from ppotune.data.table import ANY_COLUMN, QUESTION_COLUMNS, column_key, is_missing
 from ppotune.errors import InputError
 
 _PROMPT_COLUMNS = ("prompt", "messages", "instruction", "conversations", "conversation")
@@ -323,8 +323,9 @@ def _history(value: Any) -> tuple[str, list[tuple[str, str]]]:
     if not text or (isinstance(value, str) and not value.startswith(("[[", "[(", "[{"))):
         return text, []
     if isinstance(value, list) and all(map(is_turn, value)):
-        said = texts_of(as_messages(value))
-        value = [said[start : start + 2] for start in range(0, len(said), 2)]
+        turns = as_messages(value)
+        if [turn["role"] for turn in turns] == ["user", "assistant"] * (len(turns) // 2):
+            value = [texts_of(turns[start : start + 2]) for start in range(0, len(turns), 2)]
     if not isinstance(value, list) or any(not isinstance(p, list) or len(p) != 2 for p in value):
         raise InputError(
             f"the history is {reprlib.repr(value)}. Give a list of [instruction, response] pairs, "

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -27,6 +28,11 @@ class Table:
 def column_key(column: str) -> str:
     """Normalise a column name's case and spacing, so that it can be a keyword argument."""
     return re.sub(r"[\s-]+", "_", column.strip().lower())
+
+
+def is_missing(cell: Any) -> bool:
+    """pandas gives an empty cell as NaN, which alone differs from itself."""
+    return cell is None or (isinstance(cell, Real) and bool(cell != cell))
 
 
 def by_preference(columns: tuple[str, ...]) -> list[tuple[str, ...]]:

@@ -13,8 +13,8 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
-from ppotune.data.cells import is_missing
 from ppotune.data.chats import Messages, text_of
+from ppotune.data.table import is_missing
 from ppotune.errors import InputError, optional_import
 from ppotune.redaction import check_url, without_login
 from ppotune.rewards.ready import without_reasoning

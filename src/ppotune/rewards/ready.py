@@ -8,7 +8,8 @@ from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NoReturn
 
-from ppotune.data.cells import as_lists, is_missing
+from ppotune.data.cells import as_lists
+from ppotune.data.table import is_missing
 from ppotune.errors import InputError, optional_import
 from ppotune.rewards.math_answers import is_right
 from ppotune.user_code.loading import file_and_name
