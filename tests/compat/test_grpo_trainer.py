@@ -10,6 +10,7 @@ from functools import partial
 from pathlib import Path
 
 import agents
+import launching
 import pytest
 import runs
 import tiny
@@ -485,3 +486,21 @@ def test_a_subclass_may_override_only_what_is_called(build, tmp_path):
     trainer.training_step = print
     with pytest.raises(InputError, match="overrides training_step"):
         trainer.train()
+
+
+@pytest.mark.slow
+def test_the_field_deepspeed_with_what_transformers_fills_in(model_folder, tmp_path):
+    pytest.importorskip("deepspeed")
+    sizes = ("reduce_bucket_size", "stage3_prefetch_bucket_size")
+    sizes += ("stage3_param_persistence_threshold",)
+    batches = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+    config = dict.fromkeys([*batches, "gradient_clipping"], "auto")
+    config |= {"bf16": {"enabled": "auto"}, "fp16": {"enabled": "auto"}}
+    config["zero_optimization"] = {"stage": 3, **dict.fromkeys(sizes, "auto")}
+    arguments = SCRIPTS / "deepspeed_field.py", model_folder, tmp_path, json.dumps(config)
+    status, output = launching.finish(launching.start("ddp", *arguments, joins_cpus=False))
+    assert status == 0, output[-6000:]
+    assert len(runs.log(tmp_path, "samples")) == 16
+    before, after = map(AutoModelForCausalLM.from_pretrained, (model_folder, tmp_path))
+    # Two steps of Adam move a weight by at most about the sum of their rates.
+    assert (tiny.weights(after) - tiny.weights(before)).abs().max() == pytest.approx(0.015, rel=0.1)
