@@ -98,9 +98,32 @@ def test_a_lone_first_update_is_lengthened_to_the_rate_that_is_logged(model_fold
     assert tiny.relative_error(*updates) < 1e-3
 
 
+def test_a_batch_with_few_groups_that_differ_takes_shorter_steps(model_folder, monkeypatch):
+    # So that the tiny model needs no rate near the ceiling.
+    monkeypatch.setattr("ppotune.run.steering._FIRST_KL", 0.04)
+    monkeypatch.setattr("ppotune.run.steering._LAST_KL", 0.0)
+    monkeypatch.setattr("ppotune.run.steering._LEAST_TOKEN_KL", 0.0)
+
+    def step_kls(differing):
+        def reward(outputs):
+            return [row % 2 * (row < 2 * differing) for row in range(len(outputs))]
+
+        options = {"batch_size": 16, "mini_batch_size": 16, "samples_per_prompt": 2}
+        options |= {"advantage_estimator": "grpo", "iterations": 4, "init_kl_coef": 0.0}
+        lines = runs.train(model_folder, f"run-{differing}", reward, **STEERED | options).metrics
+        return sum(line["ppo/policy/step_kl"] for line in lines)
+
+    assert step_kls(1) < step_kls(8) / 3
+
+
+def test_the_target_stays_above_rounding_however_weak_the_signal():
+    assert step_kl_target(20, 1, signal=0.25) == step_kl_target(20, 1) / 4
+    assert step_kl_target(2000, 1, signal=0.01) == step_kl_target(2000, 100) == 2
+
+
 @pytest.mark.parametrize("optimizer", ["adam", "adamw"])
 def test_a_step_that_goes_too_far_is_shortened(optimizer, model_folder, monkeypatch):
-    def target(tokens, count):
+    def target(tokens, count, signal=1.0):
         return 4.0 if count == 1 else 1e-3
 
     monkeypatch.setattr("ppotune.run.steering.step_kl_target", target)

@@ -18,14 +18,17 @@ _HIGHEST_ADAPTIVE_RATE = 2e-3
 _TOO_FAR, _NEAR, _TRIES = 3.0, 1.4, 4
 
 
-def step_kl_target(tokens: float, count: int) -> float:
+def step_kl_target(tokens: float, count: int, signal: float = 1.0) -> float:
     """The KL per response that an iteration should cause, after `count` measurements.
 
     It starts high, since Adam's first steps are its largest, and a rate that suits those is too low
     later. In a long response, bf16 rounding alone adds up to some KL, which the target must exceed.
+
+    `signal` is the share of the responses that have an advantage. When most groups are all right or
+    all wrong, a step of the full length would rest on a few responses.
     """
     response = max(_LAST_KL, 2 * _FIRST_KL / (count + 1)) * min(1, tokens / _SHORT_RESPONSE)
-    return max(response, _LEAST_TOKEN_KL * tokens)
+    return max(signal * response, _LEAST_TOKEN_KL * tokens)
 
 
 def rate_change(step_kl: float, target: float, count: int) -> float:
@@ -59,41 +62,42 @@ class SteeredLR(torch.optim.lr_scheduler.LambdaLR):
     def after_update(self, step: Step, tokens: float) -> None:
         """Steer once, after the run's first update. `tokens` is the mean response length."""
         is_first = not self.measurements and len(step.taken) == 1 and step.planned_updates > 1
-        if is_first and step.batch.advantages.any() and (kl := step.measure_kl()) is not None:
+        if is_first and (signal := _signal(step)) and (kl := step.measure_kl()) is not None:
             # If all updates go the way of the first, KL grows with the square of their number.
-            self.leave_start(kl * step.planned_updates**2, tokens)
+            self.leave_start(kl * step.planned_updates**2, tokens, signal)
 
     def after_step(self, step: Step, tokens: float) -> dict[str, float]:
         """Correct the step if it can be, set the next rate, and give this iteration's metrics."""
-        group, has_signal = self.optimizer.param_groups[0], bool(step.batch.advantages.any())
+        group, signal = self.optimizer.param_groups[0], _signal(step)
         metrics = {"ppo/learning_rate": float(group["lr"])}
         if (kl := step.measure_kl()) is None:
             return metrics
         share = float(group["lr"] / self.base_lrs[0])
         target = step_kl_target(tokens, self.measurements + 1) * share**2
-        if has_signal and not self.measurements and step.can_rescale:
-            kl = _fit(step, kl, target, self._ceiling / float(self.base_lrs[0]))
+        if signal and not self.measurements and step.can_rescale:
+            first = step_kl_target(tokens, 1, signal) * share**2
+            kl = _fit(step, kl, first, self._ceiling / float(self.base_lrs[0]))
             self.base_lrs[0], metrics["ppo/learning_rate"] = group["lr"] / share, group["lr"]
-        if has_signal:
-            self.steer(kl, tokens)
+        if signal:
+            self.steer(kl, tokens, signal)
         # Also without a signal, since Adam's momentum then still moves the weights.
         if kl > _TOO_FAR * target and step.can_rescale:
             metrics["ppo/policy/step_kl_undone"] = kl
             kl = _fit(step, kl, target, 1.0, damp_momentum=True)
         return metrics | {"ppo/policy/step_kl": kl}
 
-    def leave_start(self, forecast_kl: float, tokens: float) -> None:
+    def leave_start(self, forecast_kl: float, tokens: float, signal: float = 1.0) -> None:
         """Steer in the middle of the first iteration, so that its other updates are not wasted.
 
         The forecast overestimates KL, most of all in bf16, so it may only raise the rate.
         """
         group, base = self.optimizer.param_groups[0], float(self.base_lrs[0])
         share = float(group["lr"]) / base
-        if forecast_kl < step_kl_target(tokens, 1) * share**2:
-            self.steer(forecast_kl, tokens)
+        if forecast_kl < step_kl_target(tokens, 1, signal) * share**2:
+            self.steer(forecast_kl, tokens, signal)
             group["lr"] = share * self.base_lrs[0]
 
-    def steer(self, step_kl: float, tokens: float) -> None:
+    def steer(self, step_kl: float, tokens: float, signal: float = 1.0) -> None:
         """Call after an iteration and before `self.step()`, with the same numbers on every rank."""
         base, used = float(self.base_lrs[0]), float(self.optimizer.param_groups[0]["lr"])
         if not (0 < step_kl < math.inf and used):
@@ -101,11 +105,15 @@ class SteeredLR(torch.optim.lr_scheduler.LambdaLR):
         self.measurements += 1
         # Scale the KL to the base rate, so that steering does not undo a warm-up or a decay.
         at_base = step_kl * (base / used) ** 2
-        target = step_kl_target(tokens, self.measurements)
+        target = step_kl_target(tokens, self.measurements, signal)
         rate = base * rate_change(at_base, target, self.measurements)
         if self.measurements <= _SEARCH_ITERATIONS:
             self.highest = min(max(self.highest, rate), self._ceiling)
         self.base_lrs[0] = min(max(rate, self.lowest), self.highest)
+
+
+def _signal(step: Step) -> float:
+    return step.batch.advantages.any(1).float().mean().item()
 
 
 def _fit(
