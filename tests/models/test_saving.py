@@ -7,6 +7,8 @@ import pytest
 import tiny
 import torch
 from peft import AutoPeftModelForCausalLM, get_peft_model_state_dict
+from peft.tuners.lora.astra import preprocess_astra
+from peft.tuners.lora.config import AstraConfig
 from runs import contents
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
@@ -191,6 +193,28 @@ def test_an_adapter_keeps_embeddings_that_were_resized(model_folder, tmp_path):
     model = Causal.from_pretrained(base, peft_config=tiny.lora())
     model.save_pretrained(tmp_path)
     assert tiny.outputs(Causal.from_pretrained(tmp_path)).equal(tiny.outputs(model))
+
+
+@pytest.mark.parametrize("init", ["pissa", "olora", "pissa_niter_2"])
+def test_a_resized_base_that_its_adapter_has_changed_is_not_saved(init, model_folder, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    base.resize_token_embeddings(70)
+    model = Causal.from_pretrained(base, peft_config=tiny.lora(init_lora_weights=init))
+    model.save_pretrained(tmp_path)
+    assert not (tmp_path / "model.safetensors").exists()
+    loaded = tiny.outputs(Causal.from_pretrained(tmp_path))
+    torch.testing.assert_close(loaded, tiny.outputs(model), atol=1e-4, rtol=0)
+
+
+def test_an_astra_adapter_is_saved_for_the_unchanged_base(model_folder, tmp_path):
+    base = AutoModelForCausalLM.from_pretrained(model_folder)
+    cache = AstraConfig(cache_file=str(tmp_path / "astra.pt"))
+    config = tiny.lora(target_modules=["q_proj"], init_lora_weights="astra", astra_config=cache)
+    preprocess_astra(base, config, run_model=lambda: base(torch.arange(2, 50)[None]))
+    model = Causal.from_pretrained(base, peft_config=config)
+    model.save_pretrained(tmp_path / "tuned")
+    loaded = tiny.outputs(Causal.from_pretrained(tmp_path / "tuned"))
+    torch.testing.assert_close(loaded, tiny.outputs(model), atol=1e-4, rtol=0)
 
 
 def test_an_adapter_is_saved_again_with_its_own_tokenizer(model_folder, tmp_path):

@@ -17,10 +17,18 @@ from torch import Tensor
 from ppotune.models.manifest import ADAPTER_CONFIG
 from ppotune.models.model_utils import LanguageModel
 
+_UNREPEATABLE = ("pissa_niter", "corda", "astra", "lora_ga")
+
+
+def changes_base(config: Any) -> bool:
+    """Whether the initialisation does that at all. Loading an adapter repeats it, if it can."""
+    init = str(getattr(config, "init_lora_weights", "")).lower()
+    return init.startswith(("pissa", "olora", "loftq", *_UNREPEATABLE))
+
 
 def unrepeatable_init(config: Any) -> str | None:
     init = str(getattr(config, "init_lora_weights", ""))
-    return init if init.startswith(("pissa_niter", "corda", "lora_ga")) else None
+    return init if init.startswith(_UNREPEATABLE) else None
 
 
 def first_factors(model: LanguageModel) -> dict[str, Tensor]:
@@ -45,6 +53,7 @@ def convert_saved_adapter(folder: Path, first: dict[str, Tensor]) -> None:
     growth = math.sqrt(2) if config.get("use_rslora") else 2
     config |= {
         "init_lora_weights": True,
+        "astra_config": None,
         "corda_config": None,
         "lora_ga_config": None,
         "r": 2 * config["r"],

@@ -16,7 +16,7 @@ from transformers.utils import logging
 from ppotune.errors import InputError
 from ppotune.models.manifest import VALUE_HEAD_FILE
 from ppotune.models.model_utils import LanguageModel, block_stacks, is_sharded
-from ppotune.models.residual_init import convert_saved_adapter
+from ppotune.models.residual_init import changes_base, convert_saved_adapter
 from ppotune.models.source import sources_of
 
 _PARAMETERS_IN_A_PART = 2**26
@@ -99,7 +99,9 @@ def _write_in_parts(
 
 def write_resized_base(folder: Path, model: LanguageModel, gather: Gather) -> None:
     """Save a resized base beside its adapter, since transformers will not resize one on loading."""
-    if isinstance(model, PeftModel) and _embeddings_changed(model):
+    # A base that the adapter's initialisation has changed would be changed twice on loading.
+    is_original = isinstance(model, PeftModel) and not changes_base(model.active_peft_config)
+    if is_original and _embeddings_changed(model):
         base: Any = copy.copy(model.get_base_model())
         # A quantized model's save_pretrained ignores its state_dict argument.
         base.state_dict = lambda: get_base_model_state_dict(model)

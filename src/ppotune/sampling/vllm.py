@@ -13,6 +13,7 @@ import torch
 from peft import LoraConfig
 
 from ppotune.errors import InputError
+from ppotune.models.residual_init import changes_base
 from ppotune.models.wrappers import PreTrainedModelWrapper
 from ppotune.sampling.client import Client, ServerError
 from ppotune.sampling.params import Request, SamplingParams
@@ -29,7 +30,6 @@ _NOT_ON_A_SERVER = (
     *("use_dora", "modules_to_save", "lora_bias", "trainable_token_indices"),
     *("layer_replication", "alora_invocation_tokens"),
 )
-_CHANGE_THE_BASE = ("pissa", "olora", "corda", "loftq", "lora_ga")
 _RAW, _PROCESSED = "raw_logprobs", "processed_logprobs"
 
 
@@ -294,7 +294,7 @@ def adapter_rank(policy: PreTrainedModelWrapper) -> int:
     init = config.init_lora_weights
     unsupported = [name for name in _NOT_ON_A_SERVER if getattr(config, name, None)]
     unsupported += ["bias"] * (config.bias != "none")
-    unsupported += [f'init_lora_weights="{init}"'] * str(init).startswith(_CHANGE_THE_BASE)
+    unsupported += [f'init_lora_weights="{init}"'] * changes_base(config)
     if unsupported:
         raise InputError(
             f"vLLM cannot serve an adapter with {unsupported[0]}. Leave that out, or sampler_url."
