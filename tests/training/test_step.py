@@ -200,3 +200,9 @@ def test_a_toy_model_learns(settings):
         shares.append(ppo.step(queries, responses, scores)["ppo/mean_scores"])
     assert shares[0] < 0.4
     assert shares[-1] > 0.85
+
+
+def test_a_reference_does_not_count_among_the_weights_that_train():
+    alone = tiny.trainer(tiny.policy("llama"))._engine.trained_weights
+    beside = tiny.trainer(tiny.policy("llama"), ref_model=tiny.policy("llama"))
+    assert beside._engine.trained_weights == alone

@@ -139,7 +139,9 @@ class Engine:
 
     @property
     def trained_weights(self) -> int:
-        trained = (p for p in self.backend.learner.parameters() if p.requires_grad)
+        learner = self.backend.learner
+        parts = nn.ModuleList(filter(None, [learner.policy, learner.critic]))
+        trained = (p for p in parts.parameters() if p.requires_grad)
         return sum(getattr(p, "ds_numel", p.numel()) for p in trained)
 
     @property
