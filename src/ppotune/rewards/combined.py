@@ -96,7 +96,8 @@ class Reward:
         if not entries and not paying:
             raise InputError(
                 "A reward is missing. Give --reward FILE.py:FUNCTION, --reward-model, "
-                f"--judge-rubric, or --reward with one of {', '.join(READY)}."
+                f"--judge-rubric, or --reward with one of {', '.join(READY)}. A function that "
+                "was passed in Python is not saved with its run."
             )
         weights = settings.reward_weights or [1.0] * len(entries)
         if len(weights) != len(entries):

@@ -31,9 +31,10 @@ def gain_sentences(result: Record) -> list[str]:
         if not (count := result["prompts_finished"]):
             return [*sentences, "No prompt was finished by both. Raise max_new_tokens."]
         gain, low, high = (result[f"difference_finished{end}"] for end in ("", "_low", "_high"))
+        some = f"{count} prompts" if count > 1 else "one prompt"
+        interval = f" [{low:.4g}, {high:.4g}]" if count > 1 else ""
         sentences.append(
-            f"On the {count} prompts that both finished, the difference is {gain:+.4g} [{low:.4g}, "
-            f"{high:.4g}]. The other {result['gain/cut_off']:+.4g} comes with responses that were "
-            "cut off."
+            f"On the {some} that both finished, the difference is {gain:+.4g}{interval}. The other "
+            f"{result['gain/cut_off']:+.4g} comes with responses that were cut off."
         )
     return sentences
