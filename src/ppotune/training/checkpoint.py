@@ -56,17 +56,17 @@ class Checkpoint:
 
     def write(self, directory: Path, comm: Comm) -> None:
         """Write beside `directory`, then rename. Whatever fails, an earlier checkpoint survives."""
-        directory = directory.resolve()
-        partial = sibling(directory, "partial")
+        target = directory.resolve()
+        partial = sibling(target, "partial")
         try:
-            comm.on_main("a checkpoint", lambda: _begin(directory, partial))
+            comm.on_main("a checkpoint", lambda: _begin(target, partial))
             sums = comm.on_each_rank("a checkpoint", lambda: self._write_files(partial, comm))
             manifest = {
                 "format_version": FORMAT_VERSION if self._has_shards else 1,
                 "processes": self.processes,
                 "crc32": {name: crc for each in sums for name, crc in each.items()},
             }
-            comm.on_main("a checkpoint", lambda: _finish(directory, partial, manifest))
+            comm.on_main("a checkpoint", lambda: _finish(target, partial, manifest))
         except (OSError, SafetensorError) as failure:
             explained = OSError(
                 getattr(failure, "errno", None) or errno.EIO,
