@@ -418,7 +418,8 @@ class RunSettings(PPOConfig, _Run):
     @property
     def loading(self) -> dict[str, Any]:
         """The settings for loading the model that are not at their defaults."""
-        return {name: getattr(self, name) for name in LOADING if name in self.changed}
+        changed = self.changed
+        return {name: getattr(self, name) for name in LOADING if name in changed}
 
     @property
     def group_size(self) -> int:
