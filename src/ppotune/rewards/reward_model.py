@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import torch
-from peft.utils import load_peft_weights
 from torch import Tensor
 from transformers import AutoModelForSequenceClassification
 
@@ -166,7 +165,7 @@ def _load_whole(source: Source, options: dict[str, Any]) -> Any:
 
 def _load_adapter(source: Source, options: dict[str, Any]) -> Any:
     """An adapter stores no config, so the number of labels is read off its last layer."""
-    weights = load_peft_weights(source.name, device="cpu", **source.hub_options)
+    weights = source.adapter_weights()
     endings = (".score.weight", ".classifier.weight", ".classifier.out_proj.weight")
     labels = [len(weight) for key, weight in weights.items() if key.endswith(endings)]
     if not labels:

@@ -5,7 +5,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from peft import PeftConfig
 from safetensors import SafetensorError
 from torch import nn
 
@@ -75,7 +74,7 @@ def _require_mergeable(adapter: Source) -> None:
             f"There is no adapter in {adapter.name}, so there is nothing to merge. Check the name. "
             "A run that trains no adapter saves a whole model, which transformers opens as it is."
         )
-    config = PeftConfig.from_pretrained(adapter.name, **adapter.hub_options)
+    config = adapter.adapter_config()
     if config.task_type not in _LANGUAGE_TASKS:
         raise InputError(f"{adapter.name} is for {config.task_type}. Give a language model's.")
     if config.is_prompt_learning or config.is_adaption_prompt:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 import transformers as hf
-from peft import PeftConfig, get_peft_model
+from peft import get_peft_model
 
 from ppotune.forward.mixers import find_mixers, rerouted
 from ppotune.models.loading import base_class, explained_failures, model_config
@@ -39,7 +39,7 @@ def meta_policy(settings: RunSettings) -> LanguageModel:
         model = meta_model(name, options | {"model_class": base_class(source)})
     config = new_adapter(settings, settings.peft_config, is_seq2seq=model.config.is_encoder_decoder)
     if source.is_adapter():
-        config = PeftConfig.from_pretrained(source.name, **source.hub_options)
+        config = source.adapter_config()
         config.inference_mode = False
     elif config is not None and settings.model_class == "checkpoint" and not settings.train_vision:
         config = excluding(config, towers(model))
