@@ -4,21 +4,29 @@ math-verify's own search takes one value out of a list of guesses, so it is not 
 """
 
 import re
+from decimal import Decimal
 from functools import lru_cache
 from typing import Any, NamedTuple
 
 from ppotune.user_code.concurrency import can_interrupt
 
 _SECONDS = 5
+_PLACES, _FEWEST_DIGITS = 6, 4
 _LONGEST_VALUE = 1000
 _SIGNS = str.maketrans("\N{MINUS SIGN}\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}", "-**")
-_NUMBER = r"-?(?:\\?[$€£])?-?(?:\d+(?:(?:,|\{,\})\d{3}(?!\d))*(?:\.\d+)?|\.\d+)(?: ?\\?%)?"
+_DIGITS = r"(?:\d+(?:(?:,|\{,\})\d{3}(?!\d))*(?:\.\d+)?|\.\d+)"
+_NUMBER = rf"-?(?:\\?[$€£])?-?{_DIGITS}(?:[eE][-+]?\d+)?(?: ?\\?%)?"
+_SCIENTIFIC = re.compile(
+    r"\s*(-?\d*\.?\d+)(?:[eE]|\s*(?:\\times|\\cdot|[*x])\s*10\^\{?)([-+]?\d{1,3})\}?\s*"
+)
+_LEADING_ZEROS = re.compile(r"(?<!\d)0?\.(0*)[1-9]")
 _SYMBOL = r"(?:π|(?:√|sqrt)(?:\([^()\n]+\)|\d+(?:\.\d+)?))"
 _TERM = rf"(?:{_NUMBER}|-?{_SYMBOL})(?:{_SYMBOL}|[²³])*"
 _OR = r"\b(?:or|maybe|perhaps|possibly|alternatively)\b"
 _AS_LATEX = {
     "π": r"\\pi ",
     r"(?:√|(?<![a-z\\])sqrt)(?:\(([^()]+)\)|(\d+(?:\.\d+)?))": r"\\sqrt{\1\2}",
+    r"(?<=\d) (\d+)/(\d+)": r"\\frac{\1}{\2}",
     r"(?<=\d)²": "^2",
     r"(?<=\d)³": "^3",
     # math-verify would drop "\text{ or 19}" as a unit.
@@ -32,12 +40,14 @@ _VALUE = re.compile(
     # Unlike two prices, inline math holds no word, and no digit follows it.
     r"|(?<!\\)\$(?P<inline>(?:\\[a-zA-Z]++(?:\{[a-zA-Z ]*\})?|(?![a-zA-Z]{3})[^$\n])++)\$(?!\d)"
     r"|(?P<fraction>-?\\[dt]?frac\{[^{}]+\}\{[^{}]+\})"
+    r"|(?<![\w.])(?P<mixed>-?\d++(?: \d+/\d+| ?\\[dt]?frac\{\d+\}\{\d+\}))"
     rf"|(?<![\w.])(?P<plain>{_TERM}(?: ?(?:{_OPERATOR}|[/^]) ?{_TERM})*)",
     re.DOTALL,
 )
 # Before a word or a numbered title, #### is a heading in Markdown.
 _HASHES = re.compile(r"####(?![ \t]*(?:\**[A-Za-z]{2}|\d+[.)] +\S))")
 _STATED = re.compile(r"(?i)\banswers? (?:is|are|[wc]ould be)\b:?|(?<!the )\banswers?\** ?[:=]")
+_DENIAL = re.compile(r"(?i)(?:\b(?:can)?not|n['\u2019]t|≠|!=|\\neq?)(?: be| equal| to)*[ *]*\Z")
 _NUMERAL_OF_AN_ITEM = re.compile(r"(?m)^ *\d+[.)] +(?=[-$\d]\S*$)")
 _BETWEEN_GUESSES = re.compile(
     rf"(?i)[ \t,;|&*()\"']*(?:and )?\**|[^.\n]{{0,30}}[.\s]*{_OR}[^.:\n]{{0,30}}"
@@ -64,7 +74,10 @@ def is_right(response: str, answer: str) -> bool:
         return False
 
     def is_equal(latex: str) -> bool:
-        return bool(verify(_parsed(right), _parsed(latex), timeout_seconds=_time_limit()))
+        # At a fixed number of places, all tiny numbers would be equal.
+        zeros = _LEADING_ZEROS.findall(f"{_written_out(right)} {_written_out(latex)}")
+        places = max([_PLACES, *(len(each) + _FEWEST_DIGITS for each in zeros)])
+        return bool(verify(_parsed(right), _parsed(latex), places, timeout_seconds=_time_limit()))
 
     # Several values are right together if the answer is their set, as with an equation's roots.
     return bool(given) and (all(map(is_equal, given)) or is_equal(", ".join(given)))
@@ -80,7 +93,8 @@ def _right_answer(answer: str) -> str:
 def _final_answers(text: str) -> list[str]:
     """The marked values, or else the stated ones, or else the last, with all their alternatives."""
     text = _NUMERAL_OF_AN_ITEM.sub("", text)
-    values = _values(text)
+    named = _values(text)
+    values = _not_denied(text, named)
     places = [place for place, value in enumerate(values) if value.is_boxed]
     marks = [*_HASHES.finditer(text)] or ([] if places else [*_STATED.finditer(text)])
     formulas = []
@@ -93,6 +107,8 @@ def _final_answers(text: str) -> list[str]:
                 text, values, mark.end(), text.find(line, mark.end()) + len(line)
             )
     if not (places or formulas):
+        if named and not values:
+            return []
         if _is_formula(text) or not values:
             return [text.rstrip(".")]
         places = [len(values) - 1]
@@ -114,6 +130,15 @@ def _values(text: str) -> list[_Value]:
         else:
             values.append(_Value(latex, match.start(), position, False))
     return values
+
+
+def _not_denied(text: str, values: list[_Value]) -> list[_Value]:
+    """Leave out those that the text rules out, as in "not 17 or 18". A box always counts."""
+    denied: set[int] = set()
+    for place, value in enumerate(values):
+        if place not in denied and _DENIAL.search(text, max(0, value.start - 30), value.start):
+            denied.update(range(place, _with_alternatives(text, values, place).stop))
+    return [value for place, value in enumerate(values) if value.is_boxed or place not in denied]
 
 
 def _closing_brace(text: str, start: int) -> int:
@@ -188,7 +213,15 @@ def _parsed(latex: str) -> Any:
         return []
     for pattern, replacement in _AS_LATEX.items():
         latex = re.sub(pattern, replacement, latex)
-    return parse(f"$${latex}$$", [LatexExtractionConfig()], parsing_timeout=_time_limit())
+    # Both readings count, since 2e-1 may also hold Euler's number.
+    readings = dict.fromkeys([latex, _written_out(latex)])
+    options = {"extraction_config": [LatexExtractionConfig()], "parsing_timeout": _time_limit()}
+    return [value for each in readings for value in parse(f"$${each}$$", **options)]
+
+
+def _written_out(latex: str) -> str:
+    match = _SCIENTIFIC.fullmatch(latex)
+    return f"{Decimal('e'.join(match.groups())):f}" if match else latex
 
 
 def _time_limit() -> Any:
