@@ -30,6 +30,13 @@ def saved(name, content):
     return name
 
 
+@pytest.mark.parametrize("reading", [{}, {"column": "Prompt"}, {"template": "Q: {prompt}"}])
+def test_two_spellings_of_the_prompts_column_are_refused(reading):
+    name = saved("rows.jsonl", '{"prompt": "one", "Prompt": "another"}\n')
+    with pytest.raises(InputError, match="'prompt' and 'Prompt' name the same column"):
+        load(name, **reading)
+
+
 @pytest.mark.parametrize("name", ["prompt", "Question", "problem"])
 def test_a_table_gives_its_rows_whatever_its_name_order_and_words(name):
     rng, words = random.Random(0), ["instruction", "prompt", "messages", "query", "1", "a, b"]

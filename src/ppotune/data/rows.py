@@ -153,6 +153,9 @@ class RowReader:
     def _from_columns(self, row: dict[str, Any]) -> Prompt:
         keys = {column_key(str(key)): key for key in row}
         values = {name: row[key] for name, key in keys.items()}
+        for key in row if self.is_strict and len(keys) < len(row) else ():
+            if (name := column_key(str(key))) in self.prompt_columns and key != keys[name]:
+                raise InputError(f"{key!r} and {keys[name]!r} name the same column. Rename one.")
         system = optional_text(values.get("system"))
         if self.template is not None:
             prompt = _joined(_filled_in(self.template, values), row, values)
