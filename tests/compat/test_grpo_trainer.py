@@ -225,6 +225,17 @@ def test_a_callback_changes_the_rewards_weights(aggregation, build):
         changed.reward_weights = [1, 2, 3]
 
 
+def test_a_callback_that_replaces_a_reward_is_refused(build):
+    class Swap(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            trainer.reward_funcs[0] = lambda completions, **_: [0] * len(completions)
+
+    trainer = build()
+    trainer.add_callback(Swap)
+    with pytest.raises(InputError, match="reward_funcs cannot change during training"):
+        trainer.train()
+
+
 def test_the_model_that_a_script_puts_in_is_the_one_that_is_saved(build, tmp_path):
     trainer = build(given={"peft_config": tiny.lora()})
     trainer.train()

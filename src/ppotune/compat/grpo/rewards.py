@@ -75,6 +75,10 @@ def build_reward(
 
     class Sum(Reward):
         def __call__(self, rollouts: Sequence[Rollout], context: RewardContext) -> list[Score]:
+            if list(trainer.reward_funcs) != functions:
+                raise InputError(
+                    "reward_funcs cannot change during training. Change reward_weights instead."
+                )
             # A callback may have changed them. The environments' rewards come last, and have none.
             for part, weight in zip(self.parts, trainer.reward_weights.tolist(), strict=False):
                 part.weight = weight
@@ -86,7 +90,7 @@ def build_reward(
             return None if is_nan else super()._by_token(part, score, rollout)
 
     named: dict[str, Any] = {}
-    for reward in trainer.reward_funcs:
+    for reward in (functions := list(trainer.reward_funcs)):
         name = name_of(reward)
         named[f"{name}_{len(named) + 1}" if name in named else name] = reward
     config = replace(RewardConfig.of(settings), reward_weights=trainer.reward_weights.tolist())
