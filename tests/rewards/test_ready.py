@@ -33,7 +33,7 @@ PERSON = {"type": "object", "properties": {"age": {"type": "integer"}}, "require
         *("18", "18.", "18.0", "$18", "**18**", "#### 18", "####18", r"\boxed{18}", WORKED),
         *(r"$\boxed{\$18}$", r"\[ \boxed{18 \text{ jars}} \]", r"\boxed{\frac{36}{2}}", "x = 18"),
         "The sum of 7 and 11 is 18.",
-        "7 + 11 = 18",
+        *("7 + 11 = 18", "It is 18, not 17.", "It's not 17 but 18", "1.8e1"),
         "To get the answer: half of 6 * 6 is 18.",
         "Half of it is 9. 18 jars are there in all.",
         "7 + 11\n= 18",
@@ -64,6 +64,7 @@ def test_right_answers(response):
         *(r"\boxed{18} or 19", r"\boxed{18 \text{ or 19}}", r"\boxed{18 \text{ or } 19}"),
         *(r"\boxed{\pm 18}", "$17$ or $18$", "#### 17\n#### 18", "\\boxed{18}\n#### 17"),
         "The answer is 17. The answer is 18.",
+        *("not 18", "The answer is not 18.", "It is 17, not 18.", "It isn't 17 or 18", "x ≠ 18"),
         *("Could be 17, could be 18", "17 jars, 18 jars", "It is 17. It is 18.", "1. 17\n2. 18"),
         r"18 are in the crates, so \boxed{20}",
         *("What is 7 + 11?", r"\boxed{3 \times 6}"),
@@ -80,6 +81,14 @@ def test_wrong_answers_and_guesses(response):
         (18, "18", "81"),
         (0, "It is 0.", "10"),
         (1e-5, "0.00001", "1"),
+        (1e-7, "1e-7", "0.0000002"),
+        (0, "0.0", "0.0000001"),
+        ("1/3", "0.333333", "0.33"),
+        (0.0015, "It is 1.5e-3 m.", "It is 1.5e3 m."),
+        (6.02e23, r"$6.02 \times 10^{23}$", "6.02E22"),
+        ("2e-1", r"\boxed{2e - 1}", "2e"),
+        (3.5, "It takes 3 1/2 cups.", "It takes 1/2 cup."),
+        ("-3 1/2", r"That is -3\frac{1}{2} degrees.", "-2.5"),
         ("#### 1,250", "She has $1250.", "250"),
         ("1250", "That is 1,250 in all.", "1, 250"),
         ("#### -3", "It falls to \N{MINUS SIGN}3 degrees.", "3"),
@@ -197,6 +206,13 @@ def test_a_file_in_gsm8ks_form_needs_no_python_and_no_column_flag(capsys):
     assert all(each["reward"] == (each["reply"].strip() == "7") for each in samples)
     result = json.loads(printed["eval"])
     assert result["reward/math_answer"] > 0.9 > result["baseline"]["reward/math_answer"]
+
+
+def test_a_list_of_names_is_kept_for_eval(model_folder):
+    rows = [{"prompt": prompt, "answer": "5"} for prompt in runs.PROMPTS]
+    Path("rows.json").write_text(json.dumps(rows))
+    runs.train(model_folder, "run", ["exact_match", "math_answer"], "rows.json", iterations=1)
+    assert {"reward/exact_match", "reward/math_answer"} <= ppotune.evaluate("run").keys()
 
 
 def test_answer_column_is_kept_for_eval_and_resuming(model_folder):

@@ -91,9 +91,10 @@ def names_and_objects(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dic
     for key in (key for key in _field_names() if arguments.get(key) is not None):
         source = arguments[key]
         listed = source if isinstance(source, list | tuple) else [source]
-        if key == "reward" and isinstance(source, str):
-            is_function = source in READY or names_function(source)
-            names |= {"reward": [source]} if is_function else {"reward_model": source}
+        if key == "reward" and listed and all(map(_names_reward_function, listed)):
+            names[key] = list(listed)
+        elif key == "reward" and isinstance(source, str):
+            names["reward_model"] = source
         elif key in ("tools", "callbacks") and all(isinstance(each, str) for each in listed):
             names[key] = list(listed)
         elif key != "reward" and isinstance(source, str | os.PathLike):
@@ -104,3 +105,7 @@ def names_and_objects(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dic
     if str(names.get("dtype")).startswith("torch."):
         names["dtype"] = str(names["dtype"]).removeprefix("torch.")
     return names, objects
+
+
+def _names_reward_function(source: Any) -> bool:
+    return isinstance(source, str) and (source in READY or names_function(source))
