@@ -117,8 +117,13 @@ def test_a_batch_with_few_groups_that_differ_takes_shorter_steps(model_folder, m
 
 
 def test_the_target_stays_above_rounding_however_weak_the_signal():
-    assert step_kl_target(20, 1, signal=0.25) == step_kl_target(20, 1) / 4
+    assert step_kl_target(20, 9, signal=0.25) == step_kl_target(20, 9) / 4
     assert step_kl_target(2000, 1, signal=0.01) == step_kl_target(2000, 100) == 2
+
+
+def test_the_first_targets_are_capped():
+    assert [step_kl_target(20, count) for count in (1, 2, 3, 4, 7)] == [1.5] * 4 + [1]
+    assert step_kl_target(20, 1, signal=0.25) == 1
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "adamw"])

@@ -7,7 +7,7 @@ import torch
 
 from ppotune.training.step import Step
 
-_FIRST_KL, _LAST_KL = 4.0, 0.3
+_FIRST_KL, _LAST_KL, _MOST_KL = 4.0, 0.3, 1.5
 _SHORT_RESPONSE = 10
 _LEAST_TOKEN_KL = 1e-3
 _SEARCH_ITERATIONS = 8
@@ -22,13 +22,14 @@ def step_kl_target(tokens: float, count: int, signal: float = 1.0) -> float:
     """The KL per response that an iteration should cause, after `count` measurements.
 
     It starts high, since Adam's first steps are its largest, and a rate that suits those is too low
-    later. In a long response, bf16 rounding alone adds up to some KL, which the target must exceed.
+    later. But a very long step fits one batch's noise, and so buys less reward for its KL. In a
+    long response, bf16 rounding alone adds up to some KL, which the target must exceed.
 
     `signal` is the share of the responses that have an advantage. When most groups are all right or
     all wrong, a step of the full length would rest on a few responses.
     """
     response = max(_LAST_KL, 2 * _FIRST_KL / (count + 1)) * min(1, tokens / _SHORT_RESPONSE)
-    return max(signal * response, _LEAST_TOKEN_KL * tokens)
+    return max(min(signal * response, _MOST_KL), _LEAST_TOKEN_KL * tokens)
 
 
 def rate_change(step_kl: float, target: float, count: int) -> float:
