@@ -153,9 +153,8 @@ class RowReader:
     def _from_columns(self, row: dict[str, Any]) -> Prompt:
         keys = {column_key(str(key)): key for key in row}
         values = {name: row[key] for name, key in keys.items()}
-        for key in row if self.is_strict and len(keys) < len(row) else ():
-            if (name := column_key(str(key))) in self.prompt_columns and key != keys[name]:
-                raise InputError(f"{key!r} and {keys[name]!r} name the same column. Rename one.")
+        if self.is_strict and len(keys) < len(row):
+            _require_one_spelling(row, keys, self.prompt_columns)
         system = optional_text(values.get("system"))
         if self.template is not None:
             prompt = _joined(_filled_in(self.template, values), row, values)
@@ -241,6 +240,12 @@ def _require_readable(prompt: Prompt, cells: dict[str, Any]) -> None:
                 "template would wrap it again. Give its messages, or give it as plain text, "
                 "without chat or system_prompt."
             )
+
+
+def _require_one_spelling(row: dict[str, Any], keys: dict[str, str], names: Sequence[str]) -> None:
+    for key in row:
+        if (name := column_key(str(key))) in names and key != keys[name]:
+            raise InputError(f"{key!r} and {keys[name]!r} name the same column. Rename one.")
 
 
 def _require_sole_question(name: str, values: dict[str, Any]) -> None:
