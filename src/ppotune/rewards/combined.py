@@ -16,11 +16,17 @@ from ppotune.rewards.built_in import BuiltIn, JudgeReward, ReadyReward
 from ppotune.rewards.context import RewardContext
 from ppotune.rewards.functions import CallLog, UserFunction
 from ppotune.rewards.judge import Judge
-from ppotune.rewards.ready import READY, JsonSchema, check_reward_name, json_schema
+from ppotune.rewards.ready import (
+    READY,
+    JsonSchema,
+    check_reward_name,
+    json_schema,
+    names_reward_function,
+)
 from ppotune.rewards.reward_model import RewardModel
 from ppotune.rollouts import Rollout, Score, TokenScores
 from ppotune.training.inputs import checked_score
-from ppotune.user_code.loading import described, load_function, names_function
+from ppotune.user_code.loading import described, load_function
 from ppotune.user_code.retries import call_with_retries
 from ppotune.validation import check_value
 
@@ -298,7 +304,7 @@ def _resolve(
     source: Any, settings: RewardConfig, columns: Collection[str], caller: type[UserFunction]
 ) -> tuple[str, _Scorer] | None:
     """A reward's name and scoring function, or None for a classifier that is yet to be loaded."""
-    if isinstance(source, str) and (names_function(source) or source in (*READY, *settings.reward)):
+    if isinstance(source, str) and (names_reward_function(source) or source in settings.reward):
         source = load_reward(source)
     source = json_schema() if source is json_schema else source
     if isinstance(source, JsonSchema) or any(source is each for each in READY.values()):

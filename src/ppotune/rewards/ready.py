@@ -12,7 +12,7 @@ from ppotune.data.cells import as_lists
 from ppotune.data.table import is_missing
 from ppotune.errors import InputError, optional_import
 from ppotune.rewards.math_answers import is_right
-from ppotune.user_code.loading import file_and_name
+from ppotune.user_code.loading import file_and_name, names_function
 
 Scores = list[float | None]
 
@@ -57,6 +57,10 @@ class JsonSchema:
 READY: dict[str, Callable[..., Any]] = {
     each.__name__: each for each in (math_answer, exact_match, json_schema)
 }
+
+
+def names_reward_function(source: Any) -> bool:
+    return isinstance(source, str) and (source in READY or names_function(source))
 
 
 def check_reward_name(name: str) -> None:

@@ -15,10 +15,9 @@ from ppotune.data.text_files import read_text
 from ppotune.data.yaml_text import Dumper, parse_yaml
 from ppotune.errors import InputError
 from ppotune.redaction import without_secrets
-from ppotune.rewards.ready import READY
+from ppotune.rewards.ready import names_reward_function
 from ppotune.run.other_names import hint_for
 from ppotune.run.settings import FOR_SCRIPTS, RunSettings
-from ppotune.user_code.loading import names_function
 
 SETTINGS_FILE = "settings.yaml"
 FORMAT_VERSION = 1
@@ -91,7 +90,7 @@ def names_and_objects(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dic
     for key in (key for key in _field_names() if arguments.get(key) is not None):
         source = arguments[key]
         listed = source if isinstance(source, list | tuple) else [source]
-        if key == "reward" and listed and all(map(_names_reward_function, listed)):
+        if key == "reward" and listed and all(map(names_reward_function, listed)):
             names[key] = list(listed)
         elif key == "reward" and isinstance(source, str):
             names["reward_model"] = source
@@ -105,7 +104,3 @@ def names_and_objects(arguments: Mapping[str, Any]) -> tuple[dict[str, Any], dic
     if str(names.get("dtype")).startswith("torch."):
         names["dtype"] = str(names["dtype"]).removeprefix("torch.")
     return names, objects
-
-
-def _names_reward_function(source: Any) -> bool:
-    return isinstance(source, str) and (source in READY or names_function(source))
