@@ -87,6 +87,7 @@ def test_wrong_answers_and_guesses(response):
         (0.0015, "It is 1.5e-3 m.", "It is 1.5e3 m."),
         (6.02e23, r"$6.02 \times 10^{23}$", "6.02E22"),
         ("2e-1", r"\boxed{2e - 1}", "2e"),
+        (4, "3 1/2 + 1/2 = 4", "What is 3 1/2 + 4?"),
         (3.5, "It takes 3 1/2 cups.", "It takes 1/2 cup."),
         ("-3 1/2", r"That is -3\frac{1}{2} degrees.", "-2.5"),
         ("#### 1,250", "She has $1250.", "250"),

@@ -21,7 +21,8 @@ _SCIENTIFIC = re.compile(
 )
 _LEADING_ZEROS = re.compile(r"(?<!\d)0?\.(0*)[1-9]")
 _SYMBOL = r"(?:π|(?:√|sqrt)(?:\([^()\n]+\)|\d+(?:\.\d+)?))"
-_TERM = rf"(?:{_NUMBER}|-?{_SYMBOL})(?:{_SYMBOL}|[²³])*"
+_MIXED = r"-?\d++(?: \d+/\d+| ?\\[dt]?frac\{\d+\}\{\d+\})"
+_TERM = rf"(?:{_MIXED}|{_NUMBER}|-?{_SYMBOL})(?:{_SYMBOL}|[²³])*"
 _OR = r"\b(?:or|maybe|perhaps|possibly|alternatively)\b"
 _AS_LATEX = {
     "π": r"\\pi ",
@@ -40,7 +41,6 @@ _VALUE = re.compile(
     # Unlike two prices, inline math holds no word, and no digit follows it.
     r"|(?<!\\)\$(?P<inline>(?:\\[a-zA-Z]++(?:\{[a-zA-Z ]*\})?|(?![a-zA-Z]{3})[^$\n])++)\$(?!\d)"
     r"|(?P<fraction>-?\\[dt]?frac\{[^{}]+\}\{[^{}]+\})"
-    r"|(?<![\w.])(?P<mixed>-?\d++(?: \d+/\d+| ?\\[dt]?frac\{\d+\}\{\d+\}))"
     rf"|(?<![\w.])(?P<plain>{_TERM}(?: ?(?:{_OPERATOR}|[/^]) ?{_TERM})*)",
     re.DOTALL,
 )
