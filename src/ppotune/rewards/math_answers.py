@@ -17,7 +17,7 @@ _SIGNS = str.maketrans("\N{MINUS SIGN}\N{MULTIPLICATION SIGN}\N{MIDDLE DOT}", "-
 _DIGITS = r"(?:\d+(?:(?:,|\{,\})\d{3}(?!\d))*(?:\.\d+)?|\.\d+)"
 _NUMBER = rf"-?(?:\\?[$€£])?-?{_DIGITS}(?:[eE][-+]?\d+)?(?: ?\\?%)?"
 _SCIENTIFIC = re.compile(
-    r"\s*(-?\d*\.?\d+)(?:[eE]|\s*(?:\\times|\\cdot|[*x])\s*10\^\{?)([-+]?\d{1,3})\}?\s*"
+    r"\s*(-?(?:\d*\.)?\d+)(?:[eE]|\s*(?:\\times|\\cdot|[*x])\s*10\^\{?)([-+]?\d{1,3})\}?\s*"
 )
 _LEADING_ZEROS = re.compile(r"(?<!\d)0?\.(0*)[1-9]")
 _SYMBOL = r"(?:π|(?:√|sqrt)(?:\([^()\n]+\)|\d+(?:\.\d+)?))"
